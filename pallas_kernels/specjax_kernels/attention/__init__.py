@@ -1,0 +1,43 @@
+"""Verification attention: a block of queries against a ragged cache and the block itself."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from specjax_kernels import backends
+from specjax_kernels.attention import reference
+
+
+def verification_attention(
+    queries: Float[Array, "batch width heads dim"],
+    keys: Float[Array, "batch layers kv_heads capacity dim"],
+    values: Float[Array, "batch layers kv_heads capacity dim"],
+    lengths: Int[Array, " batch"],
+    visible: Bool[Array, "batch width span"],
+    *,
+    layer: Int[Array, ""] | int = 0,
+    backend: str = "xla",
+) -> Float[Array, "batch width heads dim"]:
+    """Softmax attention of each row's queries over one layer of that row's cache.
+
+    Every query sees the first `lengths[b]` slots. The `span` slots after them hold provisional
+    tokens, the block's own included, and query `i` sees slot `lengths[b] + j` where
+    `visible[b, i, j]`: a triangle for a chain, the ancestors for a tree. Slots past the last
+    visible one may hold anything, NaN included. A query that sees nothing gives zeros.
+
+    The queries arrive already scaled. The cache arrives whole, with the index of a layer, because
+    slicing the layer out would copy it. Products take the cache's dtype; sums and the result are
+    float32.
+    """
+    kernel, interpret = backends.parse(backend)
+    if queries.shape[2] % keys.shape[2]:
+        raise ValueError(f"{queries.shape[2]} query heads cannot share {keys.shape[2]} K/V heads")
+    arguments = (queries.astype(keys.dtype), keys, values, lengths, visible, jnp.int32(layer))
+    if kernel == "tpu":
+        from specjax_kernels.attention import tpu
+
+        return tpu.attend(*arguments, interpret=interpret)
+    if kernel == "triton":
+        from specjax_kernels.attention import triton
+
+        return triton.attend(*arguments, interpret=interpret)
+    return reference.attend(*arguments)

@@ -1,0 +1,33 @@
+"""Verification attention in plain JAX: dense, over the whole capacity."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+
+def attend(
+    queries: Float[Array, "batch width heads dim"],
+    keys: Float[Array, "batch layers kv_heads capacity dim"],
+    values: Float[Array, "batch layers kv_heads capacity dim"],
+    lengths: Int[Array, " batch"],
+    visible: Bool[Array, "batch width span"],
+    layer: Int[Array, ""],
+) -> Float[Array, "batch width heads dim"]:
+    batch, width, _, dim = queries.shape
+    kv_heads, capacity = keys.shape[2:4]
+    offset = jnp.arange(capacity)[None, None, :] - lengths[:, None, None]
+    span = visible.shape[-1]
+    provisional = jnp.take_along_axis(visible, jnp.clip(offset, 0, span - 1), axis=-1)
+    seen = (offset < 0) | ((offset < span) & provisional)
+
+    grouped = queries.reshape(batch, width, kv_heads, -1, dim)
+    scores = _product("bwhgd,bhcd->bhgwc", grouped, keys[:, layer])
+    weights = jax.nn.softmax(scores, where=seen[:, None, None])
+    # A weight of zero does not silence a stale NaN.
+    live_values = jnp.where(seen.any(axis=1)[:, None, :, None], values[:, layer], 0)
+    output = _product("bhgwc,bhcd->bhgwd", weights.astype(values.dtype), live_values)
+    return output.transpose(0, 3, 1, 2, 4).reshape(queries.shape)
+
+
+def _product(subscripts: str, a: Float[Array, "..."], b: Float[Array, "..."]) -> Array:
+    return jnp.einsum(subscripts, a.astype(jnp.float32), b.astype(jnp.float32), precision="highest")

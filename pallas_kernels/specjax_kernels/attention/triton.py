@@ -1,0 +1,98 @@
+"""Verification attention on a GPU: programs split a row's live cache, and are merged outside."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as pltriton
+from jaxtyping import Array, Bool, Float, Int
+
+from specjax_kernels.attention import tiles
+
+MIN_SIZE = 16  # of each side of a product; sizes must also be powers of two
+MAX_LINES = 64
+BLOCK_BYTES = 16 * 1024  # of keys, and again of values, so that both fit in shared memory
+PROGRAMS = 256  # enough to fill a large card
+
+
+def attend(
+    queries: Float[Array, "batch width heads dim"],
+    keys: Float[Array, "batch layers kv_heads capacity dim"],
+    values: Float[Array, "batch layers kv_heads capacity dim"],
+    lengths: Int[Array, " batch"],
+    visible: Bool[Array, "batch width span"],
+    layer: Int[Array, ""],
+    *,
+    interpret: bool,
+) -> Float[Array, "batch width heads dim"]:
+    batch, width, heads, dim = queries.shape
+    _, layers, kv_heads, capacity, _ = keys.shape
+    tile = min(MAX_LINES, _legal(width * heads // kv_heads))
+    slots = min(128, _legal(BLOCK_BYTES // (_legal(dim) * keys.dtype.itemsize)))
+    lines, words = tiles.to_lines(queries, visible, kv_heads, tile)
+    lines = jnp.pad(lines, ((0, 0), (0, 0), (0, 0), (0, _legal(dim) - dim)))
+    tile_count = lines.shape[2] // tile
+    splits = min(pl.cdiv(PROGRAMS, batch * kv_heads * tile_count), pl.cdiv(capacity, slots))
+
+    # Grid axes: row and split together (the first axis is the only one that may be long), K/V
+    # head, tile.
+    row_spec = pl.BlockSpec((None,), lambda i, h, t: (i // splits,))
+    cache_spec = pl.BlockSpec(
+        (None, layers, None, capacity, dim), lambda i, h, t: (i // splits, 0, h, 0, 0)
+    )
+    sizes = (1, 1, _legal(dim))
+    partials = pl.pallas_call(
+        functools.partial(_kernel, slots=slots, splits=splits),
+        grid=(batch * splits, kv_heads, tile_count),
+        in_specs=[
+            row_spec,
+            row_spec,
+            pl.BlockSpec((None,), lambda *_: (0,)),
+            pl.BlockSpec((None, None, tile, _legal(dim)), lambda i, h, t: (i // splits, h, t, 0)),
+            pl.BlockSpec((None, words.shape[1], tile, 1), lambda i, h, t: (i // splits, 0, t, 0)),
+            cache_spec,
+            cache_spec,
+        ],
+        out_shape=[
+            jax.ShapeDtypeStruct((batch * splits, *lines.shape[1:3], n), jnp.float32) for n in sizes
+        ],
+        out_specs=[pl.BlockSpec((None, None, tile, n), lambda *at: (*at, 0)) for n in sizes],
+        compiler_params=pltriton.CompilerParams(num_warps=4, num_stages=2),
+        interpret=interpret,
+        name="verification_attention",
+    )(lengths, tiles.live_ends(lengths, visible, capacity), layer[None], lines, words, keys, values)
+
+    peak, total, output = (x.reshape(batch, splits, *x.shape[1:]) for x in partials)
+    weight = jnp.exp(peak - peak.max(axis=1, keepdims=True))
+    merged = tiles.normalise((weight * output).sum(axis=1), (weight * total).sum(axis=1))
+    return tiles.from_lines(merged, queries.shape)
+
+
+def _kernel(*refs: Any, slots: int, splits: int) -> None:
+    length, end, layer, queries = (ref[...] for ref in refs[:4])
+    words, keys, values, *outputs = refs[4:]
+    bits = [words[i] for i in range(words.shape[0])]
+    column = jnp.arange(queries.shape[1])[None, :]
+
+    def absorb(block: Int[Array, ""], partial: tiles.Partial) -> tiles.Partial:
+        slot = block * slots + jnp.arange(slots)[:, None]
+        live = (slot < end) & (column < keys.shape[-1])
+        live_keys, live_values = (
+            pltriton.load(ref.at[layer, slot, column], mask=live, other=0) for ref in (keys, values)
+        )
+        return tiles.absorb(partial, queries, live_keys, live_values, block * slots - length, bits)
+
+    blocks = pl.cdiv(end, slots)
+    share = pl.cdiv(blocks, splits)
+    first = pl.program_id(0) % splits * share
+    stop = jnp.minimum(first + share, blocks)
+    partial = lax.fori_loop(first, stop, absorb, tiles.empty(*queries.shape))
+    for ref, value in zip(outputs, partial, strict=True):
+        ref[...] = value
+
+
+def _legal(size: int) -> int:
+    return max(MIN_SIZE, pl.next_power_of_2(size))

@@ -1,0 +1,40 @@
+"""Residual sampling: from target and draft logits to the correction token."""
+
+import functools
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, UInt32
+
+from specjax_kernels import backends
+from specjax_kernels.residual import reference, tiles
+
+
+def sample_residual(
+    keys: UInt32[Array, "batch 2"],
+    p: Float[Array, "batch vocab"],
+    q: Float[Array, "batch vocab"] | Int[Array, " batch"] | None = None,
+    *,
+    weight: Float[Array, " batch"] | float = 1.0,
+    backend: str = "xla",
+) -> Int[Array, " batch"]:
+    """Draws one token per row in proportion to `max(weight * softmax(p) - softmax(q), 0)`.
+
+    `q` is logits, or the ids of point masses. Where it is absent (None, a row of -inf, a negative
+    id), or where rounding leaves no residual, the token is drawn from `softmax(p)`.
+
+    `keys` is Threefry key data and is consumed. All back ends derive the same noise from it, so
+    they give the same token up to rounding. The arithmetic is at least float32.
+    """
+    kernel, interpret = backends.parse(backend)
+    p = p.astype(jnp.promote_types(p.dtype, jnp.float32))
+    if q is None:
+        q = jnp.full(len(p), -1)
+    q = q.astype(p.dtype if q.ndim == 2 else jnp.int32)
+    weights = jnp.broadcast_to(jnp.asarray(weight, p.dtype), len(p))
+    if kernel == "xla":
+        return reference.sample(keys, p, q, weights)
+    if kernel == "tpu":
+        from specjax_kernels.residual.tpu import map_tiles
+    else:
+        from specjax_kernels.residual.triton import map_tiles
+    return tiles.sample(keys, p, q, weights, functools.partial(map_tiles, interpret=interpret))

@@ -1,0 +1,41 @@
+"""Noise that is computed where it is used, from a key and a token id.
+
+Sampling is a race: token v arrives after an exponential time divided by its mass, and the first
+arrival wins. That is the Gumbel-max trick without its logarithms, and needs no normalising.
+"""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int32
+
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_PARITY = 0x1BD11BDA
+
+
+def threefry(
+    key: tuple[Int32[Array, "rows 1"], Int32[Array, "rows 1"]], count: Int32[Array, "rows tile"]
+) -> Int32[Array, "rows tile"]:
+    """The first word of Threefry-2x32-20 (Salmon et al., 2011) at the counter `(count, 0)`.
+
+    JAX's own primitive does not lower inside a Triton kernel.
+    """
+    schedule = (*key, key[0] ^ key[1] ^ _PARITY)
+    x, y = count + schedule[0], jnp.zeros_like(count) + schedule[1]
+    for group in range(1, 6):
+        for bits in _ROTATIONS[(group - 1) % 2]:
+            x = x + y
+            y = x ^ ((y << bits) | lax.shift_right_logical(y, jnp.int32(32 - bits)))
+        x, y = x + schedule[group % 3], y + schedule[(group + 1) % 3] + group
+    return x
+
+
+def exponential(
+    key: tuple[Int32[Array, "rows 1"], Int32[Array, "rows 1"]], token: Int32[Array, "rows tile"]
+) -> Float[Array, "rows tile"]:
+    """Standard exponential noise, positive and finite.
+
+    An unlikely token wins only with a value near zero, so that end keeps all 31 random bits.
+    """
+    bits = threefry(key, token) & 0x7FFFFFFF
+    uniform = (bits.astype(jnp.float32) + 0.5) * 2.0**-31
+    return -jnp.log1p(-jnp.minimum(uniform, 1 - 2.0**-24))

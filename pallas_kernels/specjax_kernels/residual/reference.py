@@ -1,0 +1,27 @@
+"""Residual sampling in plain JAX, with p, q and the residual as whole arrays."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, UInt32
+
+from specjax_kernels.residual import noise
+
+
+def sample(
+    keys: UInt32[Array, "batch 2"],
+    p_logits: Float[Array, "batch vocab"],
+    q_logits: Float[Array, "batch vocab"] | Int[Array, " batch"],
+    weight: Float[Array, " batch"],
+) -> Int[Array, " batch"]:
+    p = jax.nn.softmax(p_logits)
+    if q_logits.ndim == 1:
+        q = jax.nn.one_hot(q_logits, p.shape[1], dtype=p.dtype)
+    else:
+        q = jax.nn.softmax(q_logits, where=q_logits > -jnp.inf)
+    excess = jnp.maximum(weight[:, None] * p - q, 0)
+    mass = jnp.where(excess.max(axis=1, keepdims=True) > 0, excess, p)
+
+    words = keys.view(jnp.int32)
+    token = jax.lax.broadcasted_iota(jnp.int32, p.shape, 1)
+    arrival = noise.exponential((words[:, :1], words[:, 1:]), token).astype(p.dtype)
+    return jnp.argmax(mass / arrival, axis=1).astype(jnp.int32)
