@@ -1,0 +1,90 @@
+"""Linear maps and norms, each holding the parameters of all of a model's layers as one stack.
+
+A model is then one loop over a layer index, which compiles once however deep the model is.
+"""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int, Shaped
+
+from specjax_models.backends import Backend
+from specjax_models.native import ops
+
+Layer = Int[Array, ""] | int
+
+
+class Linear(nnx.Module):
+    """`x @ weight[layer].T * scale[layer] + bias[layer]`.
+
+    The weight is [layers, outputs, inputs], or packed into panels for a native back end. Only
+    int8 weights have a scale.
+    """
+
+    def __init__(
+        self,
+        weight: Shaped[Array, "layers ..."],
+        scale: Float[Array, "layers outputs"] | None,
+        bias: Float[Array, "layers outputs"] | None,
+        *,
+        outputs: int,
+        backend: Backend,
+    ) -> None:
+        self.weight = nnx.Param(weight)
+        self.scale = None if scale is None else nnx.Param(scale)
+        self.bias = None if bias is None else nnx.Param(bias)
+        self.outputs = outputs
+        self.backend = backend
+
+    def __call__(
+        self, x: Float[Array, "*rows inputs"], live: Bool[Array, "*rows"], layer: Layer = 0
+    ) -> Float[Array, "*rows outputs"]:
+        weight = self.weight.get_value()
+        if variant := self.backend.native:
+            y = ops.matmul(x, live, weight, layer, outputs=self.outputs, variant=variant)
+        else:
+            dtype = self.backend.operand_dtype(weight.dtype)
+            y = jnp.einsum(
+                "...i,oi->...o",
+                x.astype(dtype),
+                weight[layer].astype(dtype),
+                precision="highest" if dtype == jnp.float32 else None,
+                preferred_element_type=jnp.float32,
+            )
+        return _affine(y, self.scale, self.bias, layer)
+
+    def lookup(self, rows: Int[Array, "*shape"]) -> Float[Array, "*shape inputs"]:
+        """Rows of the matrix, as an embedding. An id out of range reads the nearest row."""
+        rows = jnp.clip(rows, 0, self.outputs - 1)
+        weight, variant = self.weight.get_value(), self.backend.native
+        x = ops.lookup(weight, rows, variant) if variant else weight[0, rows].astype(jnp.float32)
+        return x if self.scale is None else x * self.scale[0, rows][..., None]
+
+
+class Norm(nnx.Module):
+    """RMS norm, or layer norm where it has a bias."""
+
+    def __init__(
+        self,
+        scale: Float[Array, "layers width"],
+        bias: Float[Array, "layers width"] | None,
+        *,
+        epsilon: float,
+    ) -> None:
+        self.scale = nnx.Param(scale)
+        self.bias = None if bias is None else nnx.Param(bias)
+        self.epsilon = epsilon
+
+    def __call__(self, x: Float[Array, "*rows width"], layer: Layer = 0) -> Array:
+        if self.bias is not None:
+            x = x - x.mean(axis=-1, keepdims=True)
+        x = x * jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + self.epsilon)
+        return _affine(x, self.scale, self.bias, layer)
+
+
+def _affine(x: Array, scale: nnx.Param | None, bias: nnx.Param | None, layer: Layer) -> Array:
+    if scale is not None:
+        x = x * jnp.broadcast_to(scale[layer], x.shape)
+    if bias is not None:
+        x = x + jnp.broadcast_to(bias[layer], x.shape)
+    return x

@@ -1,0 +1,119 @@
+// The CPU kernels as XLA FFI handlers. `ops.py` documents their arguments.
+#include "attention.h"
+#include "matmul.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace ffi = xla::ffi;
+using CacheBuffer = ffi::Buffer<ffi::F32, 5>;
+
+namespace specjax {
+namespace {
+
+Pool* pool;
+
+ffi::Error CheckLayer(int64_t layer, int64_t layers) {
+  if (0 <= layer && layer < layers) return ffi::Error::Success();
+  return ffi::Error::InvalidArgument("layer " + std::to_string(layer) + " does not exist");
+}
+
+ffi::Error MatmulHandler(ffi::BufferR2<ffi::F32> x, ffi::BufferR1<ffi::PRED> live,
+                         ffi::AnyBuffer weights, ffi::BufferR0<ffi::S32> layer,
+                         ffi::ResultBufferR2<ffi::F32> y) {
+  const int64_t inputs = x.dimensions()[1], outputs = y->dimensions()[1];
+  const auto shape = weights.dimensions();
+  const ffi::DataType type = weights.element_type();
+  if (shape.size() != 4 || shape[1] * kPanel < outputs || shape[2] != inputs ||
+      shape[3] != (type == ffi::U32 ? kLanes : kPanel) ||
+      live.dimensions()[0] != x.dimensions()[0]) {
+    return ffi::Error::InvalidArgument("the packed weights do not fit this product");
+  }
+  if (auto error = CheckLayer(*layer.typed_data(), shape[0]); error.failure()) return error;
+
+  std::vector<Row> rows;
+  for (int64_t r = 0; r < x.dimensions()[0]; ++r) {
+    const Row row = {x.typed_data() + r * inputs, y->typed_data() + r * outputs};
+    if (live.typed_data()[r]) {
+      rows.push_back(row);
+    } else {
+      std::fill_n(row.y, outputs, 0.0f);
+    }
+  }
+  const auto multiply = [&](auto* typed) {
+    Matmul(*pool, rows, typed + *layer.typed_data() * shape[1] * inputs * kPanel, inputs, outputs);
+    return ffi::Error::Success();
+  };
+  const void* data = weights.untyped_data();
+  switch (type) {
+    case ffi::U32: return multiply(static_cast<const uint16_t*>(data));
+    case ffi::F32: return multiply(static_cast<const float*>(data));
+    case ffi::S8: return multiply(static_cast<const int8_t*>(data));
+    default: return ffi::Error::InvalidArgument("weights must be bfloat16 pairs, float32 or int8");
+  }
+}
+
+ffi::Error AttentionHandler(ffi::BufferR4<ffi::F32> queries, CacheBuffer keys,
+                            CacheBuffer values, ffi::BufferR1<ffi::S32> lengths,
+                            ffi::BufferR3<ffi::PRED> visible, ffi::BufferR0<ffi::S32> layer,
+                            ffi::ResultBufferR4<ffi::F32> output) {
+  const auto q = queries.dimensions(), cache = keys.dimensions();
+  const int64_t batch = q[0], width = q[1], heads = q[2], dim = q[3];
+  const int64_t layers = cache[1], kv_heads = cache[2], capacity = cache[3];
+  const int64_t span = visible.dimensions()[2], group = heads / kv_heads;
+  if (cache[0] != batch || cache[4] != dim || values.element_count() != keys.element_count() ||
+      lengths.dimensions()[0] != batch || visible.dimensions()[0] != batch ||
+      visible.dimensions()[1] != width) {
+    return ffi::Error::InvalidArgument("the queries, the cache and the mask do not fit together");
+  }
+  if (auto error = CheckLayer(*layer.typed_data(), layers); error.failure()) return error;
+
+  pool->Run(batch * heads, [&](int64_t task) {
+    const int64_t row = task / heads, head = task % heads;
+    const int64_t length = std::clamp<int64_t>(lengths.typed_data()[row], 0, capacity);
+    const int64_t base =
+        ((row * layers + *layer.typed_data()) * kv_heads + head / group) * capacity * dim;
+    std::vector<int64_t> offsets(length);
+    for (int64_t slot = 0; slot < length; ++slot) offsets[slot] = base + slot * dim;
+    for (int64_t i = row * width; i < (row + 1) * width; ++i) {
+      offsets.resize(length);
+      for (int64_t j = 0; j < std::min(span, capacity - length); ++j) {
+        if (visible.typed_data()[i * span + j]) offsets.push_back(base + (length + j) * dim);
+      }
+      const int64_t at = (i * heads + head) * dim;
+      if (offsets.size() == static_cast<size_t>(length)) {  // padding: it does not even see itself
+        std::fill_n(output->typed_data() + at, dim, 0.0f);
+      } else {
+        Attend(queries.typed_data() + at, keys.typed_data(), values.typed_data(), offsets, dim,
+               output->typed_data() + at);
+      }
+    }
+  });
+  return ffi::Error::Success();
+}
+
+}  // namespace
+}  // namespace specjax
+
+// Everything else is hidden, so that several variants can live in one process.
+#pragma GCC visibility push(default)
+
+extern "C" void specjax_start(int threads) { specjax::pool = new specjax::Pool(threads); }
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_matmul, specjax::MatmulHandler,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::BufferR2<ffi::F32>>()
+                                  .Arg<ffi::BufferR1<ffi::PRED>>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::BufferR0<ffi::S32>>()
+                                  .Ret<ffi::BufferR2<ffi::F32>>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_attention, specjax::AttentionHandler,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::BufferR4<ffi::F32>>()
+                                  .Arg<CacheBuffer>()
+                                  .Arg<CacheBuffer>()
+                                  .Arg<ffi::BufferR1<ffi::S32>>()
+                                  .Arg<ffi::BufferR3<ffi::PRED>>()
+                                  .Arg<ffi::BufferR0<ffi::S32>>()
+                                  .Ret<ffi::BufferR4<ffi::F32>>());
+
+#pragma GCC visibility pop

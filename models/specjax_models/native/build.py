@@ -1,0 +1,113 @@
+"""Compiles a variant of the kernels, keeps it in the user's cache, and registers it with XLA."""
+
+import ctypes
+import dataclasses
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import jax
+import jaxlib
+
+from specjax_models.native import machine
+
+_SOURCE = Path(__file__).with_name("bindings.cc")
+_FLAGS = ("-O3", "-std=c++17", "-ffp-contract=off", "-fvisibility=hidden", "-fPIC", "-pthread")
+
+
+class BuildError(RuntimeError):
+    """The native kernels cannot be used on this machine."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    """The kernels for one instruction set. `features` are Linux's names and the compiler's."""
+
+    name: str
+    lanes: int
+    features: tuple[str, ...] = ()
+
+    @property
+    def panel(self) -> int:
+        return 2 * self.lanes
+
+    @property
+    def runs_here(self) -> bool:
+        return machine.cpu_features().issuperset(self.features)
+
+
+# Fastest first.
+VARIANTS = (
+    Variant("avx512", 16, ("avx512f", "avx2", "fma")),
+    Variant("avx2", 8, ("avx2", "fma")),
+    Variant("portable", 4),
+)
+
+
+@functools.cache
+def register(variant: Variant) -> None:
+    """Makes `specjax_matmul_<name>` and `specjax_attention_<name>` callable through the FFI."""
+    if not variant.runs_here:
+        raise BuildError(f"this CPU lacks {variant.name}")
+    threads = machine.thread_count()
+    try:
+        library = _open(variant)
+    except OSError as error:
+        raise BuildError(str(error)) from error
+    library.specjax_start(threads)
+    for handler in ("specjax_matmul", "specjax_attention"):
+        capsule = jax.ffi.pycapsule(getattr(library, handler))
+        jax.ffi.register_ffi_target(f"{handler}_{variant.name}", capsule, platform="cpu")
+
+
+def compile_library(variant: Variant, path: Path) -> None:
+    """Builds the shared library at `path`, which appears whole or not at all."""
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        built = Path(scratch) / path.name
+        command = [*_compiler(), *_flags(variant), f"-I{jax.ffi.include_dir()}", "-shared"]
+        done = subprocess.run(
+            [*command, _SOURCE, "-o", built], capture_output=True, text=True, errors="replace"
+        )
+        if done.returncode:
+            errors = [line for line in done.stderr.splitlines() if "error" in line]
+            cause = errors[0] if errors else f"exit status {done.returncode}"
+            raise BuildError(f"{command[0]} failed: {cause}")
+        built.replace(path)
+
+
+def _open(variant: Variant) -> ctypes.CDLL:
+    sources = [path.read_bytes() for path in (_SOURCE, *sorted(_SOURCE.parent.glob("*.h")))]
+    key = (sources, _flags(variant), jaxlib.__version__, platform.system(), platform.machine())
+    name = f"{variant.name}-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.so"
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "specjax"
+    try:
+        return ctypes.CDLL(str(folder / name))
+    except OSError:  # not built yet, or not loadable here
+        pass
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        compile_library(variant, folder / name)
+        return ctypes.CDLL(str(folder / name))
+    except OSError:  # a read-only home folder costs a build per process, not the kernels
+        with tempfile.TemporaryDirectory() as scratch:
+            compile_library(variant, Path(scratch) / name)
+            return ctypes.CDLL(str(Path(scratch) / name))
+
+
+def _flags(variant: Variant) -> list[str]:
+    return [*_FLAGS, f"-DSPECJAX_LANES={variant.lanes}", *(f"-m{f}" for f in variant.features)]
+
+
+def _compiler() -> list[str]:
+    if command := shlex.split(os.environ.get("CXX", "")):
+        return command
+    for name in ("c++", "g++", "clang++"):
+        if shutil.which(name):
+            return [name]
+    raise BuildError("no C++ compiler was found")

@@ -1,0 +1,80 @@
+"""The native kernels as JAX functions, and the weight layout that they read."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, Shaped
+
+from specjax_models.native.build import Variant
+
+
+def pack(
+    weight: Shaped[np.ndarray, "outputs inputs"], variant: Variant
+) -> Shaped[np.ndarray, "panels inputs panel"]:
+    """Regroups a matrix into panels of two vectors of outputs, padding the last with zeros.
+
+    In bfloat16 the two vectors share 32-bit words, so that a shift or a mask widens each. The
+    words stay integers: XLA would widen a whole bfloat16 table to look up one row of it.
+    """
+    outputs, inputs = weight.shape
+    if missing := -outputs % variant.panel:
+        weight = np.concatenate([weight, np.zeros((missing, inputs), weight.dtype)])
+    panels = weight.reshape(-1, variant.panel, inputs)
+    if weight.dtype == jnp.bfloat16:
+        low, high = np.split(panels.view(np.uint16), 2, axis=1)
+        panels = low | high.astype(np.uint32) << 16
+    return panels.swapaxes(1, 2)
+
+
+def lookup(
+    packed: Shaped[Array, "layers panels inputs panel"],
+    rows: Int[Array, "*shape"],
+    variant: Variant,
+) -> Float[Array, "*shape inputs"]:
+    """Rows of the first matrix that was packed, so that a tied head can be the embedding too."""
+    found = packed[0, rows // variant.panel, :, rows % packed.shape[-1]]
+    if packed.dtype != jnp.uint32:
+        return found.astype(jnp.float32)
+    is_high = rows % variant.panel >= variant.lanes
+    return (jnp.where(is_high[..., None], found >> 16, found) << 16).view(jnp.float32)
+
+
+def matmul(
+    x: Float[Array, "*rows inputs"],
+    live: Bool[Array, "*rows"],
+    packed: Shaped[Array, "layers panels inputs panel"],
+    layer: Int[Array, ""] | int,
+    *,
+    outputs: int,
+    variant: Variant,
+) -> Float[Array, "*rows outputs"]:
+    """`x @ weight[layer].T`. Rows that are not live cost nothing and give zeros."""
+    call = jax.ffi.ffi_call(
+        f"specjax_matmul_{variant.name}",
+        jax.ShapeDtypeStruct((live.size, outputs), jnp.float32),
+        vmap_method="sequential",
+    )
+    y = call(x.reshape(live.size, -1), live.reshape(-1), packed, jnp.int32(layer))
+    return y.reshape(*live.shape, outputs)
+
+
+def attention(
+    queries: Float[Array, "batch width heads dim"],
+    keys: Float[Array, "batch layers kv_heads capacity dim"],
+    values: Float[Array, "batch layers kv_heads capacity dim"],
+    lengths: Int[Array, " batch"],
+    visible: Bool[Array, "batch width span"],
+    *,
+    layer: Int[Array, ""] | int,
+    variant: Variant,
+) -> Float[Array, "batch width heads dim"]:
+    """`specjax_kernels.verification_attention`, for a float32 cache.
+
+    A query that sees no provisional slot is padding: it costs nothing and gives zeros.
+    """
+    call = jax.ffi.ffi_call(
+        f"specjax_attention_{variant.name}",
+        jax.ShapeDtypeStruct(queries.shape, jnp.float32),
+        vmap_method="sequential",
+    )
+    return call(queries, keys, values, lengths, visible, jnp.int32(layer))

@@ -1,0 +1,55 @@
+// The CPU's own vector, and the few operations on it that differ between instruction sets.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+namespace specjax {
+
+constexpr int kLanes = SPECJAX_LANES;
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+template <typename Vector = Floats>
+inline Vector Load(const void* source) {
+  Vector vector;
+  std::memcpy(&vector, source, sizeof vector);
+  return vector;
+}
+
+inline void Store(void* target, Floats vector) { std::memcpy(target, &vector, sizeof vector); }
+
+// Fusing a multiply with an add changes the rounding. It is spelled out here and switched off in
+// the compiler, which would otherwise decide it anew for each number of rows.
+#if defined(__AVX512F__) && SPECJAX_LANES == 16
+inline Floats MultiplyAdd(Floats a, float b, Floats c) {
+  return _mm512_fmadd_ps(a, _mm512_set1_ps(b), c);
+}
+inline Floats Widen(const int8_t* bytes) {
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(Load<__m128i>(bytes)));
+}
+#elif defined(__AVX2__) && defined(__FMA__) && SPECJAX_LANES == 8
+inline Floats MultiplyAdd(Floats a, float b, Floats c) {
+  return _mm256_fmadd_ps(a, _mm256_set1_ps(b), c);
+}
+inline Floats Widen(const int8_t* bytes) {
+  const __m128i eight = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(bytes));
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(eight));
+}
+#else
+inline Floats MultiplyAdd(Floats a, float b, Floats c) { return a * b + c; }
+inline Floats Widen(const int8_t* bytes) {
+  using Bytes = int8_t __attribute__((vector_size(kLanes)));
+  using Shorts = int16_t __attribute__((vector_size(2 * kLanes)));
+  using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+  // One step at a time, or GCC converts lane by lane.
+  const Shorts shorts = __builtin_convertvector(Load<Bytes>(bytes), Shorts);
+  return __builtin_convertvector(__builtin_convertvector(shorts, Ints), Floats);
+}
+#endif
+
+}  // namespace specjax

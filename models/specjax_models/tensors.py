@@ -1,0 +1,63 @@
+"""The tensors of a checkpoint, read one at a time from one safetensors file or from shards."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+
+from specjax_models.files import CheckpointError, Files
+
+_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+_DTYPES = {"BF16": jnp.bfloat16, "F16": np.float16, "F32": np.float32, "F64": np.float64}
+
+
+class Tensors:
+    """Names are looked up with and without `prefix`. Only what an index assigns is read."""
+
+    def __init__(self, files: Files, prefix: str) -> None:
+        shards = files.json(_INDEX).get("weight_map")
+        if shards is None:
+            with _open(files.weights(_SINGLE)) as file:
+                shards = dict.fromkeys(file.keys(), _SINGLE)
+        if not isinstance(shards, dict) or not all(isinstance(s, str) for s in shards.values()):
+            raise CheckpointError(f"the weight_map of {_INDEX} does not map tensors to files")
+        paths = {shard: files.weights(shard) for shard in sorted(set(shards.values()))}
+        self._places = {n.removeprefix(prefix): (paths[shard], n) for n, shard in shards.items()}
+        self.total_bytes = sum(path.stat().st_size for path in paths.values())
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._places
+
+    def describe(self, name: str) -> tuple[tuple[int, ...], np.dtype]:
+        """A tensor's shape and type, without reading it."""
+        path, stored_name = self._place(name)
+        with _open(path) as file:
+            header = file.get_slice(stored_name)
+            shape, dtype = header.get_shape(), header.get_dtype()
+        if dtype not in _DTYPES:
+            raise CheckpointError(f"tensor {name} is stored as {dtype}, which is not supported")
+        return tuple(shape), np.dtype(_DTYPES[dtype])
+
+    def read(self, name: str) -> np.ndarray:
+        # A file that stayed open would stay mapped, and its pages would count as ours.
+        path, stored_name = self._place(name)
+        with _open(path) as file:
+            return file.get_tensor(stored_name)
+
+    def _place(self, name: str) -> tuple[Path, str]:
+        if name not in self._places:
+            raise CheckpointError(f"the weights have no tensor {name}")
+        return self._places[name]
+
+
+@contextlib.contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            yield file
+    except safetensors.SafetensorError as error:
+        raise CheckpointError(f"{path.name} is damaged or incomplete: {error}") from error

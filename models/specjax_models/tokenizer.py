@@ -1,0 +1,81 @@
+"""A checkpoint's own tokenizer and chat template."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tokenizers
+
+from specjax_models import chat
+from specjax_models.files import CheckpointError, Files
+
+
+class Tokenizer:
+    """Text to ids and back. Two tokenizers built from the same files are equal."""
+
+    def __init__(
+        self,
+        definition: str,
+        chat_template: str | None = None,
+        special_tokens: Mapping[str, str] | None = None,
+    ) -> None:
+        self.chat_template = chat_template
+        self._special_tokens = dict(special_tokens or {})
+        identity = json.dumps([definition, chat_template, self._special_tokens])
+        self._digest = hashlib.sha256(identity.encode()).digest()
+        try:
+            # Padding or truncation saved with a tokenizer would silently change the prompt.
+            fields = json.loads(definition) | {"padding": None, "truncation": None}
+            built: Any = tokenizers.Tokenizer.from_str(json.dumps(fields))
+            self._codec = built.compile() if hasattr(built, "compile") else built  # from 1.0
+        except Exception as error:  # older versions of the library raise nothing narrower
+            raise CheckpointError(f"tokenizer.json is not a valid tokenizer: {error}") from error
+
+    @classmethod
+    def read(cls, files: Files) -> "Tokenizer":
+        config = files.json("special_tokens_map.json") | files.json("tokenizer_config.json")
+        template = files.text("chat_template.jinja") or config.get("chat_template")
+        if isinstance(template, list):
+            named = (entry for entry in template if isinstance(entry, dict))
+            template = next((t.get("template") for t in named if t.get("name") == "default"), None)
+        if not isinstance(template, str | None):
+            raise CheckpointError("tokenizer_config.json has a chat_template that is not text")
+        spelled = {k: v.get("content") if isinstance(v, dict) else v for k, v in config.items()}
+        special = {k: v for k, v in spelled.items() if k.endswith("_token") and isinstance(v, str)}
+        return cls(files.text("tokenizer.json", required=True) or "", template or None, special)
+
+    def encode(self, text: str) -> list[int]:
+        """Raw text, with whatever the tokenizer itself adds, such as a BOS token."""
+        return self._encode(text, add_special_tokens=True)
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        """A conversation, up to the assistant's turn. Only the template adds special tokens."""
+        if self.chat_template is None:
+            raise ValueError("the checkpoint has no chat template; give a string or token ids")
+        text = chat.render(self.chat_template, messages, self._special_tokens)
+        return self._encode(text, add_special_tokens=False)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """The text of these ids, without special tokens and ids that have no text."""
+        known = [token for token in map(int, tokens) if token in self.pieces]
+        return self._codec.decode(known, skip_special_tokens=True)
+
+    @functools.cached_property
+    def pieces(self) -> Mapping[int, str]:
+        """The token mapping: what each id stands for."""
+        return {index: piece for piece, index in self._codec.get_vocab().items()}
+
+    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"character {error.start} of the text is not valid Unicode") from error
+        return list(map(int, self._codec.encode(text, add_special_tokens=add_special_tokens).ids))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Tokenizer) and self._digest == other._digest
+
+    def __hash__(self) -> int:
+        return hash(self._digest)

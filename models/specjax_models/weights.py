@@ -1,0 +1,149 @@
+"""Turns stored tensors into layers: stacked, converted, quantized and packed, piece by piece.
+
+Each stack is filled in place and handed to JAX without a copy, so that loading needs little more
+memory than the model that it returns.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int8
+
+from specjax_models.backends import Backend
+from specjax_models.families.base import Family
+from specjax_models.files import CheckpointError
+from specjax_models.layers import Linear, Norm
+from specjax_models.native import ops
+from specjax_models.tensors import Tensors
+from specjax_models.transformer import Architecture
+
+_PIECE_ROWS = 256  # whole panels, and few enough for the CPU's cache
+_READERS = 2  # layers in flight
+_ALIGNMENT = 64  # at which XLA adopts a host buffer rather than copying it
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredWeights:
+    """Implements `transformer.Weights`. `dtype` None keeps the checkpoint's."""
+
+    tensors: Tensors
+    family: Family
+    architecture: Architecture
+    backend: Backend
+    dtype: str | None
+    quantize: bool
+    on_read: Callable[[int], None]
+
+    def linear(self, role: str, inputs: int, *outputs: int, bias: bool = False) -> Linear:
+        layers, total = self._modules(role), sum(outputs)
+        transposed = self.family.transposed and self._is_layered(role)
+        parts = outputs if len(layers[0]) > 1 else (total,)
+        shapes = [(inputs, part) if transposed else (part, inputs) for part in parts]
+        for modules in layers:  # before anything of a size that config.json claims is allocated
+            self._check(modules, "weight", shapes)
+
+        quantize = self.quantize and role != "positions"
+        dtype = np.dtype(np.int8) if quantize else self._float_dtype(f"{layers[0][0]}.weight")
+        variant = self.backend.native
+
+        def convert(piece: np.ndarray) -> np.ndarray:
+            piece = piece.astype(dtype, copy=False)
+            return ops.pack(piece, variant) if variant else piece
+
+        unit, unit_rows = convert(np.zeros((1, inputs))), variant.panel if variant else 1
+        stack = _aligned((len(layers), math.ceil(total / unit_rows), *unit.shape[1:]), unit.dtype)
+        scales = np.ones((len(layers), total), np.float32)
+
+        def fill(layer: int) -> None:
+            matrix = self._read(layers[layer], "weight")
+            matrix = matrix.T if transposed else matrix
+            for first in range(0, total, _PIECE_ROWS):
+                piece = matrix[first : first + _PIECE_ROWS]
+                if quantize:
+                    piece, scales[layer, first : first + _PIECE_ROWS] = quantize_rows(piece)
+                piece = convert(piece)
+                stack[layer, first // unit_rows :][: len(piece)] = piece
+
+        with ThreadPoolExecutor(_READERS) as pool:
+            list(pool.map(fill, range(len(layers))))
+        return Linear(
+            jax.device_put(stack, may_alias=True),
+            jnp.asarray(scales) if quantize else None,
+            self._vectors(role, "bias", parts) if bias else None,
+            outputs=total,
+            backend=self.backend,
+        )
+
+    def norm(self, role: str) -> Norm:
+        a = self.architecture
+        bias = self._vectors(role, "bias", [a.width]) if a.layer_norm else None
+        return Norm(self._vectors(role, "weight", [a.width]), bias, epsilon=a.norm_epsilon)
+
+    def has_own_head(self) -> bool:
+        """As in transformers, a stored head that differs from the embedding overrides a tie."""
+        if not self.architecture.tied_head:
+            return True
+        head, embedding = (f"{self._modules(role)[0][0]}.weight" for role in ("head", "embedding"))
+        if head == embedding or head not in self.tensors:
+            return False
+        return not np.array_equal(self.tensors.read(head), self.tensors.read(embedding))
+
+    def _modules(self, role: str) -> list[Sequence[str]]:
+        """The stored modules of a role, layer by layer."""
+        names = self.family.modules[role]
+        if self._is_layered(role):
+            return [[name.format(i) for name in names] for i in range(self.architecture.layers)]
+        tied = role == "embedding" and self.architecture.tied_head
+        if tied and f"{names[0]}.weight" not in self.tensors:  # saved under its other name
+            return self._modules("head")
+        return [names]
+
+    def _is_layered(self, role: str) -> bool:
+        return "{}" in self.family.modules[role][0]
+
+    def _float_dtype(self, name: str) -> np.dtype:
+        stored = self.tensors.describe(name)[1]
+        return jnp.dtype(self.dtype or (stored if stored == jnp.bfloat16 else "float32"))
+
+    def _vectors(self, role: str, kind: str, sizes: Sequence[int]) -> Float[Array, "layers size"]:
+        """Biases and norms are rounded like the other weights, and then kept in float32."""
+        layers = self._modules(role)
+        for modules in layers:
+            self._check(modules, kind, [(size,) for size in sizes])
+        stack = np.stack([self._read(modules, kind) for modules in layers])
+        return jnp.asarray(stack.astype(self.dtype or stack.dtype).astype(np.float32))
+
+    def _check(self, modules: Sequence[str], kind: str, shapes: Sequence[tuple[int, ...]]) -> None:
+        for module, expected in zip(modules, shapes, strict=True):
+            shape, _ = self.tensors.describe(f"{module}.{kind}")
+            if shape != expected:
+                raise CheckpointError(
+                    f"tensor {module}.{kind} has shape {shape}, but config.json implies {expected}"
+                )
+
+    def _read(self, modules: Sequence[str], kind: str) -> np.ndarray:
+        parts = [self.tensors.read(f"{module}.{kind}") for module in modules]
+        self.on_read(sum(part.nbytes for part in parts))
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def quantize_rows(
+    matrix: Float[np.ndarray, "rows inputs"],
+) -> tuple[Int8[np.ndarray, "rows inputs"], Float[np.ndarray, " rows"]]:
+    """Symmetric int8 with one scale per row."""
+    matrix = matrix.astype(np.float32)
+    peak = np.abs(matrix).max(axis=1)
+    scale = np.where(peak == 0, np.float32(1), peak / 127)
+    return np.rint(matrix / scale[:, None]).astype(np.int8), scale
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)

@@ -1,0 +1,54 @@
+"""Checks on the numbers that users pass in."""
+
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+MAX_K = 256
+MAX_SEED = 2**64 - 1
+MAX_TEMPERATURE = 1e30  # anything that float32 holds would do
+
+T = TypeVar("T")
+
+
+def plain(value: Any) -> Any:
+    """Arrays as Python numbers and lists."""
+    return value.tolist() if isinstance(value, np.ndarray | np.generic | jax.Array) else value
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def is_list(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def integer(name: str, value: Any, *, minimum: int = 0, maximum: int | None = None) -> int:
+    value = plain(value)
+    if is_integer(value) and minimum <= value and (maximum is None or value <= maximum):
+        return int(value)
+    bounds = f"of at least {minimum}" if maximum is None else f"from {minimum} to {maximum}"
+    raise ValueError(f"{name} must be an integer {bounds}, not {value!r:.60}")
+
+
+def real(name: str, value: Any, *, maximum: float) -> float:
+    value = plain(value)
+    if (is_integer(value) or isinstance(value, float)) and 0 <= value <= maximum:
+        return float(value)
+    raise ValueError(f"{name} must be a number from 0 to {maximum:g}, not {value!r:.60}")
+
+
+def per_prompt(
+    name: str, value: Any, count: int, check: Callable[..., T], **bounds: Any
+) -> list[T]:
+    """One checked value for each prompt, from a single value or a list."""
+    value = plain(value)
+    if not is_list(value):
+        return [check(name, value, **bounds)] * count
+    if len(value) != count:
+        raise ValueError(f"{name} has {len(value)} values for {count} prompts")
+    return [check(name, item, **bounds) for item in value]

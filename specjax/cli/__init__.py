@@ -1,0 +1,42 @@
+"""The `specjax` command."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from specjax.cli import generate
+from specjax.cli.terminal import one_line
+from specjax_models.native.build import BuildError
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"specjax: error: {one_line(message)}\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0, or prints one line that names what went wrong and returns non-zero."""
+    parser = _Parser(prog="specjax", description="Exact speculative decoding in JAX.")
+    generate.add_command(parser.add_subparsers(required=True, metavar="COMMAND"))
+    arguments = parser.parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            arguments.run(arguments)
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ValueError, OSError, FloatingPointError, BuildError) as error:
+        print(f"specjax: error: {one_line(str(error))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    return 0
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"specjax: warning: {one_line(str(message))}", file=sys.stderr)

@@ -1,0 +1,130 @@
+"""`specjax generate`."""
+
+import argparse
+import dataclasses
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from specjax import generation
+from specjax.arguments import integer
+from specjax.cli import terminal
+from specjax.cli.prompt_file import read_prompts
+from specjax.decoder import Decoder
+from specjax.drafters.model import check_token_mapping
+from specjax.requests import Options, Request, make_requests
+from specjax.results import Result, Stats, text_of
+from specjax.state import State
+from specjax_models import backends, loading
+
+JSON_FORMAT_VERSION = 1
+
+
+def add_command(commands: Any) -> None:
+    summary = "continue prompts as the target alone would, with a draft model to speed it up"
+    parser = commands.add_parser("generate", help=summary, description=summary, allow_abbrev=False)
+    parser.set_defaults(run=run)
+    defaults = generation.generate.__kwdefaults__ or {}
+
+    def setting(flag: str, kind: type, metavar: str, meaning: str) -> None:
+        default = defaults[flag.removeprefix("--").replace("-", "_")]
+        parser.add_argument(
+            flag, type=kind, metavar=metavar, default=default, help=f"{meaning} (default {default})"
+        )
+
+    add = parser.add_argument
+    add("--target", required=True, metavar="ID", help="a hub id or a folder")
+    add("--draft", metavar="ID", help="a smaller model with the same tokenizer (default: none)")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--prompt", metavar="TEXT", help="one prompt, whose text is streamed")
+    source.add_argument("--prompts", metavar="FILE", type=Path, help="a .jsonl or .txt file")
+    setting("--k", int, "N", "drafts per round")
+    setting("--max-new-tokens", int, "N", "the most tokens for each prompt")
+    setting("--temperature", float, "T", "0 is greedy")
+    setting("--seed", int, "S", "for sampling")
+    setting("--batch-size", int, "N", "prompts in flight")
+    add("--no-chat", action="store_true", help="skip the checkpoint's chat template")
+    add("--dtype", choices=loading.DTYPES, help="of the weights (default: each checkpoint's)")
+    add("--quantize-draft", choices=loading.QUANTIZATIONS, help="faster, and still exact")
+    add("--backend", choices=backends.NAMES, default="auto", metavar="NAME", help="%(choices)s")
+    add("--revision", metavar="REV", help="the target's branch, tag or commit on the hub")
+    add("--draft-revision", metavar="REV", help="the draft's")
+    add("--json", action="store_true", help="print one JSON object per prompt and nothing else")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    decoder, requests = _prepare(arguments)
+    card, text = decoder.target.card, terminal.GrowingText()
+    streaming = len(requests) == 1 and not arguments.json
+
+    def on_round(state: State) -> None:  # returning to the host also lets Ctrl-C through
+        if streaming:
+            text.update(text_of(card, state.output()[0]))
+
+    batches: list[list[Stats]] = []
+    for results in generation.run(decoder, requests, arguments.batch_size, on_round):
+        for index, result in enumerate(results, start=len(batches) * arguments.batch_size + 1):
+            if arguments.json:
+                terminal.write(_json(result) + "\n")
+            elif streaming:
+                text.update(result.text + "\n", final=True)
+            else:
+                terminal.write(f"[{index}] {result.text}\n\n")
+        batches.append([result.stats for result in results])
+    print(_summary(batches, decoder.target.backend.name), file=sys.stderr)
+
+
+def _prepare(a: argparse.Namespace) -> tuple[Decoder, list[Request]]:
+    """Checks everything that can be checked before any weights are downloaded or read."""
+    integer("batch_size", a.batch_size, minimum=1)
+    if a.draft is None and (a.quantize_draft or a.draft_revision):
+        raise ValueError("--quantize-draft and --draft-revision need a --draft")
+    prompts = [a.prompt] if a.prompts is None else read_prompts(a.prompts)
+    options = Options(
+        k=a.k,
+        max_new_tokens=a.max_new_tokens,
+        temperature=a.temperature,
+        seed=a.seed,
+        chat=not a.no_chat,
+    )
+    target = loading.Checkpoint(a.target, a.revision)
+    requests = make_requests(target.card, prompts, options)
+    draft = None if a.draft is None else loading.Checkpoint(a.draft, a.draft_revision)
+    if draft:
+        check_token_mapping(target.card, draft.card)
+
+    shared = {"dtype": a.dtype, "backend": a.backend, "progress": True}
+    decoder = Decoder(
+        target.load(quantize=None, **shared),
+        draft=draft.load(quantize=a.quantize_draft, **shared) if draft else None,
+        k=a.k,
+    )
+    return decoder, requests
+
+
+def _json(result: Result) -> str:
+    derived = ("acceptance", "tokens_per_round", "tokens_per_second")
+    stats = dataclasses.asdict(result.stats) | {key: getattr(result.stats, key) for key in derived}
+    fields = {"text": result.text, "tokens": result.tokens, "finish_reason": result.finish_reason}
+    return json.dumps({**fields, "stats": stats, "format_version": JSON_FORMAT_VERSION})
+
+
+def _summary(batches: Sequence[Sequence[Stats]], backend: str) -> str:
+    counts = {
+        name: sum(getattr(stats, name) for batch in batches for stats in batch)
+        for name in ("new_tokens", "rounds", "proposed", "accepted")
+    }
+    total = Stats(
+        **counts,
+        acceptance_by_position=[],
+        seconds=sum(batch[0].seconds for batch in batches),
+        compile_seconds=sum(batch[0].compile_seconds for batch in batches),
+    )
+    acceptance = "n/a" if total.acceptance is None else f"{total.acceptance:.0%}"
+    return (
+        f"{total.new_tokens} tokens, {total.tokens_per_second:.1f} tokens/s, "
+        f"{total.tokens_per_round:.2f} tokens/round, acceptance {acceptance} "
+        f"({backend}; {total.compile_seconds:.1f} s of compilation left out)"
+    )

@@ -1,0 +1,35 @@
+"""Writing text that came from a user or a model, so that a terminal shows it and never obeys it."""
+
+import re
+import sys
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Spells out control characters other than newline and tab."""
+    return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def one_line(text: str) -> str:
+    return printable(" ".join(text.splitlines()))
+
+
+def write(text: str) -> None:
+    """Writes to standard output at once, spelling out what its encoding lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    sys.stdout.write(printable(text).encode(encoding, "backslashreplace").decode(encoding))
+    sys.stdout.flush()
+
+
+class GrowingText:
+    """Writes what is new in a text that is decoded again after every round."""
+
+    def __init__(self) -> None:
+        self._written = 0
+
+    def update(self, text: str, *, final: bool = False) -> None:
+        if not final:  # a character whose last bytes are still to come decodes as U+FFFD
+            text = text.rstrip("\ufffd")
+        write(text[self._written :])
+        self._written = max(self._written, len(text))

@@ -1,0 +1,67 @@
+"""From what users call a prompt to token ids that the target can continue."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from specjax.arguments import is_integer, is_list, plain
+from specjax_models import Card
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+
+def encode_all(card: Card, prompts: Prompt | Iterable[Prompt], *, chat: bool) -> list[list[int]]:
+    """A bare string, list of ids or list of messages is one prompt."""
+    many = plain(prompts)
+    if isinstance(many, Iterable) and not isinstance(many, str | bytes | Mapping):
+        many = [plain(prompt) for prompt in many]
+    if not is_list(many) or (many and (is_integer(many[0]) or isinstance(many[0], Mapping))):
+        many = [many]
+    encoded = []
+    for index, prompt in enumerate(many):
+        try:
+            encoded.append(_checked(card, _encode(card, prompt, chat)))
+        except ValueError as error:
+            if len(many) == 1:
+                raise
+            raise ValueError(f"prompt {index + 1} of {len(many)}: {error}") from error
+    return encoded
+
+
+def is_conversation(prompt: Any) -> bool:
+    def is_message(message: Any) -> bool:
+        return (
+            isinstance(message, Mapping)
+            and isinstance(message.get("role"), str)
+            and ("content" in message or "tool_calls" in message)
+        )
+
+    return is_list(prompt) and len(prompt) > 0 and all(map(is_message, prompt))
+
+
+def _encode(card: Card, prompt: Any, chat: bool) -> list[int]:
+    if isinstance(prompt, str):
+        if chat and card.tokenizer.chat_template:
+            return card.tokenizer.encode_chat([{"role": "user", "content": prompt}])
+        return card.tokenizer.encode(prompt)
+    if is_conversation(prompt):
+        return card.tokenizer.encode_chat(prompt)
+    if is_list(prompt) and all(is_integer(plain(token)) for token in prompt):
+        return [int(token) for token in prompt]
+    raise ValueError(
+        "a prompt is a string, a list of token ids, or a list of messages with a role and "
+        f"content, not {prompt!r:.60}"
+    )
+
+
+def _checked(card: Card, tokens: list[int]) -> list[int]:
+    if not tokens:
+        raise ValueError("the prompt is empty")
+    if len(tokens) >= card.context_length:
+        raise ValueError(
+            f"the prompt is too long: it has {len(tokens)} tokens, and the target's context of "
+            f"{card.context_length} must hold at least one more"
+        )
+    for token in tokens:
+        if not 0 <= token < card.vocab_size:
+            raise ValueError(f"token id {token} is outside the vocabulary of {card.vocab_size}")
+    return tokens

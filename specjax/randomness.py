@@ -1,0 +1,71 @@
+"""Counted randomness: every draw is named by its request, its stream and a counter."""
+
+import enum
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from specjax_kernels import sample_residual
+
+
+class Purpose(enum.IntEnum):
+    """The streams of a request, in the order of `State.counters`."""
+
+    PROPOSAL = 0
+    ACCEPTANCE = 1
+    TERMINAL = 2
+
+
+class Stream(struct.PyTreeNode):
+    """What a drafter or a rule draws through, in place of a key.
+
+    A round's draws are numbered from 0 in each stream. Draws with different numbers are
+    independent, and the same number gives the same noise again. The round moves the counter.
+    """
+
+    _key: UInt32[Array, "batch 2"]
+    _counter: Int[Array, " batch"]
+    _purpose: Purpose = struct.field(pytree_node=False)
+    _kernels: str = struct.field(pytree_node=False)
+
+    def bernoulli(self, probability: Float[Array, "batch n"]) -> Bool[Array, "batch n"]:
+        """Draws 0 to n - 1. A probability of 0 never comes true, and one of 1 always does."""
+
+        def uniforms(number: Int[Array, ""]) -> Float[Array, " batch"]:
+            return jax.vmap(lambda key: jax.random.uniform(key, (), probability.dtype))(
+                self._keys(number)
+            )
+
+        return jax.vmap(uniforms, out_axes=1)(jnp.arange(probability.shape[1])) < probability
+
+    def categorical(
+        self, logits: Float[Array, "batch vocab"], number: Int[Array, "*batch"] | int = 0
+    ) -> Int[Array, " batch"]:
+        """A token from `softmax(logits)`."""
+        keys = jax.random.key_data(self._keys(number))
+        return sample_residual(keys, logits, backend=self._kernels)
+
+    def residual(
+        self,
+        p: Float[Array, "batch vocab"],
+        q: Float[Array, "batch vocab"] | Int[Array, " batch"],
+        *,
+        weight: Float[Array, " batch"] | float = 1.0,
+    ) -> Int[Array, " batch"]:
+        """Draw 0: a token from `max(weight * p - q, 0)`. See `specjax_kernels.sample_residual`."""
+        keys = jax.random.key_data(self._keys(0))
+        return sample_residual(keys, p, q, weight=weight, backend=self._kernels)
+
+    def _keys(self, number: Int[Array, "*batch"] | int) -> Array:
+        purpose = jnp.full_like(self._counter, self._purpose)
+        return fold_in(fold_in(wrap(self._key), purpose), self._counter + number)
+
+
+def wrap(key_data: UInt32[Array, "batch 2"]) -> Array:
+    """Keys are Threefry whatever JAX's default is, so that a seed means one thing."""
+    return jax.random.wrap_key_data(key_data, impl="threefry2x32")
+
+
+fold_in = jax.vmap(jax.random.fold_in)

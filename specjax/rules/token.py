@@ -1,0 +1,50 @@
+"""Token verification (Leviathan et al., 2022; Chen et al., 2023)."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from specjax.drafters import Draft
+from specjax.randomness import Stream
+from specjax.rules.base import AcceptanceRule, Decision
+
+
+class TokenRule(AcceptanceRule):
+    """Keeps each draft with probability min(1, p/q), up to the first that fails.
+
+    The failed one is replaced by a draw from the residual max(p - q, 0). If none fails, a bonus
+    token is drawn from p. At temperature 0 this is matching the target's greedy tokens.
+    """
+
+    exact = True
+
+    def decide(
+        self, p: Float[Array, "batch k+1 vocab"], draft: Draft, acceptance: Stream, terminal: Stream
+    ) -> Decision:
+        if draft.parents is not None:
+            raise ValueError("the token rule verifies chains, and this draft is a tree")
+        rows, position = jnp.arange(len(p)), jnp.arange(p.shape[1], dtype=jnp.int32)[None, :]
+        drafted = position < draft.count[:, None]
+
+        p_drafts = _probability(p[:, :-1], draft.tokens)
+        q_drafts = 1.0 if draft.logits is None else _probability(draft.logits, draft.tokens)
+        ratio = p_drafts / jnp.maximum(q_drafts, jnp.finfo(p.dtype).tiny)
+        passed = acceptance.bernoulli(jnp.minimum(ratio, 1)) & drafted[:, :-1]
+        accepted = jnp.cumprod(passed, axis=1).sum(axis=1, dtype=jnp.int32)
+
+        # Where nothing was rejected q is absent, and the residual is p itself.
+        rejected = drafted[rows, accepted]
+        if draft.logits is None:
+            q = jnp.where(rejected, jnp.pad(draft.tokens, ((0, 0), (0, 1)))[rows, accepted], -1)
+        else:
+            q = jnp.where(rejected[:, None], draft.logits[rows, accepted], -jnp.inf)
+        token = terminal.residual(p[rows, accepted], q)
+        return Decision(accepted, token, draws=jnp.minimum(position + 1, draft.count[:, None]))
+
+
+def _probability(
+    logits: Float[Array, "batch k vocab"], tokens: Int[Array, "batch k"]
+) -> Float[Array, "batch k"]:
+    """Zero for an id outside the vocabulary."""
+    chosen = jax.nn.one_hot(tokens, logits.shape[-1], dtype=bool)
+    return jnp.where(chosen, jax.nn.softmax(logits), 0).sum(axis=-1)

@@ -1,0 +1,114 @@
+"""The first state: prompts laid out in rows, and read into the caches."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Int, PRNGKeyArray, UInt32
+
+from specjax import randomness
+from specjax.decoder import Decoder
+from specjax.prompts import Prompt
+from specjax.requests import Options, Request, make_requests
+from specjax.round import context
+from specjax.state import Settings, State, Status, Tally
+from specjax_models import prefill
+
+MIN_CAPACITY = 256
+
+
+def init(
+    decoder: Decoder,
+    prompts: Prompt | Iterable[Prompt],
+    key: PRNGKeyArray,
+    *,
+    max_new_tokens: int | Sequence[int] = 128,
+    temperature: float | Sequence[float] = 0.0,
+    chat: bool = True,
+) -> State:
+    """Reads the prompts into a state with one row each and room for its budget. Emits no token.
+
+    The prompts and keywords are those of `generate`. With `jax.random.key(s)`, stepping the state
+    gives the tokens of `generate(..., seed=s)`. `key` may also hold one key per prompt.
+    """
+    options = Options(
+        k=decoder.k, max_new_tokens=max_new_tokens, temperature=temperature, seed=0, chat=chat
+    )
+    requests = make_requests(decoder.target.card, prompts, options)
+    if not requests:
+        raise ValueError("init needs at least one prompt")
+    longest = max(len(request.tokens) + request.max_new_tokens for request in requests)
+    rows = lay_out(decoder, requests, capacity_for(decoder, longest))
+    return start(decoder, _with_key(rows, key))
+
+
+class Rows(struct.PyTreeNode):
+    """Requests as arrays. Row i draws from `fold_in(seed[i], index[i])`."""
+
+    tokens: Int[Array, "batch capacity"]
+    length: Int[Array, " batch"]
+    settings: Settings
+    seed: UInt32[Array, "batch 2"]
+    index: Int[Array, " batch"]
+
+
+def capacity_for(decoder: Decoder, tokens: int) -> int:
+    """The bucket that holds so many tokens: a power of two, or the whole context."""
+    bucket = max(MIN_CAPACITY, 1 << (tokens - 1).bit_length())
+    return min(bucket, decoder.target.card.context_length)
+
+
+def lay_out(decoder: Decoder, requests: Sequence[Request], capacity: int) -> Rows:
+    def column(values: Iterable[Any], dtype: type = np.int32) -> Any:
+        return np.array(list(values), dtype)
+
+    return Rows(
+        tokens=column([*r.tokens, *[0] * (capacity - len(r.tokens))] for r in requests),
+        length=column(len(r.tokens) for r in requests),
+        settings=Settings(
+            temperature=column((r.temperature for r in requests), np.float32),
+            max_new_tokens=column(r.max_new_tokens for r in requests),
+            k=column(min(r.k, decoder.k) for r in requests),
+        ),
+        seed=column((divmod(r.seed, 2**32) for r in requests), np.uint32),
+        index=column(r.index for r in requests),
+    )
+
+
+@jax.jit
+def start(decoder: Decoder, rows: Rows) -> State:
+    batch = len(rows.length)
+
+    def zeros(*shape: int) -> Int[Array, "batch ..."]:
+        return jnp.zeros((batch, *shape), jnp.int32)
+
+    state = State(
+        tokens=rows.tokens,
+        length=rows.length,
+        prompt_length=rows.length,
+        cache=prefill(decoder.target, rows.tokens, rows.length - 1),
+        drafter=None,
+        settings=rows.settings,
+        key=jax.random.key_data(randomness.fold_in(randomness.wrap(rows.seed), rows.index)),
+        counters=zeros(len(randomness.Purpose)),
+        generation=zeros(),
+        status=jnp.where(rows.settings.max_new_tokens > 0, zeros() + Status.RUNNING, Status.LENGTH),
+        tally=Tally(zeros(), zeros(decoder.k), zeros(decoder.k)),
+    )
+    return state.replace(drafter=decoder.drafter.init(context(decoder, state)))
+
+
+def _with_key(rows: Rows, key: PRNGKeyArray) -> Rows:
+    if not isinstance(key, jax.Array):
+        raise TypeError(f"key must be a JAX key, such as jax.random.key(0), not {key!r:.60}")
+    data = jax.random.key_data(key)
+    if data.shape == rows.seed.shape:
+        return rows.replace(seed=data, index=0 * rows.index)
+    if data.shape != rows.seed.shape[1:]:
+        raise ValueError(
+            f"key must be one Threefry key, or one for each of {len(rows.seed)} prompts"
+        )
+    return rows.replace(seed=jnp.broadcast_to(data, rows.seed.shape))

@@ -1,0 +1,80 @@
+"""The state that one round hands to the next. Every leaf has the row as its first axis."""
+
+import enum
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from specjax_models import Cache
+
+
+class Status(enum.IntEnum):
+    RUNNING = 0
+    STOP = 1  # an EOS token was published
+    LENGTH = 2  # the budget or the context is used up
+    BAD_LOGITS = 3  # the target gave no distribution at a position that was reached
+
+
+class Settings(struct.PyTreeNode):
+    """What may differ between rows. These are leaves, so changing one compiles nothing."""
+
+    temperature: Float[Array, " batch"]
+    max_new_tokens: Int[Array, " batch"]
+    k: Int[Array, " batch"]
+
+
+class Tally(struct.PyTreeNode):
+    """Counts of drafts so far. A position is tested only if all before it were accepted."""
+
+    proposed: Int[Array, " batch"]
+    tested: Int[Array, "batch k"]
+    accepted: Int[Array, "batch k"]
+
+
+class State(struct.PyTreeNode):
+    """A batch of requests between two rounds.
+
+    Attributes:
+        tokens: Each row's prompt and then its output, up to `length`.
+        cache: The target's. It holds every token but the last, the frontier, which the next round
+            feeds to the target ahead of the drafts.
+        drafter: Whatever the drafter keeps.
+        key: Threefry key data, one key per request. It never changes; `counters` do.
+        counters: The proposal, acceptance and terminal draws that are used up.
+        generation: The number of rounds published.
+        status: A `Status`. A round leaves a finished row as it is.
+    """
+
+    tokens: Int[Array, "batch capacity"]
+    length: Int[Array, " batch"]
+    prompt_length: Int[Array, " batch"]
+    cache: Cache
+    drafter: Any
+    settings: Settings
+    key: UInt32[Array, "batch 2"]
+    counters: Int[Array, "batch 3"]
+    generation: Int[Array, " batch"]
+    status: Int[Array, " batch"]
+    tally: Tally
+
+    @property
+    def frontier(self) -> Int[Array, " batch"]:
+        return jnp.take_along_axis(self.tokens, self.length[:, None] - 1, axis=1)[:, 0]
+
+    @property
+    def running(self) -> Bool[Array, " batch"]:
+        return self.status == Status.RUNNING
+
+    @property
+    def remaining(self) -> Int[Array, " batch"]:
+        """How many more tokens each row may publish."""
+        left = self.prompt_length + self.settings.max_new_tokens - self.length
+        return jnp.where(self.running, left, 0)
+
+    def output(self) -> list[list[int]]:
+        """Each row's new tokens, copied to the host."""
+        rows = zip(*map(np.asarray, (self.tokens, self.prompt_length, self.length)), strict=True)
+        return [tokens[start:end].tolist() for tokens, start, end in rows]
