@@ -41,16 +41,18 @@ class Linear(nnx.Module):
     ) -> Float[Array, "*rows outputs"]:
         weight = self.weight.get_value()
         if variant := self.backend.native:
-            y = ops.matmul(x, live, weight, layer, outputs=self.outputs, variant=variant)
-        else:
-            dtype = self.backend.operand_dtype(weight.dtype)
-            y = jnp.einsum(
-                "...i,oi->...o",
-                x.astype(dtype),
-                weight[layer].astype(dtype),
-                precision="highest" if dtype == jnp.float32 else None,
-                preferred_element_type=jnp.float32,
+            scale, bias = (None if v is None else v.get_value() for v in (self.scale, self.bias))
+            return ops.matmul(
+                x, live, weight, scale, bias, layer, outputs=self.outputs, variant=variant
             )
+        dtype = self.backend.operand_dtype(weight.dtype)
+        y = jnp.einsum(
+            "...i,oi->...o",
+            x.astype(dtype),
+            weight[layer].astype(dtype),
+            precision="highest" if dtype == jnp.float32 else None,
+            preferred_element_type=jnp.float32,
+        )
         return _affine(y, self.scale, self.bias, layer)
 
     def lookup(self, rows: Int[Array, "*shape"]) -> Float[Array, "*shape inputs"]:

@@ -17,13 +17,18 @@ ffi::Error CheckLayer(int64_t layer, int64_t layers) {
 }
 
 ffi::Error MatmulHandler(ffi::BufferR2<ffi::F32> x, ffi::BufferR1<ffi::PRED> live,
-                         ffi::AnyBuffer weights, ffi::BufferR0<ffi::S32> layer,
+                         ffi::AnyBuffer weights, ffi::BufferR2<ffi::F32> scale,
+                         ffi::BufferR2<ffi::F32> bias, ffi::BufferR0<ffi::S32> layer,
                          ffi::ResultBufferR2<ffi::F32> y) {
   const int64_t inputs = x.dimensions()[1], outputs = y->dimensions()[1];
   const auto shape = weights.dimensions();
   const ffi::DataType type = weights.element_type();
+  const auto fits = [&](ffi::BufferR2<ffi::F32> vectors) {
+    const int64_t count = vectors.element_count();
+    return count == 0 || count == shape[0] * outputs;
+  };
   if (shape.size() != 4 || shape[1] * kPanel < outputs || shape[2] != inputs ||
-      shape[3] != (type == ffi::U32 ? kLanes : kPanel) ||
+      shape[3] != (type == ffi::U32 ? kLanes : kPanel) || !fits(scale) || !fits(bias) ||
       live.dimensions()[0] != x.dimensions()[0]) {
     return ffi::Error::InvalidArgument("the packed weights do not fit this product");
   }
@@ -38,8 +43,14 @@ ffi::Error MatmulHandler(ffi::BufferR2<ffi::F32> x, ffi::BufferR1<ffi::PRED> liv
       std::fill_n(row.y, outputs, 0.0f);
     }
   }
-  const auto multiply = [&](auto* typed) {
-    Matmul(*pool, rows, typed + *layer.typed_data() * shape[1] * inputs * kPanel, inputs, outputs);
+  const int64_t index = *layer.typed_data();
+  const auto vector = [&](ffi::BufferR2<ffi::F32> vectors) {
+    return vectors.element_count() ? vectors.typed_data() + index * outputs : nullptr;
+  };
+  const auto multiply = [&](const auto* stack) {
+    using Weight = std::decay_t<decltype(*stack)>;
+    const Weight* packed = stack + index * shape[1] * inputs * kPanel;
+    Matmul(*pool, rows, Matrix<Weight>{packed, vector(scale), vector(bias), inputs, outputs});
     return ffi::Error::Success();
   };
   const void* data = weights.untyped_data();
@@ -103,6 +114,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_matmul, specjax::MatmulHandler,
                                   .Arg<ffi::BufferR2<ffi::F32>>()
                                   .Arg<ffi::BufferR1<ffi::PRED>>()
                                   .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::BufferR2<ffi::F32>>()
+                                  .Arg<ffi::BufferR2<ffi::F32>>()
                                   .Arg<ffi::BufferR0<ffi::S32>>()
                                   .Ret<ffi::BufferR2<ffi::F32>>());
 

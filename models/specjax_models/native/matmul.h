@@ -1,4 +1,4 @@
-// y = x * W^T, for float32 x and y and for W in bfloat16, float32 or int8.
+// y = x * W^T * scale + bias, for W in bfloat16, float32 or int8 and the rest in float32.
 //
 // W is packed as [panel][input][kPanel outputs], so that a thread reads it as forward streams and
 // widens it in registers. Each output is one chain of multiply-adds over the inputs in order,
@@ -34,11 +34,20 @@ struct Row {
   float* y;
 };
 
-// Outputs [column, column + Panels * kPanel) of `Rows` rows, cut at `outputs`.
+template <typename Weight>
+struct Matrix {
+  const Weight* weights;
+  const float *scale, *bias;  // one for each output, or null
+  int64_t inputs, outputs;
+};
+
+// The outputs of `Panels` panels from `panel` on, for `Rows` rows.
 template <int Rows, int Panels, typename Weight>
-void Tile(const Row* rows, const Weight* w, int64_t column, int64_t inputs, int64_t outputs) {
+void Tile(const Row* rows, const Matrix<Weight>& matrix, int64_t panel) {
   Floats low[Rows][Panels] = {}, high[Rows][Panels] = {};
-  w += column * inputs;
+  const int64_t column = panel * kPanel, inputs = matrix.inputs;
+  const Weight* w = matrix.weights + column * inputs;
+#pragma GCC unroll 2
   for (int64_t i = 0; i < inputs; ++i) {
 #pragma GCC unroll 4
     for (int p = 0; p < Panels; ++p) {
@@ -61,13 +70,17 @@ void Tile(const Row* rows, const Weight* w, int64_t column, int64_t inputs, int6
       Store(sums[r] + p * kPanel + kLanes, high[r][p]);
     }
   }
-  const int64_t count = std::min<int64_t>(Panels * kPanel, outputs - column);
-  for (int r = 0; r < Rows; ++r) std::copy_n(sums[r], count, rows[r].y + column);
+  const int64_t count = std::min<int64_t>(Panels * kPanel, matrix.outputs - column);
+  for (int r = 0; r < Rows; ++r) {
+    for (int j = 0; matrix.scale && j < count; ++j) sums[r][j] *= matrix.scale[column + j];
+    for (int j = 0; matrix.bias && j < count; ++j) sums[r][j] += matrix.bias[column + j];
+    std::copy_n(sums[r], count, rows[r].y + column);
+  }
 }
 
 // One panel for `count` rows, at most `Rows` of them.
 template <int Rows = kMaxRows, typename... Arguments>
-void Panel(int64_t count, Arguments... arguments) {
+void Panel(int64_t count, const Arguments&... arguments) {
   if constexpr (Rows > 1) {
     if (count < Rows) return Panel<Rows - 1>(count, arguments...);
   }
@@ -75,12 +88,11 @@ void Panel(int64_t count, Arguments... arguments) {
 }
 
 template <typename Weight>
-void Matmul(Pool& pool, const std::vector<Row>& rows, const Weight* w, int64_t inputs,
-            int64_t outputs) {
-  const int64_t count = rows.size(), panels = (outputs + kPanel - 1) / kPanel;
+void Matmul(Pool& pool, const std::vector<Row>& rows, const Matrix<Weight>& matrix) {
+  const int64_t count = rows.size(), panels = (matrix.outputs + kPanel - 1) / kPanel;
   if (count == 0) return;
   const int64_t tiles = (count + kMaxRows - 1) / kMaxRows;
-  const int64_t worthwhile = 1 + count * inputs * outputs / 32768;
+  const int64_t worthwhile = 1 + count * matrix.inputs * matrix.outputs / 32768;
   const int64_t tasks = std::min({panels, worthwhile, int64_t{4} * tiles * pool.threads()});
   pool.Run(tasks, [&](int64_t task) {
     int64_t panel = panels * task / tasks;
@@ -88,12 +100,12 @@ void Matmul(Pool& pool, const std::vector<Row>& rows, const Weight* w, int64_t i
     // With few rows, one panel's sums would wait on each other.
     for (; count <= 2 && panel + 2 <= end; panel += 2) {
       const auto tile = count == 1 ? Tile<1, 2, Weight> : Tile<2, 2, Weight>;
-      tile(rows.data(), w, panel * kPanel, inputs, outputs);
+      tile(rows.data(), matrix, panel);
     }
     for (; panel < end; ++panel) {
       for (int64_t tile = 0; tile < tiles; ++tile) {
         const int64_t first = count * tile / tiles, last = count * (tile + 1) / tiles;
-        Panel(last - first, &rows[first], w, panel * kPanel, inputs, outputs);
+        Panel(last - first, &rows[first], matrix, panel);
       }
     }
   });

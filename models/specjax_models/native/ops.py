@@ -43,18 +43,21 @@ def matmul(
     x: Float[Array, "*rows inputs"],
     live: Bool[Array, "*rows"],
     packed: Shaped[Array, "layers panels inputs panel"],
+    scale: Float[Array, "layers outputs"] | None,
+    bias: Float[Array, "layers outputs"] | None,
     layer: Int[Array, ""] | int,
     *,
     outputs: int,
     variant: Variant,
 ) -> Float[Array, "*rows outputs"]:
-    """`x @ weight[layer].T`. Rows that are not live cost nothing and give zeros."""
+    """`x @ weight.T * scale + bias` of one layer. Rows that are not live are free, and zero."""
     call = jax.ffi.ffi_call(
         f"specjax_matmul_{variant.name}",
         jax.ShapeDtypeStruct((live.size, outputs), jnp.float32),
         vmap_method="sequential",
     )
-    y = call(x.reshape(live.size, -1), live.reshape(-1), packed, jnp.int32(layer))
+    vectors = [jnp.zeros((0, 0), jnp.float32) if v is None else v for v in (scale, bias)]
+    y = call(x.reshape(live.size, -1), live.reshape(-1), packed, *vectors, jnp.int32(layer))
     return y.reshape(*live.shape, outputs)
 
 

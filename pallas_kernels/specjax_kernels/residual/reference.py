@@ -24,4 +24,7 @@ def sample(
     words = keys.view(jnp.int32)
     token = jax.lax.broadcasted_iota(jnp.int32, p.shape, 1)
     arrival = noise.exponential((words[:, :1], words[:, 1:]), token).astype(p.dtype)
-    return jnp.argmax(mass / arrival, axis=1).astype(jnp.int32)
+    score = mass / arrival
+    # The shift changes no winner. It stops XLA from fusing the hash into the argmax, where a CPU
+    # would run it one token at a time.
+    return jax.lax.argmax(score - score.max(axis=1, keepdims=True), 1, jnp.int32)
