@@ -1,4 +1,45 @@
+import functools
+
 import jax
+import pytest
+
+import specjax as sj
+from tests import checkpoints
 
 # A stray broadcast is an error in the tests.
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """The folder of one of `checkpoints.CONFIGS`."""
+
+    @functools.cache
+    def write(name, seed=0, noise=0.0):
+        config = checkpoints.CONFIGS[name]
+        tensors = checkpoints.random_tensors(config, seed, noise)
+        return checkpoints.write_chat(tmp_path_factory.mktemp(name), config, tensors)
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def tiny(folder):
+    """One of `checkpoints.CONFIGS`, loaded."""
+
+    @functools.cache
+    def load(name="llama", seed=0, noise=0.0, **options):
+        return sj.load(folder(name, seed, noise), progress=False, **options)
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def table(tmp_path_factory):
+    """A model whose next token follows a table of probabilities."""
+
+    def load(probabilities, **config):
+        path = checkpoints.write_table(tmp_path_factory.mktemp("table"), probabilities, **config)
+        return sj.load(path, progress=False)
+
+    return load

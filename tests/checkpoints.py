@@ -1,0 +1,203 @@
+"""Tiny checkpoints, written from a seed. Needs numpy and safetensors alone."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}\n"
+    "  {% if m.role == 'tool' %}{{ raise_exception('no tools here') }}{% endif %}\n"
+    "{{ m.role[0] }}:{% generation %}{{ m.content | trim }}{% endgeneration %}{{ eos_token }}"
+    "{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
+)
+BOS, EOS = 256, 257
+
+
+def llama(**changes):
+    return {
+        "model_type": "llama",
+        "vocab_size": 258,
+        "hidden_size": 36,
+        "intermediate_size": 50,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 600,
+        "rope_theta": 100_000,
+        "tie_word_embeddings": True,
+        "eos_token_id": None,
+    } | changes
+
+
+def gpt2(**changes):
+    return {
+        "model_type": "gpt2",
+        "vocab_size": 258,
+        "n_embd": 21,
+        "n_head": 3,
+        "n_layer": 2,
+        "n_positions": 200,
+        "eos_token_id": None,
+    } | changes
+
+
+LLAMA3_SCALING = {
+    "rope_type": "llama3",
+    "factor": 32.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+CONFIGS = {
+    "llama": llama(),
+    "llama-biased": llama(
+        attention_bias=True,
+        mlp_bias=True,
+        head_dim=16,
+        hidden_act="gelu",
+        tie_word_embeddings=False,
+        rope_scaling=LLAMA3_SCALING,
+    ),
+    "llama-linear": llama(rope_scaling={"type": "linear", "factor": 4.0}, rms_norm_eps=0.01),
+    "gpt2": gpt2(),
+    "gpt2-unusual": gpt2(
+        n_inner=17,
+        activation_function="relu",
+        scale_attn_weights=False,
+        scale_attn_by_inverse_layer_idx=True,
+        tie_word_embeddings=False,
+    ),
+    "three-tokens": llama(vocab_size=3, max_position_embeddings=8, tie_word_embeddings=False),
+}
+
+
+def shapes(config):
+    """The tensors that transformers expects for a config."""
+    vocab, found = config["vocab_size"], {}
+
+    def add(module, *shape, bias=None):
+        found[f"{module}.weight"] = shape
+        if bias:
+            found[f"{module}.bias"] = (bias,)
+
+    if config["model_type"] == "gpt2":
+        width, inner = config["n_embd"], config.get("n_inner", 4 * config["n_embd"])
+        add("transformer.wte", vocab, width)
+        add("transformer.wpe", config["n_positions"], width)
+        add("transformer.ln_f", width, bias=width)
+        for i in range(config["n_layer"]):
+            for norm in ("ln_1", "ln_2"):
+                add(f"transformer.h.{i}.{norm}", width, bias=width)
+            for name, inputs, outputs in [
+                ("attn.c_attn", width, 3 * width),
+                ("attn.c_proj", width, width),
+                ("mlp.c_fc", width, inner),
+                ("mlp.c_proj", inner, width),
+            ]:
+                add(f"transformer.h.{i}.{name}", inputs, outputs, bias=outputs)
+    else:
+        width, inner = config["hidden_size"], config["intermediate_size"]
+        dim = config.get("head_dim", width // config["num_attention_heads"])
+        q, kv = dim * config["num_attention_heads"], dim * config["num_key_value_heads"]
+        add("model.embed_tokens", vocab, width)
+        add("model.norm", width)
+        for i in range(config["num_hidden_layers"]):
+            for norm in ("input_layernorm", "post_attention_layernorm"):
+                add(f"model.layers.{i}.{norm}", width)
+            for name, outputs, inputs in [
+                ("self_attn.q", q, width),
+                ("self_attn.k", kv, width),
+                ("self_attn.v", kv, width),
+                ("self_attn.o", width, q),
+                ("mlp.gate", inner, width),
+                ("mlp.up", inner, width),
+                ("mlp.down", width, inner),
+            ]:
+                biased = config.get("mlp_bias" if "mlp" in name else "attention_bias")
+                add(f"model.layers.{i}.{name}_proj", outputs, inputs, bias=biased and outputs)
+    if not config.get("tie_word_embeddings", True):
+        add("lm_head", vocab, width)
+    return found
+
+
+def random_tensors(config, seed=0, noise=0.0):
+    """With `noise`, a model that often agrees with the one without."""
+    rng, other = np.random.RandomState(seed), np.random.RandomState(seed + 1)  # frozen streams
+    tensors = {}
+    for name, shape in shapes(config).items():
+        values = rng.standard_normal(shape) + noise * other.standard_normal(shape)
+        is_norm = len(shape) == 1 and name.endswith("weight")
+        tensors[name] = (is_norm + 0.25 * values).astype(np.float32)
+    return tensors
+
+
+def byte_tokenizer():
+    """Each byte is its own token, and BOS goes in front."""
+    shown = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    hidden = [byte for byte in range(256) if byte not in shown]
+    vocab = {chr(b if b in shown else 256 + hidden.index(b)): b for b in range(256)}
+    level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    bos, text = {"SpecialToken": {"id": "<s>", "type_id": 0}}, {"id": "A", "type_id": 0}
+    return {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": BOS, "content": "<s>", "special": True, **flags},
+            {"id": EOS, "content": "</s>", "special": True, **flags},
+        ],
+        "pre_tokenizer": level,
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": [bos, {"Sequence": text}],
+            "pair": [bos, {"Sequence": text}, {"Sequence": {"id": "B", "type_id": 0}}],
+            "special_tokens": {"<s>": {"id": "<s>", "ids": [BOS], "tokens": ["<s>"]}},
+        },
+        "decoder": level,
+        "model": {"type": "BPE", "vocab": vocab, "merges": []},
+    }
+
+
+def write(folder, config, tensors=None, **files):
+    """`files` are further JSON files by their stem."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    tensors = random_tensors(config) if tensors is None else tensors
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    for stem, fields in {"config": config, "tokenizer": byte_tokenizer(), **files}.items():
+        (folder / f"{stem}.json").write_text(json.dumps(fields))
+    return folder
+
+
+def write_chat(folder, config, tensors=None):
+    tokens = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": CHAT_TEMPLATE}
+    return write(folder, config, tensors, tokenizer_config=tokens)
+
+
+def write_table(folder, probabilities, **changes):
+    """A real Llama whose next token depends on the last one alone, as `probabilities[last]`."""
+    table = np.array(probabilities, np.float64)
+    size = table.shape[-1]
+    table = np.broadcast_to(table, (size, size))
+    config = llama(
+        vocab_size=size,
+        hidden_size=size,
+        head_dim=2,
+        num_attention_heads=1,
+        num_key_value_heads=1,
+        num_hidden_layers=1,
+        tie_word_embeddings=False,
+        rms_norm_eps=1e-12,
+        **{"max_position_embeddings": 32} | changes,
+    )
+    tensors = {name: np.zeros(shape) for name, shape in shapes(config).items()}
+    tensors["model.embed_tokens.weight"] = np.eye(size)
+    tensors["model.norm.weight"] = np.full(size, size**-0.5)
+    tensors["lm_head.weight"] = np.log(table.T, where=table.T != 0, out=np.full_like(table, -1e4))
+    return write(folder, config, {k: np.ascontiguousarray(v, "f4") for k, v in tensors.items()})
+
+
+def counting(size=16):
+    """The table in which 0 is followed by 1, 2, 3 and so on."""
+    return np.roll(np.eye(size), 1, axis=1)

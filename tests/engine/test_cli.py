@@ -1,0 +1,97 @@
+import json
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import specjax as sj
+from specjax.cli import main, terminal
+from tests.checkpoints import byte_tokenizer, llama, write, write_table
+
+
+@pytest.fixture
+def cli(capsys, folder):
+    def run(*arguments, target=None):
+        try:
+            status = main(
+                ["generate", "--target", str(target or folder("llama")), *map(str, arguments)]
+            )
+        except SystemExit as exit:
+            status = exit.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_json_has_the_results_of_generate_and_nothing_else(cli, tiny, folder, tmp_path):
+    prompts = ["one", "two", "three", "four"]
+    (tmp_path / "prompts.txt").write_text("\n".join(prompts))
+    status, out, _ = cli(
+        *("--draft", folder("llama", noise=0.05), "--prompts", tmp_path / "prompts.txt", "--json"),
+        *("--temperature", 0.9, "--seed", 5, "--max-new-tokens", 9, "--batch-size", 3, "--no-chat"),
+    )
+    options = {"temperature": 0.9, "seed": 5, "max_new_tokens": 9, "chat": False}
+    expected = sj.generate(tiny(), prompts, draft=tiny(noise=0.05), **options)
+    assert status == 0
+    for line, result in zip(out.splitlines(), expected, strict=True):
+        record = json.loads(line)
+        stats = record.pop("stats")
+        assert record == {
+            "text": result.text,
+            "tokens": result.tokens,
+            "finish_reason": "length",
+            "format_version": 1,
+        }
+        assert (stats["rounds"], stats["accepted"]) == (result.stats.rounds, result.stats.accepted)
+        assert set(stats) == {
+            *("new_tokens", "rounds", "proposed", "accepted", "acceptance"),
+            *("acceptance_by_position", "tokens_per_round", "tokens_per_second"),
+            *("seconds", "compile_seconds"),
+        }
+
+
+def test_text_streams_in_whole_characters_with_controls_spelled_out(cli, tmp_path, monkeypatch):
+    path = list("^a\N{SLIGHTLY SMILING FACE}\x1b[b".encode())
+    transitions = np.eye(258)
+    transitions[path[:-1]] = np.eye(258)[path[1:]]
+    pieces, write_out = [], terminal.write
+    monkeypatch.setattr(terminal, "write", lambda text: pieces.append(text) or write_out(text))
+    target = write_table(tmp_path, transitions, eos_token_id=ord("b"))
+    status, out, err = cli("--prompt", "^", target=target)
+    assert (status, out) == (0, "a\N{SLIGHTLY SMILING FACE}\\x1b[\n")
+    assert list(filter(None, pieces)) == ["a", "\N{SLIGHTLY SMILING FACE}", "\x1b", "[", "\n"]
+    summary = r"8 tokens, [\d.]+ tokens/s, 1.00 tokens/round, acceptance n/a"
+    assert re.match(summary, err.splitlines()[-1])
+
+
+def test_each_failure_is_one_line_that_names_its_cause(cli, tmp_path):
+    other = byte_tokenizer()
+    other["model"]["vocab"] |= {"a": ord("b"), "b": ord("a")}
+    for arguments, cause in [
+        (["--target", "./no\x1bwhere"], "no such folder"),
+        (["--target", write(tmp_path / "a", llama(model_type="t5"), {})], "architecture 't5'"),
+        (["--draft", write(tmp_path / "b", llama(), tokenizer=other)], "different token mapping"),
+        (["--prompt", "x" * 700], "context of 600"),
+        (["--temperature", -1], "temperature must be"),
+        (["--temperature", "warm"], "--temperature: invalid float value"),
+        (["--max-new-tokens", -5], "max_new_tokens must be"),
+        (["--k", -1], "k must be"),
+        (["--batch-size", 0], "batch_size must be"),
+        (["--dtype", "int3"], "--dtype: invalid choice"),
+        (["--quantize-draft", "int8"], "need a --draft"),
+        (["--colour"], "unrecognized arguments: --colour"),
+    ]:
+        status, out, err = cli("--prompt", "hi", "--json", *arguments)
+        assert status != 0 and out == ""
+        assert err.count("\n") == 1 and cause in err and "\x1b" not in err
+
+
+def test_the_command_runs_in_a_new_process_without_torch(folder, tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "specjax", "generate", "--prompt", "hi"]
+    arguments = ["--target", folder("gpt2"), "--max-new-tokens", "3", "--json"]
+    done = subprocess.run(command + arguments, cwd=tmp_path, capture_output=True, text=True)
+    assert len(json.loads(done.stdout)["tokens"]) == 3
+    imported = set(re.findall(r"\| +(\w+)$", done.stderr, re.MULTILINE))
+    assert "jax" in imported and not imported & {"torch", "transformers"}

@@ -1,0 +1,93 @@
+"""Costs that no test of values can see: compilations, host round trips and copies."""
+
+import contextlib
+
+import jax
+import numpy as np
+import pytest
+
+import specjax as sj
+from specjax import generation
+from tests.checkpoints import llama, write
+
+
+@contextlib.contextmanager
+def compilations():
+    events = []
+
+    def listen(event, duration, **_):
+        if event.endswith(("backend_compile_duration", "jaxpr_to_mlir_module_duration")):
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield events
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def test_new_prompts_seeds_temperatures_budgets_and_weights_compile_nothing(tiny):
+    target, draft, other = tiny(), tiny(noise=0.05), tiny(seed=9)
+    with compilations() as events:
+        sj.generate(target, ["a", "b"], draft=draft, k=6, max_new_tokens=5)
+    assert events  # the listener hears them
+    with compilations() as events:
+        for options in [
+            {"prompts": ["a prompt of quite another length", [1] * 128]},
+            {"prompts": ["more", "prompts", "than", "rows", "here"], "batch_size": 2},
+            {"seed": 2**40},
+            {"seed": [1, 2]},
+            {"temperature": 0.7},
+            {"temperature": [0, 1]},
+            {"max_new_tokens": 200},
+            {"k": [6, 2]},
+            {"target": other, "draft": target},
+        ]:
+            usual = {"target": target, "prompts": ["a", "b"], "draft": draft, "max_new_tokens": 5}
+            sj.generate(**usual | {"k": 6} | options)
+    assert events == []
+
+
+def test_a_large_budget_that_goes_unused_compiles_nothing(table):
+    model = table([0, 1], eos_token_id=1, max_position_embeddings=100_000)
+    sj.generate(model, [0], max_new_tokens=1)
+    with compilations() as events:
+        assert sj.generate(model, [0], max_new_tokens=50_000)[0].tokens == [1]
+    assert events == []
+
+
+def test_a_batch_takes_two_calls_to_the_device(tiny, monkeypatch):
+    calls, call = [], generation._Programs.call
+    monkeypatch.setattr(generation._Programs, "call", lambda *a: calls.append(a[1]) or call(*a))
+    (result,) = sj.generate(tiny(), [1], draft=tiny(noise=0.05), max_new_tokens=100)
+    assert result.stats.rounds > 20 and calls == [generation.start, generation._loop]
+
+
+@pytest.mark.parametrize("k", [0, 4])
+def test_the_loop_copies_neither_the_cache_nor_the_weights(tmp_path, k):
+    config = llama(vocab_size=20_000, hidden_size=384, max_position_embeddings=4096)
+    with jax.default_device(jax.devices("cpu")[0]):
+        model = sj.load(write(tmp_path, config), dtype="bfloat16")
+        decoder = sj.Decoder(model, draft=model, k=k)
+        state = sj.init(decoder, [1], jax.random.key(0), max_new_tokens=4000)
+        memory = generation._loop.lower(decoder, state, np.int32(1)).compile().memory_analysis()
+    assert state.cache.keys.nbytes < model.embedding.weight.nbytes
+    assert memory.temp_size_in_bytes < state.cache.keys.nbytes
+    assert memory.alias_size_in_bytes >= 2 * state.cache.keys.nbytes
+
+
+@pytest.mark.parametrize(
+    ("backend", "kernels"),
+    [
+        ("native", ["specjax_matmul", "specjax_attention"]),
+        ("pallas-triton-interpret", ["verification_attention", "sample_residual"]),
+        ("xla", []),
+    ],
+)
+def test_the_named_back_end_is_the_one_that_runs(tiny, backend, kernels):
+    with jax.default_device(jax.devices("cpu")[0]):
+        decoder = sj.Decoder(tiny(backend=backend))
+        state = jax.eval_shape(lambda key: sj.init(decoder, [1], key), jax.random.key(0))
+        program = str(jax.make_jaxpr(sj.step)(decoder, state))
+    known = ["specjax_matmul", "specjax_attention", "verification_attention", "sample_residual"]
+    assert [name for name in known if name in program] == kernels

@@ -1,0 +1,194 @@
+import json
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from huggingface_hub import errors
+from safetensors.numpy import save_file
+
+import specjax as sj
+from specjax_models.families.base import Config
+from specjax_models.families.llama import rotary_frequencies
+from tests.checkpoints import LLAMA3_SCALING, gpt2, llama, random_tensors, shapes, write
+
+EMBEDDING = "model.embed_tokens.weight"
+
+
+def assert_same_weights(a, b):
+    for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True):
+        np.testing.assert_array_equal(x, y)
+
+
+def test_a_tied_head_may_be_stored_twice_or_under_either_name(tiny, tmp_path):
+    tensors = random_tensors(llama())
+    tensors["lm_head.weight"] = tensors[EMBEDDING]
+    assert_same_weights(sj.load(write(tmp_path / "twice", llama(), tensors)), tiny())
+    del tensors[EMBEDDING]
+    assert_same_weights(sj.load(write(tmp_path / "head", llama(), tensors)), tiny())
+
+
+def test_a_stored_head_that_differs_overrides_the_tie(tmp_path):
+    untied = llama(tie_word_embeddings=False)
+    claimed = sj.load(write(tmp_path / "tied", llama(), random_tensors(untied)))
+    assert_same_weights(claimed, sj.load(write(tmp_path / "untied", untied)))
+
+
+def test_names_load_with_and_without_their_prefix(tiny, tmp_path):
+    bare = {k.removeprefix("transformer."): v for k, v in random_tensors(gpt2()).items()}
+    assert_same_weights(sj.load(write(tmp_path, gpt2(), bare)), tiny("gpt2"))
+
+
+def test_float16_is_widened_exactly(tmp_path):
+    half = {k: v.astype(np.float16) for k, v in random_tensors(llama()).items()}
+    wide = {k: v.astype(np.float32) for k, v in half.items()}
+    assert_same_weights(
+        sj.load(write(tmp_path / "half", llama(), half)),
+        sj.load(write(tmp_path / "wide", llama(), wide)),
+    )
+
+
+def test_only_what_the_index_assigns_is_read(tiny, tmp_path):
+    tensors = random_tensors(llama())
+    first = {EMBEDDING: tensors.pop(EMBEDDING)}
+    write(tmp_path, llama(), random_tensors(llama(), seed=5))  # a stray model.safetensors
+    save_file(first, tmp_path / "a.safetensors")
+    save_file(tensors | {EMBEDDING: 0 * first[EMBEDDING]}, tmp_path / "b.safetensors")
+    index = dict.fromkeys(tensors, "b.safetensors") | {EMBEDDING: "a.safetensors"}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+    assert_same_weights(sj.load(tmp_path), tiny())
+
+    (tmp_path / "b.safetensors").unlink()
+    with pytest.raises(sj.CheckpointError, match=r"b\.safetensors is missing"):
+        sj.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("in_config", "in_generation_config", "expected"),
+    [(None, None, ()), (9, None, (9,)), (9, [9, 4], (9, 4)), (9, 4, (4,)), (0, None, (0,))],
+)
+def test_eos_ids(tmp_path, in_config, in_generation_config, expected):
+    generation = {"eos_token_id": in_generation_config}
+    write(tmp_path, llama(eos_token_id=in_config), generation_config=generation)
+    assert sj.load(tmp_path).card.eos_ids == expected
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"rope_theta": 100_000},
+        {"rope_parameters": {"rope_theta": 100_000, "rope_type": "default"}},
+        {"rope_theta": 100_000.0, "rope_scaling": None},
+    ],
+)
+def test_the_rotary_base_is_found_in_each_spelling(fields):
+    assert rotary_frequencies(Config(fields), 64)[16] == pytest.approx(0.003162, rel=1e-3)
+
+
+def test_llama3_scaling_slows_the_last_frequency():
+    scaling = LLAMA3_SCALING | {"original_max_position_embeddings": 8192}
+    frequencies = rotary_frequencies(Config({"rope_theta": 5e5, "rope_scaling": scaling}), 64)
+    assert (frequencies[0], frequencies[-1]) == (1, pytest.approx(9.42e-8, rel=1e-3))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "mamba"}, "unsupported architecture 'mamba'"),
+        ({"model_type": None}, "unsupported architecture"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2}}, "rope_type = 'yarn'"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"hidden_act": "mish"}, "hidden_act = 'mish'"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"hidden_size": None}, "has no hidden_size"),
+        ({"hidden_size": "36"}, "hidden_size = '36'"),
+        ({"num_key_value_heads": 4}, "6 heads cannot share 4"),
+        ({"head_dim": 7}, "even head size"),
+        ({"eos_token_id": "</s>"}, "eos_token_id"),
+        ({"tie_word_embeddings": False}, "no tensor lm_head.weight"),
+        ({"num_hidden_layers": 3}, "no tensor layers.2.input_layernorm"),
+        ({"vocab_size": 10**9}, r"embed_tokens.weight has shape \(258, 36\)"),
+    ],
+)
+def test_a_bad_config_is_refused_by_name(tmp_path, changes, message):
+    write(tmp_path, llama(**changes), random_tensors(llama()))
+    with pytest.raises(sj.CheckpointError, match=message):
+        sj.load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_a_cut_or_missing_file_is_named(tmp_path, name):
+    path = write(tmp_path, llama()) / name
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(sj.CheckpointError, match=f"{name} is (not|damaged)"):
+        sj.load(tmp_path)
+    path.unlink()
+    with pytest.raises(sj.CheckpointError, match=f"{name} is missing"):
+        sj.load(tmp_path)
+
+
+def test_an_index_cannot_point_outside_the_checkpoint(tmp_path):
+    index = {"model.safetensors.index": {"weight_map": {EMBEDDING: "../other.safetensors"}}}
+    with pytest.raises(sj.CheckpointError, match="outside the checkpoint"):
+        sj.load(write(tmp_path, llama(), **index))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_on_windows_load(tiny, tmp_path, encoding):
+    for path in write(tmp_path, llama()).glob("*.json"):
+        path.write_text(path.read_text() + "\r\n", encoding=encoding)
+    assert_same_weights(sj.load(tmp_path), tiny())
+
+
+def test_bad_sources_and_options_are_named(folder, monkeypatch):
+    for source, options, message in [
+        ("./nowhere", {}, "'./nowhere': no such folder"),
+        ("not a/valid/id", {}, "not a valid hub id"),
+        (folder("llama") / "config.json", {}, "give the folder"),
+        (folder("llama"), {"revision": "main"}, "applies to a hub id"),
+        (folder("llama"), {"dtype": "float8"}, "unknown dtype 'float8'"),
+        (folder("llama"), {"quantize": "int4"}, "unknown quantize 'int4'"),
+        (folder("llama"), {"backend": "cuda"}, "unknown backend 'cuda'"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            sj.load(source, **options)
+    with jax.default_device(jax.devices("cpu")[0]), pytest.raises(ValueError, match="cannot run"):
+        sj.load(folder("llama"), backend="pallas")
+
+    def offline(*args, **kwargs):
+        raise errors.LocalEntryNotFoundError("A long story.") from ConnectionError("no route\nmore")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", offline)
+    with pytest.raises(sj.CheckpointError, match=r"'a/b': .* could not be downloaded: no route$"):
+        sj.load("a/b")
+
+
+def test_loading_shows_progress_on_standard_error(folder, capsys):
+    sj.load(folder("llama"))
+    output = capsys.readouterr()
+    assert (output.out, output.err.count("loading")) == ("", 1)
+    sj.load(folder("llama"), progress=False)
+    assert capsys.readouterr().err == ""
+
+
+def load_peak(source, **options):
+    """In a new process: the peak memory before and after loading, and the weights' bytes."""
+    script = f"""
+import re, jax, specjax as sj
+from specjax_models import backends
+peak = lambda: 1024 * int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
+backends.choose("auto")
+before, model = peak(), jax.block_until_ready(sj.load({str(source)!r}, **{options}))
+print(before, peak(), sum(leaf.nbytes for leaf in jax.tree.leaves(model)))
+"""
+    return map(int, subprocess.check_output([sys.executable, "-c", script]).split())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_loading_makes_no_second_copy(tmp_path):
+    config = llama(hidden_size=768, intermediate_size=3072, num_hidden_layers=24)
+    write(tmp_path, config, {k: np.ones(s, jnp.bfloat16) for k, s in shapes(config).items()})
+    before, after, weights = load_peak(tmp_path)
+    assert weights > 4e8 and after - before < 1.3 * weights

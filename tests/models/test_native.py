@@ -1,0 +1,144 @@
+import functools
+import os
+import platform
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from specjax_models.native import build, machine, ops
+from tests.kernels.test_attention import CASES, LAYER, make_case, one_query_at_a_time
+
+# AVX-512's layout and tiles in ordinary instructions, so that any CPU tests them.
+WIDE = build.Variant("sixteen-lanes", 16)
+VARIANTS = [WIDE, *(variant for variant in build.VARIANTS if variant.runs_here)]
+
+
+@pytest.fixture(params=VARIANTS, ids=lambda variant: variant.name)
+def variant(request):
+    build.register(request.param)
+    return request.param
+
+
+def problem(variant, dtype, outputs, inputs=67):
+    rng = np.random.default_rng(0)
+    weights = (20 * rng.normal(size=(2, outputs, inputs))).astype(dtype)
+    packed = jnp.stack([ops.pack(weight, variant) for weight in weights])
+    return rng.normal(size=(19, inputs)).astype(np.float32), weights, packed
+
+
+def matmul(variant, x, packed, outputs, live=None, scale=None, bias=None, layer=1):
+    live = np.ones(len(x), bool) if live is None else live
+    return np.asarray(
+        ops.matmul(x, live, packed, scale, bias, layer, outputs=outputs, variant=variant)
+    )
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32, np.int8])
+@pytest.mark.parametrize("outputs", [1, 1001])
+def test_matmul_matches_float64_with_the_same_bits_for_any_rows(variant, dtype, outputs):
+    x, weights, packed = problem(variant, dtype, outputs)
+    whole = matmul(variant, x, packed, outputs)
+    np.testing.assert_allclose(whole, x @ weights[1].astype(np.float64).T, atol=5e-4)
+    for count in range(10):
+        live = np.random.default_rng(count).permutation(len(x)) < count
+        some = matmul(variant, np.where(live[:, None], x, np.nan), packed, outputs, live)
+        np.testing.assert_array_equal(some, np.where(live[:, None], whole, 0))
+
+
+def test_matmul_applies_the_layers_scale_and_bias(variant):
+    x, _, packed = problem(variant, np.int8, 45)
+    scale, bias = np.random.default_rng(1).normal(size=(2, 2, 45)).astype(np.float32)
+    np.testing.assert_array_equal(
+        matmul(variant, x, packed, 45, scale=scale, bias=bias),
+        matmul(variant, x, packed, 45) * scale[1] + bias[1],
+    )
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32, np.int8])
+def test_lookup_finds_every_row(variant, dtype):
+    _, weights, packed = problem(variant, dtype, 45)
+    rows = ops.lookup(packed, jnp.arange(45), variant)
+    np.testing.assert_array_equal(rows, weights[0].astype(np.float32))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_attention_matches_a_float64_loop(variant, case):
+    inputs = make_case(**CASES[case])
+    live = inputs[-1].any(axis=-1)[:, :, None, None]
+    actual = ops.attention(*inputs, layer=LAYER, variant=variant)
+    np.testing.assert_allclose(actual, live * one_query_at_a_time(*inputs), atol=5e-6)
+
+
+def test_calls_from_several_threads_do_not_mix():
+    build.register(variant := VARIANTS[1])
+    x, _, packed = problem(variant, np.float32, 1001)
+    scaled = functools.partial(matmul, variant, packed=packed, outputs=1001)
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(scaled, [x * 2.0 ** (i % 8) for i in range(200)]))
+    for i, result in enumerate(results):
+        np.testing.assert_array_equal(result, results[0] * 2.0 ** (i % 8))
+
+
+def test_arguments_that_would_read_out_of_bounds_are_refused():
+    build.register(variant := VARIANTS[1])
+    x, _, packed = problem(variant, np.float32, 45)
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="layer 2 does not exist"):
+        matmul(variant, x, packed, 45, layer=2)
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="do not fit"):
+        matmul(variant, x, packed, 100)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
+def test_avx512_compiles_on_any_x86(tmp_path):
+    build.compile_library(build.VARIANTS[0], tmp_path / "avx512.so")
+    assert b"specjax_matmul" in (tmp_path / "avx512.so").read_bytes()
+
+
+def test_a_variant_that_the_cpu_lacks_is_refused():
+    with pytest.raises(build.BuildError, match="lacks future"):
+        build.register(build.Variant("future", 64, ("avx2048",)))
+
+
+def test_a_damaged_library_is_rebuilt_and_a_good_one_is_kept(tmp_path, monkeypatch):
+    built = []
+    good = build._open(WIDE)._name
+
+    def fake_compile(variant, path):
+        built.append(path)
+        path.unlink(missing_ok=True)
+        path.symlink_to(good) if len(built) > 1 else path.write_text("half a library")
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(build, "compile_library", fake_compile)
+    for _ in range(3):
+        assert build._open(WIDE).specjax_matmul
+    # The first build does not load, so a temporary folder serves. Then the cache is mended.
+    assert [tmp_path in path.parents for path in built] == [True, False, True]
+
+
+def test_without_a_compiler_auto_warns_once_and_native_raises(folder, tmp_path):
+    script = f"""
+import specjax as sj
+for _ in range(2):
+    print(sj.load({str(folder("llama"))!r}).backend.name)
+sj.load({str(folder("llama"))!r}, backend="native")
+"""
+    bare = {"PATH": "", "CXX": "", "XDG_CACHE_HOME": str(tmp_path), "JAX_PLATFORMS": "cpu"}
+    command = [sys.executable, "-W", "always", "-c", script]
+    done = subprocess.run(command, env=os.environ | bare, capture_output=True, text=True)
+    assert done.stdout.split() == ["xla", "xla"]
+    assert done.stderr.count("using XLA") == 1
+    assert "backend 'native' is unavailable: no C++ compiler" in done.stderr.splitlines()[-1]
+
+
+def test_the_thread_count_can_be_set(monkeypatch):
+    monkeypatch.setenv("SPECJAX_NUM_THREADS", "3")
+    assert machine.thread_count() == 3
+    monkeypatch.setenv("SPECJAX_NUM_THREADS", "many")
+    with pytest.raises(ValueError, match="SPECJAX_NUM_THREADS"):
+        machine.thread_count()
