@@ -59,13 +59,13 @@ def joint_p_value(tiny, **options):
 
 @pytest.mark.parametrize("k", [0, 1, 3])
 def test_whole_sequences_follow_the_targets_joint_law(tiny, k):
-    significance, acceptance = joint_p_value(tiny, draft=tiny("three-tokens", seed=7), k=k)
+    significance, acceptance = joint_p_value(tiny, draft=tiny("three-tokens", seed=8), k=k)
     assert significance > 1e-3
-    assert acceptance < 0.65  # p and q really differ
+    assert acceptance < 0.5  # p and q really differ
 
 
 def test_a_correction_from_p_fails_the_same_test(tiny):
-    draft = tiny("three-tokens", seed=7)
+    draft = tiny("three-tokens", seed=8)
     assert joint_p_value(tiny, draft=draft, k=3, rule=CorrectionFromP())[0] < 1e-30
 
 

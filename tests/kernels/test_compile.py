@@ -112,7 +112,7 @@ def device_of(chip):
 
 def compile_for(chip, function, *arguments):
     device = device_of(chip)
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    sharding = jax.NamedSharding(jax.sharding.Mesh([device], ("chip",)), jax.P())
     placed = jax.tree.map(lambda a: shape(a.shape, a.dtype, sharding=sharding), arguments)
     with jax.default_device(device):
         return jax.jit(function).lower(*placed).compile().as_text()
@@ -132,9 +132,9 @@ def test_kernels_compile(chip, case):
 
 @pytest.mark.parametrize("chip", CHIPS)
 def test_the_compiler_refuses_a_kernel_that_does_not_fit(chip, monkeypatch):
-    monkeypatch.setattr("specjax_kernels.attention.tpu.MAX_SLOTS", 2**17)
-    monkeypatch.setattr("specjax_kernels.attention.triton.MAX_LINES", 512)
-    kernel, arguments = attention(1, 128, 4, 1, 256, 2**17, "bfloat16")
+    monkeypatch.setattr("specjax_kernels.attention.tpu.MAX_SLOTS", 2**14)
+    monkeypatch.setattr("specjax_kernels.attention.triton.BLOCK_BYTES", 2**20)
+    kernel, arguments = attention(1, 1, 1, 1, 256, 2**15, "float32")
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"(?i)vmem|shared memory"):
         compile_for(chip, functools.partial(kernel, backend=backend_of(chip)), *arguments)
 
