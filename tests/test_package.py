@@ -1,0 +1,85 @@
+"""The public surface, the direction of imports, and the examples in the docs."""
+
+import ast
+import dataclasses
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+import specjax as sj
+
+ROOT = Path(__file__).parent.parent
+
+
+def signature(function):
+    bare = inspect.signature(function)
+    parameters = [p.replace(annotation=p.empty) for p in bare.parameters.values()]
+    return str(bare.replace(parameters=parameters, return_annotation=bare.empty))
+
+
+def test_the_public_names():
+    assert sj.__all__ == [
+        *("AcceptanceRule", "CheckpointError", "Context", "Decision", "Decoder", "Draft"),
+        *("Drafter", "Model", "Result", "RoundInfo", "State", "Stats"),
+        *("generate", "init", "load", "step"),
+    ]
+
+
+SIGNATURES = {
+    sj.load: "(source, *, dtype=None, quantize=None, backend='auto', revision=None, progress=True)",
+    sj.generate: "(target, prompts, *, draft=None, k=4, rule='token', max_new_tokens=128, "
+    "temperature=0.0, seed=0, chat=True, batch_size=8)",
+    sj.Decoder: "(target, *, draft=None, k=4, rule='token')",
+    sj.init: "(decoder, prompts, key, *, max_new_tokens=128, temperature=0.0, chat=True)",
+    sj.step: "(decoder, state)",
+    sj.Draft: "(tokens, count, logits=None, parents=None)",
+    sj.Decision: "(accepted, token, draws, path=None)",
+    sj.Drafter.propose: "(self, state, context, stream)",
+    sj.AcceptanceRule.decide: "(self, p, draft, acceptance, terminal)",
+}
+FIELDS = {
+    sj.Result: "text tokens finish_reason exact stats",
+    sj.Stats: "new_tokens rounds proposed accepted acceptance_by_position seconds compile_seconds",
+    sj.RoundInfo: "tokens count proposed accepted status",
+    sj.Context: "tokens length settings limit k vocab_size",
+}
+
+
+def test_the_public_signatures_and_fields():
+    assert {function: signature(function) for function in SIGNATURES} == SIGNATURES
+    assert {c: " ".join(f.name for f in dataclasses.fields(c)) for c in FIELDS} == FIELDS
+
+
+@pytest.mark.parametrize(
+    ("folder", "forbidden"),
+    [
+        ("pallas_kernels", {"specjax", "specjax_models", "torch", "transformers", "pickle"}),
+        ("models", {"specjax", "torch", "transformers", "pickle"}),
+        ("specjax", {"torch", "transformers", "pickle"}),
+        ("experiments", {"specjax_models", "specjax_kernels", "tests"}),
+    ],
+)
+def test_imports_go_one_way(folder, forbidden):
+    imported = set()
+    for path in (ROOT / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name.split(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                imported.add(node.module.split(".")[0])
+    assert imported and not imported & forbidden
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/round.md"])
+def test_the_python_in_the_docs_runs(page, tiny, monkeypatch, capsys):
+    monkeypatch.setattr(sj, "load", lambda name, **_: tiny(noise=0.05 * ("135M" in name)))
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.S)
+    exec("\n".join(blocks), {"__name__": __name__})
+    assert capsys.readouterr().out
+
+
+def test_ci_runs_the_test_command_of_the_readme():
+    (command,) = re.findall(r"^.*/pytest$", (ROOT / "README.md").read_text("utf-8"), re.M)
+    assert command in (ROOT / ".ci/run").read_text().splitlines()
