@@ -151,6 +151,8 @@ class _Programs:
         self._compiled: dict[tuple[Any, int], jax.stages.Compiled] = {}
 
     def call(self, function: Any, rows: Rows | State, *rest: Any) -> Any:
+        if jax.config.values["jax_disable_jit"]:  # someone is debugging a drafter or a rule
+            return function(self._decoder, rows, *rest)
         key = (function, rows.tokens.shape[1])
         if key not in self._compiled:
             began = time.perf_counter()

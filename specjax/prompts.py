@@ -44,13 +44,24 @@ def _encode(card: Card, prompt: Any, chat: bool) -> list[int]:
             return card.tokenizer.encode_chat([{"role": "user", "content": prompt}])
         return card.tokenizer.encode(prompt)
     if is_conversation(prompt):
-        return card.tokenizer.encode_chat(prompt)
+        return card.tokenizer.encode_chat([_as_text(message) for message in prompt])
     if is_list(prompt) and all(is_integer(plain(token)) for token in prompt):
         return [int(token) for token in prompt]
     raise ValueError(
         "a prompt is a string, a list of token ids, or a list of messages with a role and "
         f"content, not {prompt!r:.60}"
     )
+
+
+def _as_text(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A template would write anything but a string into the prompt as Python source."""
+    content = message.get("content")
+    if isinstance(content, str) or (content is None and message.get("tool_calls")):
+        return message
+    parts: Any = content if is_list(content) else [None]
+    if all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
+        return {**message, "content": "".join(part["text"] for part in parts)}
+    raise ValueError(f"a message's content must be text, not {content!r:.60}")
 
 
 def _checked(card: Card, tokens: list[int]) -> list[int]:

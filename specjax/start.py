@@ -31,8 +31,9 @@ def init(
 ) -> State:
     """Reads the prompts into a state with one row each and room for its budget. Emits no token.
 
-    The prompts and keywords are those of `generate`. With `jax.random.key(s)`, stepping the state
-    gives the tokens of `generate(..., seed=s)`. `key` may also hold one key per prompt.
+    The prompts and keywords are those of `generate`. With `jax.random.key(s)` for an s under
+    2**32, stepping the state gives the tokens of `generate(..., seed=s)`. `key` may also hold one
+    key per prompt.
     """
     options = Options(
         k=decoder.k, max_new_tokens=max_new_tokens, temperature=temperature, seed=0, chat=chat

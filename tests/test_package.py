@@ -74,7 +74,8 @@ def test_imports_go_one_way(folder, forbidden):
 
 @pytest.mark.parametrize("page", ["README.md", "docs/round.md"])
 def test_the_python_in_the_docs_runs(page, tiny, monkeypatch, capsys):
-    monkeypatch.setattr(sj, "load", lambda name, **_: tiny(noise=0.05 * ("135M" in name)))
+    target, draft = tiny(), tiny(noise=0.05)
+    monkeypatch.setattr(sj, "load", lambda name, **_: draft if "135M" in name else target)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.S)
     exec("\n".join(blocks), {"__name__": __name__})
     assert capsys.readouterr().out

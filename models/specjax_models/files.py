@@ -48,6 +48,10 @@ class Files:
                 )
             self._hub_id, self._folder = name, Path(snapshot)
 
+    def has(self, filename: str) -> bool:
+        """Whether the file is on disk already."""
+        return (self._folder / filename).is_file()
+
     def weights(self, filename: str) -> Path:
         if Path(filename).name != filename:
             raise CheckpointError(f"the weights file {filename!r} lies outside the checkpoint")
@@ -99,7 +103,7 @@ def _hub_errors(filename: str | None = None) -> Iterator[None]:
         raise CheckpointError("it is gated: accept its terms and run `hf auth login`") from error
     except errors.RevisionNotFoundError as error:
         raise CheckpointError("the hub has no such revision of it") from error
-    except (errors.HTTPError, errors.EntryNotFoundError, OSError) as error:
+    except (errors.HTTPError, errors.EntryNotFoundError, OSError, json.JSONDecodeError) as error:
         cause = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__ or error
         status = getattr(getattr(cause, "response", None), "status_code", None)
         if status not in (401, 403, 404):
@@ -108,5 +112,5 @@ def _hub_errors(filename: str | None = None) -> Iterator[None]:
         elif filename:
             message = f"the hub has no {filename} for it (only safetensors weights are read)"
         else:
-            message = f"no such folder, and no such public model on the hub (HTTP {status})"
+            message = f"no such folder, public hub model or revision (HTTP {status})"
         raise CheckpointError(message) from error

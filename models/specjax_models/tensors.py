@@ -12,19 +12,20 @@ import safetensors
 from specjax_models.files import CheckpointError, Files
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
-_DTYPES = {"BF16": jnp.bfloat16, "F16": np.float16, "F32": np.float32, "F64": np.float64}
+_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
 
 
 class Tensors:
     """Names are looked up with and without `prefix`. Only what an index assigns is read."""
 
     def __init__(self, files: Files, prefix: str) -> None:
-        shards = files.json(_INDEX).get("weight_map")
-        if shards is None:
-            with _open(files.weights(_SINGLE)) as file:
-                shards = dict.fromkeys(file.keys(), _SINGLE)
+        shards = files.json(_INDEX).get("weight_map", {})
         if not isinstance(shards, dict) or not all(isinstance(s, str) for s in shards.values()):
             raise CheckpointError(f"the weight_map of {_INDEX} does not map tensors to files")
+        # Saving one file over a sharded checkpoint removes the shards and leaves their index.
+        if not shards or (files.has(_SINGLE) and not any(map(files.has, shards.values()))):
+            with _open(files.weights(_SINGLE)) as file:
+                shards = dict.fromkeys(file.keys(), _SINGLE)
         paths = {shard: files.weights(shard) for shard in sorted(set(shards.values()))}
         self._places = {n.removeprefix(prefix): (paths[shard], n) for n, shard in shards.items()}
         self.total_bytes = sum(path.stat().st_size for path in paths.values())
@@ -40,7 +41,7 @@ class Tensors:
             shape, dtype = header.get_shape(), header.get_dtype()
         if dtype not in _DTYPES:
             raise CheckpointError(f"tensor {name} is stored as {dtype}, which is not supported")
-        return tuple(shape), np.dtype(_DTYPES[dtype])
+        return tuple(shape), jnp.dtype(_DTYPES[dtype])
 
     def read(self, name: str) -> np.ndarray:
         # A file that stayed open would stay mapped, and its pages would count as ours.

@@ -17,7 +17,7 @@ class Tokenizer:
 
     def __init__(
         self,
-        definition: str,
+        definition: Mapping[str, Any],
         chat_template: str | None = None,
         special_tokens: Mapping[str, str] | None = None,
     ) -> None:
@@ -27,7 +27,7 @@ class Tokenizer:
         self._digest = hashlib.sha256(identity.encode()).digest()
         try:
             # Padding or truncation saved with a tokenizer would silently change the prompt.
-            fields = json.loads(definition) | {"padding": None, "truncation": None}
+            fields = {**definition, "padding": None, "truncation": None}
             built: Any = tokenizers.Tokenizer.from_str(json.dumps(fields))
             self._codec = built.compile() if hasattr(built, "compile") else built  # from 1.0
         except Exception as error:  # older versions of the library raise nothing narrower
@@ -44,7 +44,8 @@ class Tokenizer:
             raise CheckpointError("tokenizer_config.json has a chat_template that is not text")
         spelled = {k: v.get("content") if isinstance(v, dict) else v for k, v in config.items()}
         special = {k: v for k, v in spelled.items() if k.endswith("_token") and isinstance(v, str)}
-        return cls(files.text("tokenizer.json", required=True) or "", template or None, special)
+        definition = files.json("tokenizer.json", required=True)
+        return cls(_with_added_tokens(definition, config), template or None, special)
 
     def encode(self, text: str) -> list[int]:
         """Raw text, with whatever the tokenizer itself adds, such as a BOS token."""
@@ -79,3 +80,15 @@ class Tokenizer:
 
     def __hash__(self) -> int:
         return hash(self._digest)
+
+
+def _with_added_tokens(definition: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """A fine-tuned checkpoint may list its new tokens in tokenizer_config.json alone."""
+    usual = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized", "special"], False)
+    try:
+        listed = (config.get("added_tokens_decoder") or {}).items()
+        added = {int(index): {**usual, **token, "id": int(index)} for index, token in listed}
+        added |= {token["id"]: token for token in definition.get("added_tokens") or []}
+        return definition | {"added_tokens": [added[index] for index in sorted(added)]}
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise CheckpointError("the tokenizer's list of added tokens is malformed") from error

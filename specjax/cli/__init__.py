@@ -33,8 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"specjax: error: {one_line(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print(file=sys.stderr)
-        return 130
+        print(file=sys.stderr, flush=True)
+        os._exit(130)  # an orderly exit would wait for the loop on the device to finish
     return 0
 
 

@@ -59,10 +59,10 @@ def run(arguments: argparse.Namespace) -> None:
     card, text = decoder.target.card, terminal.GrowingText()
     streaming = len(requests) == 1 and not arguments.json
 
-    def on_round(state: State) -> None:  # returning to the host also lets Ctrl-C through
-        if streaming:
-            text.update(text_of(card, state.output()[0]))
+    def stream(state: State) -> None:
+        text.update(text_of(card, state.output()[0]))
 
+    on_round = stream if streaming else None
     batches: list[list[Stats]] = []
     for results in generation.run(decoder, requests, arguments.batch_size, on_round):
         for index, result in enumerate(results, start=len(batches) * arguments.batch_size + 1):

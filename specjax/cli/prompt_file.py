@@ -3,6 +3,7 @@
 import codecs
 import json
 import re
+import warnings
 from pathlib import Path
 
 from specjax.prompts import Prompt, is_conversation
@@ -34,14 +35,23 @@ def _text(path: Path) -> str:
     if len(raw) > MAX_BYTES:
         raise ValueError(f"{path} is larger than {MAX_BYTES // 2**20} MiB")
     is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ["utf-16"] if is_utf16 else ["utf-8-sig", "cp1252"]:
-        try:
-            text = raw.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text
-    raise ValueError(f"{path} is not text in a known encoding; save it as UTF-8")
+    try:
+        text = raw.decode("utf-16" if is_utf16 else "utf-8")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        problem = f"{path}, line {line} is not {error.encoding.upper()}"
+        text = raw.decode("cp1252", "replace")
+        # Valid UTF-8 elsewhere means damage, and runs of high bytes mean another script.
+        if (
+            is_utf16
+            or "\ufffd" in text
+            or re.search(rb"[\x80-\xff]{3}|[\xc2-\xdf][\x80-\xbf]", raw)
+        ):
+            raise ValueError(f"{problem}; save the file as UTF-8") from error
+        warnings.warn(f"{problem}; reading the file as Windows-1252", stacklevel=1)
+    if "\0" in text:
+        raise ValueError(f"{path} is not text in a known encoding; save it as UTF-8")
+    return text
 
 
 def _record(line: str) -> Prompt:

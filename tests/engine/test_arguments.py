@@ -14,6 +14,7 @@ CHAT = [BOS, *b"u:hi", EOS, *b"a:"]
     [
         ("hi", [CHAT]),
         (MESSAGES, [CHAT]),
+        ([{"role": "user", "content": [{"type": "text", "text": c} for c in "hi"]}], [CHAT]),
         ([4, 5], [[4, 5]]),
         (np.array([4, 5]), [[4, 5]]),
         (np.array([[4], [5]]), [[4], [5]]),
@@ -46,6 +47,8 @@ def test_no_prompts_give_no_results(tiny):
         ({"prompts": b"hi"}, "a prompt is a string"),
         ({"prompts": [{"role": "user"}]}, "a prompt is a string"),
         ({"prompts": [{"role": "tool", "content": ""}]}, "no tools here"),
+        ({"prompts": [{"role": "user", "content": None}]}, "content must be text"),
+        ({"prompts": [{"role": "user", "content": [{"type": "image"}]}]}, "content must be text"),
         ({"prompts": "\ud800"}, "not valid Unicode"),
         ({"temperature": -1}, "temperature must be a number from 0"),
         ({"temperature": float("nan")}, "temperature must be"),

@@ -48,12 +48,19 @@ def test_new_prompts_seeds_temperatures_budgets_and_weights_compile_nothing(tiny
     assert events == []
 
 
-def test_a_large_budget_that_goes_unused_compiles_nothing(table):
-    model = table([0, 1], eos_token_id=1, max_position_embeddings=100_000)
-    sj.generate(model, [0], max_new_tokens=1)
-    with compilations() as events:
-        assert sj.generate(model, [0], max_new_tokens=50_000)[0].tokens == [1]
-    assert events == []
+def test_only_text_that_outgrows_the_cache_compiles_and_only_once(table):
+    model = table([[0, 1, 0], [0, 1, 0], [0, 0, 1]], eos_token_id=1, max_position_embeddings=10**5)
+
+    def run(prompt, budget):
+        with compilations() as events:
+            (result,) = sj.generate(model, prompt, max_new_tokens=budget)
+        return len(result.tokens), bool(events)
+
+    run([0], 1)
+    assert run([0], 50_000) == (1, False)
+    assert run([2], 255) == (255, False)
+    assert run([2], 256) == (256, True)
+    assert run([2], 511) == (511, False)
 
 
 def test_a_batch_takes_two_calls_to_the_device(tiny, monkeypatch):

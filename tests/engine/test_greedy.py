@@ -1,5 +1,6 @@
 """Greedy tokens against transformers, on transformers with real caches."""
 
+import jax
 import pytest
 
 import specjax as sj
@@ -69,3 +70,10 @@ def test_every_back_end_gives_the_same_tokens(tiny, backend):
     target, draft = tiny(backend=backend), tiny(noise=NEAR, backend=backend)
     actual = tokens(target, PROMPTS[1:3], 8, draft=draft, k=2)
     assert actual == [row[:8] for row in GOLDEN["greedy"]["llama"][1:3]]
+
+
+@pytest.mark.parametrize("backend", ["auto", "pallas-triton-interpret"])
+def test_64_bit_mode_gives_the_same_tokens(tiny, backend):
+    with jax.enable_x64(True):
+        actual = tokens(tiny(backend=backend), PROMPTS[1], 8, draft=tiny(backend=backend), k=2)
+    assert actual == [GOLDEN["greedy"]["llama"][1][:8]]

@@ -26,7 +26,8 @@ def test_json_lines_however_they_were_saved(read, encoding, newline):
 
 
 def test_text_from_an_old_windows_editor(read):
-    assert read("p.txt", "café €5\r\n\r\n  two\r\n".encode("cp1252")) == ["café €5", "  two"]
+    with pytest.warns(UserWarning, match="Windows-1252"):
+        assert read("p.txt", "café €5\r\n\r\n  two\r\n".encode("cp1252")) == ["café €5", "  two"]
 
 
 @pytest.mark.parametrize(
@@ -37,6 +38,8 @@ def test_text_from_an_old_windows_editor(read):
         ("p.jsonl", b'{"prompt": "a", "messages": []}', "line 1: a record has both"),
         ("p.txt", b" \n", "holds no prompts"),
         ("p.txt", b"\x00\x01", "not text"),
+        ("p.txt", "café\n".encode() + b"\xe9", "line 2 is not UTF-8"),
+        ("p.txt", "Привет".encode("cp1251"), "line 1 is not UTF-8"),
         ("p.xlsx", b"", r"must be \.jsonl or \.txt"),
         ("p.txt", b"x" * 101, "larger than"),
     ],

@@ -49,10 +49,18 @@ def test_step_under_scan_gives_the_tokens_of_generate(tiny, decoder):
 def test_step_leaves_its_input_intact_and_repeats(decoder):
     state = sj.init(decoder, PROMPTS, KEY, temperature=1.0)
     before = jax.tree.map(np.array, state)
-    with jax.debug_nans(True):
-        first = sj.step(decoder, state)
+    first = sj.step(decoder, state)
     assert_equal(state, before)
     assert_equal(sj.step(decoder, state), first)
+
+
+def test_equal_p_and_q_make_no_nan_at_any_step(table):
+    model = table([0.5, 0.5, 0.0])
+    with jax.disable_jit(), jax.debug_nans(True):  # under jit, only outputs would be checked
+        results = sj.generate(
+            model, [[0], [1]], draft=model, k=1, temperature=[0, 1], max_new_tokens=2
+        )
+    assert [r.stats.acceptance for r in results] == [1, 1]
 
 
 def test_keys_may_be_raw_or_one_for_each_prompt(decoder):

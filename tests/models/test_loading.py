@@ -64,6 +64,9 @@ def test_only_what_the_index_assigns_is_read(tiny, tmp_path):
     with pytest.raises(sj.CheckpointError, match=r"b\.safetensors is missing"):
         sj.load(tmp_path)
 
+    (tmp_path / "a.safetensors").unlink()  # now the index is what is left over
+    assert_same_weights(sj.load(tmp_path), tiny(seed=5))
+
 
 @pytest.mark.parametrize(
     ("in_config", "in_generation_config", "expected"),
@@ -131,8 +134,10 @@ def test_a_cut_or_missing_file_is_named(tmp_path, name):
 
 def test_an_index_cannot_point_outside_the_checkpoint(tmp_path):
     index = {"model.safetensors.index": {"weight_map": {EMBEDDING: "../other.safetensors"}}}
+    folder = write(tmp_path / "checkpoint", llama(), **index)
+    (folder / "model.safetensors").rename(tmp_path / "other.safetensors")
     with pytest.raises(sj.CheckpointError, match="outside the checkpoint"):
-        sj.load(write(tmp_path, llama(), **index))
+        sj.load(folder)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

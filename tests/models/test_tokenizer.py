@@ -1,5 +1,3 @@
-import json
-
 import pytest
 
 from specjax_models.files import Files
@@ -18,12 +16,18 @@ def test_a_conversation_matches_transformers_with_one_bos(tiny):
 
 def test_saved_truncation_does_not_cut_prompts():
     cut = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
-    tokenizer = Tokenizer(json.dumps(byte_tokenizer() | {"truncation": cut}))
+    tokenizer = Tokenizer(byte_tokenizer() | {"truncation": cut})
     assert tokenizer.encode("hello") == [BOS, *b"hello"]
 
 
 def test_decoding_skips_special_tokens_and_padding_ids(tiny):
     assert tiny().card.tokenizer.decode([BOS, *"é".encode(), 9999, EOS]) == "é"
+
+
+def test_a_token_listed_in_the_tokenizers_config_alone_is_known(tmp_path):
+    config = {"added_tokens_decoder": {"258": {"content": "<|im|>", "special": True}}}
+    tokenizer = Tokenizer.read(Files(write(tmp_path, llama(), tokenizer_config=config)))
+    assert tokenizer.encode("hi<|im|>") == [BOS, *b"hi", 258]
 
 
 def test_each_way_to_store_a_template_is_read(tmp_path):
@@ -47,4 +51,4 @@ def test_each_way_to_store_a_template_is_read(tmp_path):
 )
 def test_template_failures_are_named(template, message):
     with pytest.raises(ValueError, match=message):
-        Tokenizer(json.dumps(byte_tokenizer()), template).encode_chat(HELLO)
+        Tokenizer(byte_tokenizer(), template).encode_chat(HELLO)

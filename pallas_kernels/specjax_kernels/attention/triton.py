@@ -85,8 +85,8 @@ def _kernel(*refs: Any, slots: int, splits: int) -> None:
         )
         return tiles.absorb(partial, queries, live_keys, live_values, block * slots - length, bits)
 
-    blocks = pl.cdiv(end, slots)
-    share = pl.cdiv(blocks, splits)
+    blocks = pl.cdiv(end, jnp.int32(slots))
+    share = pl.cdiv(blocks, jnp.int32(splits))
     first = pl.program_id(0) % splits * share
     stop = jnp.minimum(first + share, blocks)
     partial = lax.fori_loop(first, stop, absorb, tiles.empty(*queries.shape))

@@ -17,7 +17,8 @@ def sample(
     if q_logits.ndim == 1:
         q = jax.nn.one_hot(q_logits, p.shape[1], dtype=p.dtype)
     else:
-        q = jax.nn.softmax(q_logits, where=q_logits > -jnp.inf)
+        present = (q_logits > -jnp.inf).any(axis=1, keepdims=True)
+        q = present * jax.nn.softmax(jnp.where(present, q_logits, 0))
     excess = jnp.maximum(weight[:, None] * p - q, 0)
     mass = jnp.where(excess.max(axis=1, keepdims=True) > 0, excess, p)
 
