@@ -37,11 +37,9 @@ class Decoder:
         k: int = 4,
         rule: str | AcceptanceRule = "token",
     ) -> None:
-        if not isinstance(target, Model):
-            raise TypeError(f"target must be a model from specjax.load, not {target!r:.60}")
         k = integer("k", k, maximum=MAX_K)
         drafter = _drafter(draft)
-        drafter.check(target.card)
+        drafter.check(checked_target(target).card)
         if draft is None or k == 0:
             drafter, k = NoDrafter(), 0
         vars(self).update(target=target, drafter=drafter, rule=_rule(rule), k=k)
@@ -54,6 +52,12 @@ class Decoder:
         decoder = object.__new__(cls)
         vars(decoder).update(zip(("target", "drafter", "rule"), parts, strict=True), k=k)
         return decoder
+
+
+def checked_target(target: Model) -> Model:
+    if isinstance(target, Model):
+        return target
+    raise TypeError(f"target must be a model from specjax.load, not {target!r:.60}")
 
 
 def _drafter(draft: Model | Drafter | None) -> Drafter:

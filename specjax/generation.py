@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from specjax.arguments import integer
-from specjax.decoder import Decoder
+from specjax.decoder import Decoder, checked_target
 from specjax.drafters import Drafter
 from specjax.prompts import Prompt
 from specjax.requests import Options, Request, make_requests
@@ -66,11 +66,10 @@ def generate(
         ValueError: For a bad prompt or setting, or a draft with another token mapping.
         FloatingPointError: If the target's logits are NaN where a token was to be drawn.
     """
-    card = Decoder(target, draft=draft, rule=rule).target.card
     options = Options(
         k=k, max_new_tokens=max_new_tokens, temperature=temperature, seed=seed, chat=chat
     )
-    requests = make_requests(card, prompts, options)
+    requests = make_requests(checked_target(target).card, prompts, options)
     decoder = Decoder(target, draft=draft, k=max((r.k for r in requests), default=0), rule=rule)
     return [result for batch in run(decoder, requests, batch_size) for result in batch]
 

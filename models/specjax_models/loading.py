@@ -79,7 +79,6 @@ class Checkpoint:
     def load(
         self, *, dtype: str | None, quantize: str | None, backend: str, progress: bool
     ) -> Transformer:
-        _check_options(dtype, quantize, backend)
         chosen, a = backends.choose(backend), self._architecture
         with _naming(self.card.name):
             tensors = Tensors(self._files, self._family.prefix)
