@@ -1,4 +1,6 @@
 import functools
+import os
+import shutil
 
 import jax
 import pytest
@@ -8,6 +10,12 @@ from tests import checkpoints
 
 # A stray broadcast is an error in the tests.
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+def pytest_runtest_setup(item):
+    has_compiler = os.environ.get("CXX") or any(map(shutil.which, ["c++", "g++", "clang++"]))
+    if item.get_closest_marker("native") and not has_compiler and not os.environ.get("CI"):
+        pytest.skip("no C++ compiler")
 
 
 @pytest.fixture(scope="session")

@@ -70,6 +70,7 @@ def test_a_batch_takes_two_calls_to_the_device(tiny, monkeypatch):
     assert result.stats.rounds > 20 and calls == [generation.start, generation._loop]
 
 
+@pytest.mark.native
 @pytest.mark.parametrize("k", [0, 4])
 def test_the_loop_copies_neither_the_cache_nor_the_weights(tmp_path, k):
     config = llama(vocab_size=20_000, hidden_size=384, max_position_embeddings=4096)
@@ -86,7 +87,7 @@ def test_the_loop_copies_neither_the_cache_nor_the_weights(tmp_path, k):
 @pytest.mark.parametrize(
     ("backend", "kernels"),
     [
-        ("native", ["specjax_matmul", "specjax_attention"]),
+        pytest.param("native", ["specjax_matmul", "specjax_attention"], marks=pytest.mark.native),
         ("pallas-triton-interpret", ["verification_attention", "sample_residual"]),
         ("xla", []),
     ],

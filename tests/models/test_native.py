@@ -13,6 +13,8 @@ import pytest
 from specjax_models.native import build, machine, ops
 from tests.kernels.test_attention import CASES, LAYER, make_case, one_query_at_a_time
 
+pytestmark = pytest.mark.native
+
 # AVX-512's layout and tiles in ordinary instructions, so that any CPU tests them.
 WIDE = build.Variant("sixteen-lanes", 16)
 VARIANTS = [WIDE, *(variant for variant in build.VARIANTS if variant.runs_here)]
