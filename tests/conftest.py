@@ -46,8 +46,8 @@ def tiny(folder):
 def table(tmp_path_factory):
     """A model whose next token follows a table of probabilities."""
 
-    def load(probabilities, **config):
+    def load(probabilities, backend="auto", **config):
         path = checkpoints.write_table(tmp_path_factory.mktemp("table"), probabilities, **config)
-        return sj.load(path, progress=False)
+        return sj.load(path, backend=backend, progress=False)
 
     return load

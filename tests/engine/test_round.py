@@ -54,8 +54,9 @@ def test_step_leaves_its_input_intact_and_repeats(decoder):
     assert_equal(sj.step(decoder, state), first)
 
 
-def test_equal_p_and_q_make_no_nan_at_any_step(table):
-    model = table([0.5, 0.5, 0.0])
+@pytest.mark.parametrize("backend", ["auto", "xla"])
+def test_equal_p_and_q_make_no_nan_at_any_step(table, backend):
+    model = table([0.5, 0.5, 0.0], backend)
     with jax.disable_jit(), jax.debug_nans(True):  # under jit, only outputs would be checked
         results = sj.generate(
             model, [[0], [1]], draft=model, k=1, temperature=[0, 1], max_new_tokens=2

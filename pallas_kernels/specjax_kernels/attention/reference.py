@@ -22,7 +22,8 @@ def attend(
 
     grouped = queries.reshape(batch, width, kv_heads, -1, dim)
     scores = _product("bwhgd,bhcd->bhgwc", grouped, keys[:, layer])
-    weights = jax.nn.softmax(scores, where=seen[:, None, None])
+    mask = seen[:, None, None]  # a finite floor keeps NaN out of a query that sees nothing
+    weights = mask * jax.nn.softmax(jnp.where(mask, scores, jnp.finfo(scores.dtype).min))
     # A weight of zero does not silence a stale NaN.
     live_values = jnp.where(seen.any(axis=1)[:, None, :, None], values[:, layer], 0)
     output = _product("bhgwc,bhcd->bhgwd", weights.astype(values.dtype), live_values)
