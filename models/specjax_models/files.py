@@ -55,21 +55,19 @@ class Files:
     def weights(self, filename: str) -> Path:
         if Path(filename).name != filename:
             raise CheckpointError(f"the weights file {filename!r} lies outside the checkpoint")
-        path = self._folder / filename
-        if self._hub_id and not path.is_file():
+        if self._hub_id and not self.has(filename):
             with _hub_errors(filename):  # a snapshot's folder is named after its commit
                 hub.hf_hub_download(self._hub_id, filename, revision=self._folder.name)
-        if not path.is_file():
+        if not self.has(filename):
             raise CheckpointError(f"{filename} is missing (only safetensors weights are read)")
-        return path
+        return self._folder / filename
 
     def text(self, filename: str, *, required: bool = False) -> str | None:
-        path = self._folder / filename
-        if not path.is_file():
+        if not self.has(filename):
             if required:
                 raise CheckpointError(f"{filename} is missing")
             return None
-        raw = path.read_bytes()
+        raw = (self._folder / filename).read_bytes()
         try:
             return raw.decode(json.detect_encoding(raw))
         except UnicodeDecodeError as error:

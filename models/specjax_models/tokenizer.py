@@ -23,12 +23,12 @@ class Tokenizer:
     ) -> None:
         self.chat_template = chat_template
         self._special_tokens = dict(special_tokens or {})
-        identity = json.dumps([definition, chat_template, self._special_tokens])
+        # Padding or truncation saved with a tokenizer would silently change the prompt.
+        source = json.dumps({**definition, "padding": None, "truncation": None})
+        identity = source + json.dumps([chat_template, self._special_tokens])
         self._digest = hashlib.sha256(identity.encode()).digest()
         try:
-            # Padding or truncation saved with a tokenizer would silently change the prompt.
-            fields = {**definition, "padding": None, "truncation": None}
-            built: Any = tokenizers.Tokenizer.from_str(json.dumps(fields))
+            built: Any = tokenizers.Tokenizer.from_str(source)
             self._codec = built.compile() if hasattr(built, "compile") else built  # from 1.0
         except Exception as error:  # older versions of the library raise nothing narrower
             raise CheckpointError(f"tokenizer.json is not a valid tokenizer: {error}") from error
