@@ -10,8 +10,9 @@ class Card:
     """The facts that prompts and drafts are checked against.
 
     `vocab_size` counts the rows of the embedding, which may be padded past the tokenizer's last
-    id. The name takes no part in comparisons, so checkpoints that differ in their weights alone
-    share their compiled programs.
+    id. `revision` is a digest of the checkpoint and `dtype` the type of its matrices, both known
+    once it is loaded. Those two and the name take no part in comparisons, so checkpoints that
+    differ in their weights alone share their compiled programs.
     """
 
     name: str = dataclasses.field(compare=False)
@@ -19,3 +20,5 @@ class Card:
     context_length: int
     eos_ids: tuple[int, ...]
     tokenizer: Tokenizer
+    revision: str | None = dataclasses.field(default=None, compare=False)
+    dtype: str | None = dataclasses.field(default=None, compare=False)

@@ -11,6 +11,29 @@ from specjax_models.backends import Backend
 from specjax_models.card import Card
 
 
+def visibility(
+    query_positions: Int[Array, "*batch queries"],
+    key_positions: Int[Array, "*batch keys"],
+    *,
+    query_requests: Int[Array, "*batch queries"] | None = None,
+    key_requests: Int[Array, "*batch keys"] | None = None,
+) -> Bool[Array, "*batch queries keys"]:
+    """A query reads the keys of its own request, up to its own absolute position.
+
+    With several requests the mask is block-diagonal, and each one's positions may start at 0.
+    """
+
+    def pairs(queries: Array, keys: Array) -> tuple[Array, Array]:
+        return jnp.asarray(queries)[..., :, None], jnp.asarray(keys)[..., None, :]
+
+    causal = jnp.greater_equal(*pairs(query_positions, key_positions))
+    if query_requests is None and key_requests is None:
+        return causal
+    if query_requests is None or key_requests is None:
+        raise ValueError("give both query_requests and key_requests, or neither")
+    return causal & jnp.equal(*pairs(query_requests, key_requests))
+
+
 class Block(struct.PyTreeNode):
     """Tokens that go through a model in one pass, after the committed part of each row's cache.
 
@@ -27,8 +50,18 @@ class Block(struct.PyTreeNode):
     def chain(cls, tokens: Int[Array, "batch width"], count: Int[Array, " batch"]) -> Self:
         """The first `count` tokens of each row, one after another."""
         depth = lax.broadcasted_iota(jnp.int32, tokens.shape, 1)
-        causal = depth[:, None, :] <= depth[:, :, None]
-        return cls(tokens, depth, causal & (depth < count[:, None])[:, :, None])
+        return cls(tokens, depth, visibility(depth, depth) & (depth < count[:, None])[:, :, None])
+
+    @classmethod
+    def packed(cls, tokens: Int[Array, "batch width"], requests: Int[Array, "batch width"]) -> Self:
+        """Several chains in each row, told apart by `requests`, in which -1 marks padding.
+
+        Each chain continues the row's committed slots, so separate texts need an empty cache.
+        """
+        order = lax.broadcasted_iota(jnp.int32, tokens.shape, 1)
+        visible = visibility(order, order, query_requests=requests, key_requests=requests)
+        depth = visible.sum(axis=-1, dtype=jnp.int32) - 1
+        return cls(tokens, depth, visible & (requests >= 0)[:, :, None])
 
     @classmethod
     def window(

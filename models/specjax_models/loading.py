@@ -1,6 +1,7 @@
 """From a hub id or a folder to a model: first its card, which is cheap, and then its weights."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import sys
@@ -9,7 +10,7 @@ from collections.abc import Callable, Iterator
 import rich.console
 import rich.progress
 
-from specjax_models import backends
+from specjax_models import backends, identity
 from specjax_models.card import Card
 from specjax_models.families import FAMILIES
 from specjax_models.families.base import Config
@@ -62,7 +63,7 @@ class Checkpoint:
         name = os.fspath(source)
         with _naming(name):
             self._files = files = Files(source, revision)
-            config = Config(files.json("config.json", required=True))
+            self._config = config = Config(files.json("config.json", required=True))
             kind = config.fields.get("model_type")
             if not isinstance(kind, str) or kind not in FAMILIES:
                 supported = " and ".join(FAMILIES)
@@ -86,7 +87,13 @@ class Checkpoint:
                 weights = StoredWeights(
                     tensors, self._family, a, chosen, dtype, quantize is not None, advance
                 )
-                return Transformer(a, weights, card=self.card, backend=chosen)
+                model = Transformer(a, weights, card=self.card, backend=chosen)
+            revision = identity.checkpoint_revision(self._config.fields, weights.digests)
+            model.card = dataclasses.replace(
+                self.card, revision=revision, dtype=weights.matrix_dtype
+            )
+        identity.mark_as_loaded(model, revision)
+        return model
 
 
 def _check_options(dtype: str | None, quantize: str | None, backend: str) -> None:

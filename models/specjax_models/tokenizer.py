@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,11 @@ import tokenizers
 
 from specjax_models import chat
 from specjax_models.files import CheckpointError, Files
+
+# A byte-level vocabulary writes printable bytes as themselves, and the others from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): b for i, b in enumerate(_OTHERS)}
 
 
 class Tokenizer:
@@ -27,6 +33,8 @@ class Tokenizer:
         source = json.dumps({**definition, "padding": None, "truncation": None})
         identity = source + json.dumps([chat_template, self._special_tokens])
         self._digest = hashlib.sha256(identity.encode()).digest()
+        self._added = {token["id"] for token in definition.get("added_tokens") or []}
+        self._byte_level = '"ByteLevel"' in json.dumps(definition.get("decoder"))
         try:
             built: Any = tokenizers.Tokenizer.from_str(source)
             self._codec = built.compile() if hasattr(built, "compile") else built  # from 1.0
@@ -67,6 +75,21 @@ class Tokenizer:
     def pieces(self) -> Mapping[int, str]:
         """The token mapping: what each id stands for."""
         return {index: piece for piece, index in self._codec.get_vocab().items()}
+
+    @functools.cached_property
+    def mapping_digest(self) -> str:
+        return hashlib.sha256(json.dumps(sorted(self.pieces.items())).encode()).hexdigest()[:32]
+
+    def token_bytes(self, token: int) -> bytes:
+        """What one token spells in UTF-8, which may be part of a character. Specials included."""
+        piece = self.pieces.get(token, f"<id {token}>")
+        if token in self._added or token not in self.pieces:
+            return piece.encode()
+        if self._byte_level and _BYTES.keys() >= set(piece):
+            return bytes(map(_BYTES.__getitem__, piece))
+        if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):  # SentencePiece's fallback to bytes
+            return bytes.fromhex(piece[3:5])
+        return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         try:

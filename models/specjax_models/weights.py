@@ -17,6 +17,7 @@ from jaxtyping import Array, Float, Int8
 from specjax_models.backends import Backend
 from specjax_models.families.base import Family
 from specjax_models.files import CheckpointError
+from specjax_models.identity import array_digest
 from specjax_models.layers import Linear, Norm
 from specjax_models.native import ops
 from specjax_models.tensors import Tensors
@@ -38,6 +39,12 @@ class StoredWeights:
     dtype: str | None
     quantize: bool
     on_read: Callable[[int], None]
+    digests: dict[str, str] = dataclasses.field(default_factory=dict)  # of the tensors read so far
+
+    @property
+    def matrix_dtype(self) -> str:
+        first = self._modules("qkv")[0][0]
+        return "int8" if self.quantize else self._float_dtype(f"{first}.weight").name
 
     def linear(self, role: str, inputs: int, *outputs: int, bias: bool = False) -> Linear:
         layers, total = self._modules(role), sum(outputs)
@@ -127,7 +134,9 @@ class StoredWeights:
                 )
 
     def _read(self, modules: Sequence[str], kind: str) -> np.ndarray:
-        parts = [self.tensors.read(f"{module}.{kind}") for module in modules]
+        names = [f"{module}.{kind}" for module in modules]
+        parts = [self.tensors.read(name) for name in names]
+        self.digests.update(zip(names, map(array_digest, parts), strict=True))
         self.on_read(sum(part.nbytes for part in parts))
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 

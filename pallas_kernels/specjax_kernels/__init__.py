@@ -6,6 +6,6 @@ and a Triton kernel. The back end that is named runs or raises.
 
 from specjax_kernels.attention import verification_attention
 from specjax_kernels.backends import BACKENDS
-from specjax_kernels.residual import sample_residual
+from specjax_kernels.residual import residual_mass, sample_residual
 
-__all__ = ["BACKENDS", "sample_residual", "verification_attention"]
+__all__ = ["BACKENDS", "residual_mass", "sample_residual", "verification_attention"]

@@ -26,15 +26,29 @@ def sample_residual(
     they give the same token up to rounding. The arithmetic is at least float32.
     """
     kernel, interpret = backends.parse(backend)
-    p = p.astype(jnp.promote_types(p.dtype, jnp.float32))
-    if q is None:
-        q = jnp.full(len(p), -1)
-    q = q.astype(p.dtype if q.ndim == 2 else jnp.int32)
-    weights = jnp.broadcast_to(jnp.asarray(weight, p.dtype), len(p))
     if kernel == "xla":
-        return reference.sample(keys, p, q, weights)
+        return reference.sample(keys, residual_mass(p, q, weight=weight))
     if kernel == "tpu":
         from specjax_kernels.residual.tpu import map_tiles
     else:
         from specjax_kernels.residual.triton import map_tiles
-    return tiles.sample(keys, p, q, weights, functools.partial(map_tiles, interpret=interpret))
+    over_tiles = functools.partial(map_tiles, interpret=interpret)
+    return tiles.sample(keys, *_operands(p, q, weight), over_tiles)
+
+
+def residual_mass(
+    p: Float[Array, "batch vocab"],
+    q: Float[Array, "batch vocab"] | Int[Array, " batch"] | None = None,
+    *,
+    weight: Float[Array, " batch"] | float = 1.0,
+) -> Float[Array, "batch vocab"]:
+    """What `sample_residual` draws in proportion to."""
+    return reference.mass(*_operands(p, q, weight))
+
+
+def _operands(p: Array, q: Array | None, weight: Array | float) -> tuple[Array, Array, Array]:
+    p = p.astype(jnp.promote_types(p.dtype, jnp.float32))
+    if q is None:
+        q = jnp.full(len(p), -1)
+    q = q.astype(p.dtype if q.ndim == 2 else jnp.int32)
+    return p, q, jnp.broadcast_to(jnp.asarray(weight, p.dtype), len(p))
