@@ -1,7 +1,7 @@
-"""Checks on the numbers that users pass in."""
+"""Checks on the numbers that users pass in, and on the arrays that their plug-ins give."""
 
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -52,3 +52,9 @@ def per_prompt(
     if len(value) != count:
         raise ValueError(f"{name} has {len(value)} values for {count} prompts")
     return [check(name, item, **bounds) for item in value]
+
+
+def check_shapes(plug_in: str, record: Any, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    for name, shape in shapes.items():
+        if (array := getattr(record, name)) is not None and np.shape(array) != shape:
+            raise ValueError(f"the {plug_in} gave {name} of shape {np.shape(array)}, not {shape}")

@@ -14,6 +14,11 @@ from jaxtyping import Array, Bool, Int
 from specjax.arguments import integer
 from specjax.decoder import Decoder, checked_target
 from specjax.drafters import Drafter
+from specjax.log import RoundInfo
+from specjax.manifest import Manifest
+from specjax.processing import LogitsProcessor
+from specjax.profiling import Profile, timed_step
+from specjax.programs import Programs
 from specjax.prompts import Prompt
 from specjax.requests import Options, Request, make_requests
 from specjax.results import Result, collect
@@ -28,7 +33,7 @@ from specjax_models import Model
 FIRST_ROOM = 128
 
 _EMPTY_ROW = Request(tokens=[0])
-_UNLIMITED = np.iinfo(np.int32).max
+_LOG_ROUNDS = 256  # the loop hands its acceptance log to the host at least this often
 
 
 def generate(
@@ -38,11 +43,15 @@ def generate(
     draft: Model | Drafter | None = None,
     k: int | Sequence[int] = 4,
     rule: str | AcceptanceRule = "token",
+    layout: str = "replay_frontier",
+    processors: Sequence[LogitsProcessor] = (),
+    draft_processors: Sequence[LogitsProcessor] | None = None,
     max_new_tokens: int | Sequence[int] = 128,
     temperature: float | Sequence[float] = 0.0,
     seed: int | Sequence[int] = 0,
     chat: bool = True,
     batch_size: int = 8,
+    profile: bool = False,
 ) -> list[Result]:
     """Continues each prompt as the target alone would, and returns the results in their order.
 
@@ -55,12 +64,18 @@ def generate(
         draft: A model with the same token mapping, a `Drafter`, or None for plain decoding.
         k: The most drafts in a round. It is ignored without a draft.
         rule: "token", or an `AcceptanceRule`.
+        layout: "replay_frontier", or "retained_frontier", which gives the same tokens with one
+            more target pass a round.
+        processors: `LogitsProcessor`s for the target, in order. The temperature comes after them.
+        draft_processors: The drafter's, where they are not the target's.
         max_new_tokens: The budget. The end of the target's context cuts it short.
         temperature: 0 is greedy. The checkpoint's own sampling defaults are not applied.
         seed: Prompt i gets a stream of its own from this and i. With a list, each prompt gets the
             tokens that it would get alone with its seed.
         chat: Whether strings go through the checkpoint's chat template, if it has one.
         batch_size: The rows in flight. It changes the speed and the memory, not the tokens.
+        profile: Whether to time drafting, verifying and the rest apart, in `stats.profile`. The
+            host then waits for each stage, which is slower.
 
     Raises:
         ValueError: For a bad prompt or setting, or a draft with another token mapping.
@@ -70,57 +85,97 @@ def generate(
         k=k, max_new_tokens=max_new_tokens, temperature=temperature, seed=seed, chat=chat
     )
     requests = make_requests(checked_target(target).card, prompts, options)
-    decoder = Decoder(target, draft=draft, k=max((r.k for r in requests), default=0), rule=rule)
-    return [result for batch in run(decoder, requests, batch_size) for result in batch]
+    decoder = Decoder(
+        target,
+        draft=draft,
+        k=max((request.k for request in requests), default=0),
+        rule=rule,
+        layout=layout,
+        processors=processors,
+        draft_processors=draft_processors,
+    )
+    batches = run(decoder, requests, batch_size, profile=profile)
+    return [result for batch in batches for result in batch]
 
 
 def run(
     decoder: Decoder,
     requests: Sequence[Request],
     batch_size: int,
+    *,
+    profile: bool = False,
     on_round: Callable[[State], None] | None = None,
 ) -> Iterator[list[Result]]:
     """Yields each batch's results. With `on_round`, the loop returns to the host every round."""
     size = min(integer("batch_size", batch_size, minimum=1), max(1, len(requests)))
-    rounds = np.int32(1 if on_round else _UNLIMITED)
-    programs = _Programs(decoder)
+    programs = Programs(decoder)
+
+    def advance(state: State) -> tuple[State, RoundInfo, bool]:
+        if profile:
+            state, info = timed_step(programs, state)
+            infos = jax.tree.map(lambda x: np.asarray(x)[None], info)
+            return state, infos, programs.call(_fits, state)
+        limit = np.int32(1 if on_round else _LOG_ROUNDS)
+        state, infos, done, has_room = programs.call(_loop, state, limit)
+        rounds = int(done)
+        return state, jax.tree.map(lambda x: x[:rounds], jax.device_get(infos)), has_room
+
     for first in range(0, len(requests), size):
         batch = requests[first : first + size]
         padded = [*batch, *[_EMPTY_ROW] * (size - len(batch))]
-        capacity = capacity_for(decoder, max(len(r.tokens) for r in batch) + FIRST_ROOM)
+        longest = max(len(request.tokens) for request in batch)
+        capacity = capacity_for(decoder, longest + max(FIRST_ROOM, decoder.k + 1))
 
-        began, programs.compile_seconds = time.perf_counter(), 0.0
+        began, logs = time.perf_counter(), []
+        programs.reset_clocks()
         state = programs.call(start, lay_out(decoder, padded, capacity))
+        manifests = Manifest.of(decoder, state)[: len(batch)]
         while Status.RUNNING in np.asarray(state.status):
-            state, has_room = programs.call(_loop, state, rounds)
-            _raise_on_bad_logits(state, first)
+            state, infos, has_room = advance(state)
+            state.raise_on_bad_logits(first)
+            logs.append(infos)
             if on_round:
                 on_round(state)
-            if not has_room:
+            while not has_room:
                 capacity = capacity_for(decoder, 2 * capacity)
                 state = _grow(decoder, state, lay_out(decoder, padded, capacity))
-        seconds = time.perf_counter() - began - programs.compile_seconds
-        yield collect(decoder, state, seconds, programs.compile_seconds)[: len(batch)]
+                has_room = _fits(decoder, state)
+        timing = {
+            "seconds": time.perf_counter() - began - programs.compile_seconds,
+            "compile_seconds": programs.compile_seconds,
+            "profile": Profile.of(programs.seconds) if profile else None,
+        }
+        log = jax.tree.map(lambda *parts: np.concatenate(parts), *logs) if logs else None
+        yield collect(decoder, state, log, manifests, timing)
 
 
 @functools.partial(jax.jit, donate_argnames="state")
-def _loop(decoder: Decoder, state: State, rounds: Int[Array, ""]) -> tuple[State, Bool[Array, ""]]:
-    """Steps until all rows finish, `rounds` are done, or the next round might not fit."""
+def _loop(
+    decoder: Decoder, state: State, limit: Int[Array, ""]
+) -> tuple[State, RoundInfo, Int[Array, ""], Bool[Array, ""]]:
+    """Steps until all rows finish, `limit` rounds are done, or the next round might not fit."""
 
-    def has_room(state: State) -> Bool[Array, ""]:
-        needed = state.length + jnp.minimum(decoder.k + 1, state.remaining)
-        return (needed <= state.tokens.shape[1]).all()
+    def going(carry: tuple[State, RoundInfo, Array]) -> Bool[Array, ""]:
+        state, _, done = carry
+        return state.running.any() & _fits(decoder, state) & (done < limit)
 
-    def going(carry: tuple[State, Array]) -> Bool[Array, ""]:
-        state, done = carry
-        return state.running.any() & has_room(state) & (done < rounds)
+    def advance(carry: tuple[State, RoundInfo, Array]) -> tuple[State, RoundInfo, Array]:
+        state, infos, done = carry
+        state, info = step(decoder, state)
+        return state, jax.tree.map(lambda log, new: log.at[done].set(new), infos, info), done + 1
 
-    def advance(carry: tuple[State, Array]) -> tuple[State, Array]:
-        state, done = carry
-        return step(decoder, state)[0], done + 1
+    rounds = min(_LOG_ROUNDS, state.tokens.shape[1])
+    _, one = jax.eval_shape(step, decoder, state)
+    infos = jax.tree.map(lambda like: jnp.zeros((rounds, *like.shape), like.dtype), one)
+    state, infos, done = lax.while_loop(going, advance, (state, infos, jnp.int32(0)))
+    return state, infos, done, _fits(decoder, state)
 
-    state, _ = lax.while_loop(going, advance, (state, jnp.int32(0)))
-    return state, has_room(state)
+
+@jax.jit
+def _fits(decoder: Decoder, state: State) -> Any:
+    """Whether the next round has room in every row, however many drafts it accepts."""
+    needed = state.length + jnp.minimum(decoder.k + 1, state.remaining)
+    return (needed <= state.tokens.shape[1]).all()
 
 
 def _grow(decoder: Decoder, state: State, larger: Rows) -> State:
@@ -131,30 +186,3 @@ def _grow(decoder: Decoder, state: State, larger: Rows) -> State:
         return leaf if leaf.shape == like.shape else jnp.pad(leaf, widths)
 
     return jax.tree.map(pad, state, jax.eval_shape(start, decoder, larger))
-
-
-def _raise_on_bad_logits(state: State, first: int) -> None:
-    for row in np.flatnonzero(np.asarray(state.status) == Status.BAD_LOGITS):
-        raise FloatingPointError(
-            f"the target's logits are NaN or infinite for prompt {first + row + 1}, in the round "
-            f"after {len(state.output()[row])} new tokens"
-        )
-
-
-class _Programs:
-    """Compiles ahead of each call, so that compiling and running can be timed apart."""
-
-    def __init__(self, decoder: Decoder) -> None:
-        self.compile_seconds = 0.0
-        self._decoder = decoder
-        self._compiled: dict[tuple[Any, int], jax.stages.Compiled] = {}
-
-    def call(self, function: Any, rows: Rows | State, *rest: Any) -> Any:
-        if jax.config.values["jax_disable_jit"]:  # someone is debugging a drafter or a rule
-            return function(self._decoder, rows, *rest)
-        key = (function, rows.tokens.shape[1])
-        if key not in self._compiled:
-            began = time.perf_counter()
-            self._compiled[key] = function.lower(self._decoder, rows, *rest).compile()
-            self.compile_seconds += time.perf_counter() - began
-        return jax.block_until_ready(self._compiled[key](self._decoder, rows, *rest))

@@ -1,10 +1,104 @@
 """From a model's logits to the distribution that tokens are drawn from."""
 
+import abc
+from typing import TYPE_CHECKING, Any, Self
+
+import jax
 import jax.numpy as jnp
+from flax import struct
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from specjax.state import Settings
+
+if TYPE_CHECKING:
+    from specjax.drafters import Context
+
+
+class LogitsProcessor(struct.PyTreeNode, abc.ABC):
+    """Changes the next token's logits, given what came before. It runs ahead of the temperature.
+
+    Subclasses are frozen dataclasses and pytrees, and their methods are pure and run under
+    `jax.jit`. All memory belongs in the state, a pytree whose leaves have the row as their first
+    axis: the round advances copies of it along the drafts, and keeps what the published tokens
+    give. Rows must not depend on each other.
+    """
+
+    def init(self, context: "Context") -> Any:
+        """The state after the prompts."""
+        return ()
+
+    @abc.abstractmethod
+    def process(self, state: Any, logits: Float[Array, "batch vocab"]) -> Array:
+        """New logits of the same shape. -inf rules a token out."""
+
+    def advance(self, state: Any, token: Int[Array, " batch"]) -> Any:
+        """The state after one more token."""
+        return state
+
+
+class Policy(struct.PyTreeNode):
+    """Processors at some point of each row's text, in order, and then the row's temperature."""
+
+    processors: tuple[LogitsProcessor, ...]
+    states: tuple[Any, ...]
+    settings: Settings
+
+    def __call__(self, logits: Float[Array, "batch vocab"]) -> Float[Array, "batch vocab"]:
+        """The logits that the next token is drawn from."""
+        return temper(self.adjust(logits), self.settings)
+
+    def adjust(self, logits: Float[Array, "batch vocab"]) -> Float[Array, "batch vocab"]:
+        """The processors alone, in at least float32."""
+        logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+        for processor, state in zip(self.processors, self.states, strict=True):
+            changed = processor.process(state, logits)
+            if jnp.shape(changed) != logits.shape:
+                raise ValueError(
+                    f"{type(processor).__name__} gave logits of shape {jnp.shape(changed)}, "
+                    f"not {logits.shape}"
+                )
+            logits = changed.astype(logits.dtype)
+        return logits
+
+    def advance(
+        self, token: Int[Array, " batch"], live: Bool[Array, " batch"] | bool = True
+    ) -> Self:
+        """The policy after `token`, in the rows that are live."""
+
+        def select(new: Array, old: Array) -> Array:
+            rows = jnp.expand_dims(jnp.broadcast_to(live, token.shape), range(1, old.ndim))
+            return jnp.where(rows, new.astype(old.dtype), old)
+
+        pairs = zip(self.processors, self.states, strict=True)
+        states = tuple(processor.advance(state, token) for processor, state in pairs)
+        return self.replace(states=jax.tree.map(select, states, self.states))
+
+    def after(self, tokens: Int[Array, "batch n"]) -> Self:
+        """The policy after each row's tokens, of which a negative one is padding."""
+        if not self.processors:
+            return self
+        return lax.scan(lambda at, token: (at.advance(token, token >= 0), None), self, tokens.T)[0]
+
+    def adjust_block(
+        self,
+        logits: Float[Array, "batch k+1 vocab"],
+        tokens: Int[Array, "batch k"],
+        parents: Int[Array, "batch k"],
+    ) -> Float[Array, "batch k+1 vocab"]:
+        """Row 0 as of now, and row i + 1 after `tokens[i]`, which follows row `parents[i]`."""
+        if not self.processors:
+            return logits
+        batch, k = tokens.shape
+
+        def visit(i: Int[Array, ""], nodes: Any) -> Any:
+            parent = jax.tree.map(lambda x: x[jnp.arange(batch), parents[:, i]], nodes)
+            child = self.replace(states=parent).advance(tokens[:, i]).states
+            return jax.tree.map(lambda x, new: x.at[:, i + 1].set(new), nodes, child)
+
+        nodes = jax.tree.map(lambda x: jnp.repeat(x[:, None], k + 1, axis=1), self.states)
+        nodes = lax.fori_loop(0, k, visit, nodes) if k else nodes
+        return jax.vmap(lambda at, row: self.replace(states=at).adjust(row), 1, 1)(nodes, logits)
 
 
 def is_distribution(logits: Float[Array, "*rows vocab"]) -> Bool[Array, "*rows"]:
@@ -12,7 +106,7 @@ def is_distribution(logits: Float[Array, "*rows vocab"]) -> Bool[Array, "*rows"]
     return (logits < jnp.inf).all(axis=-1) & (logits > -jnp.inf).any(axis=-1)
 
 
-def process(
+def temper(
     logits: Float[Array, "batch *rows vocab"], settings: Settings
 ) -> Float[Array, "batch *rows vocab"]:
     """Applies each row's temperature, in at least float32.

@@ -5,8 +5,10 @@ import enum
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from specjax.state import State
 from specjax_kernels import sample_residual
 
 
@@ -32,13 +34,8 @@ class Stream(struct.PyTreeNode):
 
     def bernoulli(self, probability: Float[Array, "batch n"]) -> Bool[Array, "batch n"]:
         """Draws 0 to n - 1. A probability of 0 never comes true, and one of 1 always does."""
-
-        def uniforms(number: Int[Array, ""]) -> Float[Array, " batch"]:
-            return jax.vmap(lambda key: jax.random.uniform(key, (), probability.dtype))(
-                self._keys(number)
-            )
-
-        return jax.vmap(uniforms, out_axes=1)(jnp.arange(probability.shape[1])) < probability
+        dtype = jnp.promote_types(probability.dtype, jnp.float32)
+        return self._uniforms(probability.shape[1], dtype) < probability
 
     def categorical(
         self, logits: Float[Array, "batch vocab"], number: Int[Array, "*batch"] | int = 0
@@ -53,14 +50,45 @@ class Stream(struct.PyTreeNode):
         q: Float[Array, "batch vocab"] | Int[Array, " batch"],
         *,
         weight: Float[Array, " batch"] | float = 1.0,
+        number: Int[Array, "*batch"] | int = 0,
     ) -> Int[Array, " batch"]:
-        """Draw 0: a token from `max(weight * p - q, 0)`. See `specjax_kernels.sample_residual`."""
-        keys = jax.random.key_data(self._keys(0))
+        """A token from `max(weight * p - q, 0)`. See `specjax_kernels.sample_residual`."""
+        keys = jax.random.key_data(self._keys(number))
         return sample_residual(keys, p, q, weight=weight, backend=self._kernels)
+
+    def uniform(self, n: int) -> Float[Array, "batch n"]:
+        """Draws 0 to n - 1 as raw noise in [0, 1). The checker cannot enumerate raw noise."""
+        return self._uniforms(n, jnp.float32)
+
+    def gumbel(
+        self, size: int, number: Int[Array, "*batch"] | int = 0
+    ) -> Float[Array, "batch size"]:
+        """One draw as raw Gumbel noise. The checker cannot enumerate raw noise."""
+        return jax.vmap(lambda key: jax.random.gumbel(key, (size,), jnp.float32))(
+            self._keys(number)
+        )
+
+    def _uniforms(self, n: int, dtype: DTypeLike) -> Float[Array, "batch n"]:
+        def draw(number: Int[Array, ""]) -> Float[Array, " batch"]:
+            return jax.vmap(lambda key: jax.random.uniform(key, (), dtype))(self._keys(number))
+
+        return jax.vmap(draw, out_axes=1)(jnp.arange(n))
 
     def _keys(self, number: Int[Array, "*batch"] | int) -> Array:
         purpose = jnp.full_like(self._counter, self._purpose)
         return fold_in(fold_in(wrap(self._key), purpose), self._counter + number)
+
+
+class Chance(struct.PyTreeNode):
+    """Where a decoder's streams come from. The checker swaps in one that enumerates."""
+
+    def stream(self, state: State, purpose: Purpose, kernels: str) -> Stream:
+        return Stream(state.key, state.counters[:, purpose], purpose, kernels)
+
+
+def logged_uniforms(stream: Stream, n: int, dtype: DTypeLike) -> Float[Array, "batch n"]:
+    """The uniforms behind `bernoulli`. They are for the log, and must decide nothing."""
+    return stream._uniforms(n, dtype)
 
 
 def wrap(key_data: UInt32[Array, "batch 2"]) -> Array:

@@ -1,34 +1,23 @@
-"""The round: draft, verify, process, accept, stop, publish. All decoding is this one function."""
+"""The round: draft, verify, process, accept, stop, publish. All decoding is this one function.
+
+Each stage hands on the successor state as far as it is built. The transaction and the profile
+call these same stages one at a time.
+"""
 
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float
 
 from specjax.decoder import Decoder
-from specjax.drafters import Context, Draft
-from specjax.processing import is_distribution, process
-from specjax.randomness import Purpose, Stream
+from specjax.drafters import Draft
+from specjax.log import RoundInfo, record
+from specjax.processing import is_distribution, temper
+from specjax.randomness import Purpose, logged_uniforms
 from specjax.rules import Decision
-from specjax.state import State, Status, Tally
-from specjax_models import Block, Cache
-
-
-class RoundInfo(struct.PyTreeNode):
-    """What a round did in each row. Nothing after a stop is counted.
-
-    Attributes:
-        tokens: The `count` tokens that were published, and then -1.
-        proposed: The drafts that were verified.
-        accepted: The drafts that were published. Any further token is a correction or a bonus.
-        status: The row's `Status` after the round.
-    """
-
-    tokens: Int[Array, "batch k+1"]
-    count: Int[Array, " batch"]
-    proposed: Int[Array, " batch"]
-    accepted: Int[Array, " batch"]
-    status: Int[Array, " batch"]
+from specjax.state import State
+from specjax.stopping import stop
+from specjax_models import Block
 
 
 @jax.jit
@@ -38,109 +27,74 @@ def step(decoder: Decoder, state: State) -> tuple[State, RoundInfo]:
     It is pure and leaves `state` intact, so the same state always gives the same round. It can be
     the body of `lax.scan`; a finished row is left as it is.
     """
-    target, drafter = decoder.target, decoder.drafter
-    proposal, acceptance, terminal = streams(decoder, state)
+    decoder.require_fit(state)
+    state, draft = propose(decoder, state)
+    state, scores = verify(decoder, state, draft)
+    decision, info = decide(decoder, state, draft, scores)
+    state = commit_cache(decoder, state, decision, info)
+    state = commit_output(decoder, state, decision, info)
+    return prepare(decoder, state), info
 
-    before = context(decoder, state)
-    draft, drafter_state = drafter.propose(state.drafter, before, proposal)
-    draft = conform(draft, before)
 
+class Scores(struct.PyTreeNode):
+    """The target's processed logits after each token of the block, and whether they are usable."""
+
+    block: Block
+    p: Float[Array, "batch k+1 vocab"]
+    sound: Bool[Array, "batch k+1"]
+
+
+def propose(decoder: Decoder, state: State) -> tuple[State, Draft]:
+    context, stream = decoder.context(state), decoder.stream(state, Purpose.PROPOSAL)
+    draft, drafter_state = decoder.drafter.propose(state.drafter, context, stream)
+    return state.replace(drafter=drafter_state), draft.conformed(context)
+
+
+def verify(decoder: Decoder, state: State, draft: Draft) -> tuple[State, Scores]:
+    """One target pass, whose slots are provisional. Each row of p has its own history."""
     block = draft.block(state.frontier, state.running)
-    features, cache = target.extend(state.cache, block)
-    logits = target.logits(features, block.live)
-
-    p = process(logits, state.settings)
-    decision = decoder.rule.decide(p, draft, acceptance, terminal)
-
-    info = stop(decoder, state, block, decision, is_distribution(logits))
-    state = publish(decoder, state, cache, decision, info)
-    return state.replace(drafter=drafter.observe(drafter_state, context(decoder, state))), info
+    logits, cache = decoder.layout.verify(decoder.target, state, block)
+    logits = decoder.target_policy(state).adjust_block(logits, draft.tokens, draft.parent_nodes)
+    scores = Scores(block, temper(logits, state.settings), is_distribution(logits))
+    return state.replace(cache=cache), scores
 
 
-def streams(decoder: Decoder, state: State) -> list[Stream]:
-    kernels = decoder.target.backend.kernels
-    return [Stream(state.key, state.counters[:, purpose], purpose, kernels) for purpose in Purpose]
+def decide(
+    decoder: Decoder, state: State, draft: Draft, scores: Scores
+) -> tuple[Decision, RoundInfo]:
+    """The rule's verdict, and what is left of it after the first stop."""
+    acceptance = decoder.stream(state, Purpose.ACCEPTANCE)
+    terminal = decoder.stream(state, Purpose.TERMINAL)
+    decision = decoder.rule.decide(scores.p, draft, acceptance, terminal).conformed(scores.p)
+    outcome = stop(state, scores.block, decision, scores.sound, decoder.target.card.eos_ids)
+    uniforms = logged_uniforms(acceptance, decoder.k, scores.p.dtype)
+    return decision, record(outcome, draft, scores.block, scores.p, decision, uniforms)
 
 
-def context(decoder: Decoder, state: State) -> Context:
-    # One draft fewer would fill the budget too, but the last token would then take other draws,
-    # and a shorter budget would not give a prefix of a longer one's text.
-    limit = jnp.minimum(state.settings.k, state.remaining)
-    vocab_size = decoder.target.card.vocab_size
-    return Context(state.tokens, state.length, state.settings, limit, decoder.k, vocab_size)
+def commit_cache(decoder: Decoder, state: State, decision: Decision, info: RoundInfo) -> State:
+    """Keeps the slots of every published token but the last, in either layout."""
+    slots = None if decision.path is None else decoder.layout.slots(decision.path)
+    cache = decoder.target.commit(state.cache, state.length + info.count - 1, slots)
+    return state.replace(cache=cache)
 
 
-def conform(draft: Draft, context: Context) -> Draft:
-    """Checks a drafter's shapes where they enter the round, and holds it to the limit."""
-    batch, k = len(context.length), context.k
-    shapes = {
-        "tokens": (batch, k),
-        "count": (batch,),
-        "logits": (batch, k, context.vocab_size),
-        "parents": (batch, k),
-    }
-    for name, shape in shapes.items():
-        if (array := getattr(draft, name)) is not None and jnp.shape(array) != shape:
-            raise ValueError(f"the drafter gave {name} of shape {jnp.shape(array)}, not {shape}")
-    count = jnp.clip(draft.count, 0, context.limit)
-    return draft.replace(tokens=draft.tokens.astype(jnp.int32), count=count.astype(jnp.int32))
-
-
-def stop(
-    decoder: Decoder,
-    state: State,
-    block: Block,
-    decision: Decision,
-    sound: Bool[Array, "batch k+1"],
-) -> RoundInfo:
-    """Cuts the decided tokens at the first EOS or at the budget, whichever comes first."""
-    index = jnp.arange(decoder.k + 1, dtype=jnp.int32)[None, :]
-    path = index if decision.path is None else decision.path
-    drafts = jnp.roll(jnp.take_along_axis(block.tokens, path, axis=1), -1, axis=1)
-    tokens = jnp.where(index < decision.accepted[:, None], drafts, decision.token[:, None])
-
-    is_eos = jnp.isin(tokens, jnp.array(decoder.target.card.eos_ids, jnp.int32))
-    after_eos = jnp.cumsum(is_eos, axis=1) > is_eos
-    kept = (index <= decision.accepted[:, None]) & (index < state.remaining[:, None]) & ~after_eos
-    faulty = (kept & ~jnp.take_along_axis(sound, path, axis=1)).any(axis=1)
-    kept &= ~faulty[:, None]
-
-    count = kept.sum(axis=1, dtype=jnp.int32)
-    status = jnp.select(
-        [~state.running, faulty, (kept & is_eos).any(axis=1), count == state.remaining],
-        [state.status, Status.BAD_LOGITS, Status.STOP, Status.LENGTH],
-        Status.RUNNING,
-    ).astype(jnp.int32)
-    horizon = jnp.where(status == Status.RUNNING, decoder.k, count)
-    verified = block.live[:, 1:] & (block.depth[:, 1:] <= horizon[:, None])
-    return RoundInfo(
-        tokens=jnp.where(kept, tokens, -1).astype(jnp.int32),
-        count=count,
-        proposed=verified.sum(axis=1, dtype=jnp.int32),
-        accepted=jnp.minimum(decision.accepted, count).astype(jnp.int32),
-        status=status,
-    )
-
-
-def publish(
-    decoder: Decoder, state: State, cache: Cache, decision: Decision, info: RoundInfo
-) -> State:
-    """Moves the output, the cache's length, the counters and the generation together."""
+def commit_output(decoder: Decoder, state: State, decision: Decision, info: RoundInfo) -> State:
+    """Moves the output, the processors, the counters and the generation together."""
     rows, index = jnp.arange(len(info.count)), jnp.arange(decoder.k + 1)[None, :]
     slots = jnp.where(info.tokens >= 0, state.length[:, None] + index, state.tokens.shape[1])
-    length, moved = state.length + info.count, info.count > 0
     draws = [state.settings.k, decision.draws[rows, info.count - 1], info.count > info.accepted]
-    position, tally = index[:, :-1], state.tally
-    return state.replace(
+    moved = info.count > 0
+    return decoder.advance_processors(state, info.tokens).replace(
         tokens=state.tokens.at[rows[:, None], slots].set(info.tokens, mode="drop"),
-        length=length,
-        cache=decoder.target.commit(cache, length - 1, decision.path),
+        length=state.length + info.count,
         counters=state.counters + moved[:, None] * jnp.stack(draws, axis=1, dtype=jnp.int32),
         generation=state.generation + moved,
         status=info.status,
-        tally=Tally(
-            tally.proposed + info.proposed,
-            tally.tested + (position < jnp.minimum(info.proposed, info.count)[:, None]),
-            tally.accepted + (position < info.accepted[:, None]),
-        ),
+        tally=state.tally.add(info.proposed, info.accepted, info.count),
     )
+
+
+def prepare(decoder: Decoder, state: State) -> State:
+    """The drafter and the layout catch up with what was published."""
+    drafter_state = decoder.drafter.observe(state.drafter, decoder.context(state))
+    return decoder.layout.prepare(decoder.target, state.replace(drafter=drafter_state))

@@ -13,7 +13,6 @@ from specjax import randomness
 from specjax.decoder import Decoder
 from specjax.prompts import Prompt
 from specjax.requests import Options, Request, make_requests
-from specjax.round import context
 from specjax.state import Settings, State, Status, Tally
 from specjax_models import prefill
 
@@ -91,7 +90,10 @@ def start(decoder: Decoder, rows: Rows) -> State:
         length=rows.length,
         prompt_length=rows.length,
         cache=prefill(decoder.target, rows.tokens, rows.length - 1),
+        frontier_logits=None,
         drafter=None,
+        processors=(),
+        draft_processors=(),
         settings=rows.settings,
         key=jax.random.key_data(randomness.fold_in(randomness.wrap(rows.seed), rows.index)),
         counters=zeros(len(randomness.Purpose)),
@@ -99,7 +101,13 @@ def start(decoder: Decoder, rows: Rows) -> State:
         status=jnp.where(rows.settings.max_new_tokens > 0, zeros() + Status.RUNNING, Status.LENGTH),
         tally=Tally(zeros(), zeros(decoder.k), zeros(decoder.k)),
     )
-    return state.replace(drafter=decoder.drafter.init(context(decoder, state)))
+    prompts = decoder.replace(processors=(), draft_processors=None).context(state)
+    state = state.replace(
+        processors=tuple(each.init(prompts) for each in decoder.processors),
+        draft_processors=tuple(each.init(prompts) for each in decoder.draft_processors or ()),
+    )
+    state = state.replace(drafter=decoder.drafter.init(decoder.context(state)))
+    return decoder.layout.prepare(decoder.target, state)
 
 
 def _with_key(rows: Rows, key: PRNGKeyArray) -> Rows:

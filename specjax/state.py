@@ -1,7 +1,7 @@
 """The state that one round hands to the next. Every leaf has the row as its first axis."""
 
 import enum
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -33,15 +33,28 @@ class Tally(struct.PyTreeNode):
     tested: Int[Array, "batch k"]
     accepted: Int[Array, "batch k"]
 
+    def add(
+        self, proposed: Int[Array, " batch"], accepted: Int[Array, " batch"], published: Array
+    ) -> Self:
+        position = jnp.arange(self.tested.shape[1])[None, :]
+        return self.replace(
+            proposed=self.proposed + proposed,
+            tested=self.tested + (position < jnp.minimum(proposed, published)[:, None]),
+            accepted=self.accepted + (position < accepted[:, None]),
+        )
+
 
 class State(struct.PyTreeNode):
     """A batch of requests between two rounds.
 
     Attributes:
         tokens: Each row's prompt and then its output, up to `length`.
-        cache: The target's. It holds every token but the last, the frontier, which the next round
-            feeds to the target ahead of the drafts.
+        cache: The target's. It holds every token but the last, the frontier. Under
+            "retained_frontier", that of a running row holds the frontier too.
+        frontier_logits: Under "retained_frontier", the target's raw logits after the frontier.
         drafter: Whatever the drafter keeps.
+        processors: The state of each of the target's processors, after the published tokens.
+        draft_processors: The same for the drafter's, if it has its own.
         key: Threefry key data, one key per request. It never changes; `counters` do.
         counters: The proposal, acceptance and terminal draws that are used up.
         generation: The number of rounds published.
@@ -52,7 +65,10 @@ class State(struct.PyTreeNode):
     length: Int[Array, " batch"]
     prompt_length: Int[Array, " batch"]
     cache: Cache
+    frontier_logits: Float[Array, "batch vocab"] | None
     drafter: Any
+    processors: tuple[Any, ...]
+    draft_processors: tuple[Any, ...]
     settings: Settings
     key: UInt32[Array, "batch 2"]
     counters: Int[Array, "batch 3"]
@@ -78,3 +94,11 @@ class State(struct.PyTreeNode):
         """Each row's new tokens, copied to the host."""
         rows = zip(*map(np.asarray, (self.tokens, self.prompt_length, self.length)), strict=True)
         return [tokens[start:end].tolist() for tokens, start, end in rows]
+
+    def raise_on_bad_logits(self, first: int = 0) -> None:
+        """`first` is the index of row 0 among all the prompts."""
+        for row in np.flatnonzero(np.asarray(self.status) == Status.BAD_LOGITS):
+            raise FloatingPointError(
+                f"the target's logits are NaN or infinite for prompt {first + row + 1}, in the "
+                f"round after {len(self.output()[row])} new tokens"
+            )

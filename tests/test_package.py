@@ -21,29 +21,54 @@ def signature(function):
 
 def test_the_public_names():
     assert sj.__all__ == [
-        *("AcceptanceRule", "CheckpointError", "Context", "Decision", "Decoder", "Draft"),
-        *("Drafter", "Model", "Result", "RoundInfo", "State", "Stats"),
-        *("generate", "init", "load", "step"),
+        *("AcceptanceRule", "Block", "CheckpointError", "Context", "Decision", "Decoder", "Draft"),
+        *("Drafter", "Journal", "LogitsProcessor", "Manifest", "Model", "Report", "Result"),
+        *("RoundInfo", "SpeculativeCommit", "State", "Stats", "Trace", "Transaction"),
+        *("check", "coupling", "errors", "generate", "init", "load", "resume", "save", "step"),
+        "visibility",
     ]
 
 
 SIGNATURES = {
     sj.load: "(source, *, dtype=None, quantize=None, backend='auto', revision=None, progress=True)",
-    sj.generate: "(target, prompts, *, draft=None, k=4, rule='token', max_new_tokens=128, "
-    "temperature=0.0, seed=0, chat=True, batch_size=8)",
-    sj.Decoder: "(target, *, draft=None, k=4, rule='token')",
+    sj.generate: "(target, prompts, *, draft=None, k=4, rule='token', layout='replay_frontier', "
+    "processors=(), draft_processors=None, max_new_tokens=128, temperature=0.0, seed=0, "
+    "chat=True, batch_size=8, profile=False)",
+    sj.Decoder: "(target, *, draft=None, k=4, rule='token', layout='replay_frontier', "
+    "processors=(), draft_processors=None)",
+    sj.check: "(draft=None, *, rule='token', processors=(), draft_processors=None, step=None, k=4, "
+    "layout=None, temperature=(0.75, 0.0), vocab_size=4, samples=None, seed=0, target=None, "
+    "prompts=None, max_new_tokens=32, quiet=False)",
+    sj.save: "(path, decoder, state)",
+    sj.resume: "(path, decoder)",
+    sj.Journal: "(decoder, state, *, request_ids=None)",
+    sj.Journal.begin: "(self, round_id, *, hook=None)",
+    sj.Journal.run: "(self, round_id, *, hook=None)",
+    sj.visibility: "(query_positions, key_positions, *, query_requests=None, key_requests=None)",
+    sj.LogitsProcessor.process: "(self, state, logits)",
+    sj.LogitsProcessor.advance: "(self, state, token)",
     sj.init: "(decoder, prompts, key, *, max_new_tokens=128, temperature=0.0, chat=True)",
     sj.step: "(decoder, state)",
     sj.Draft: "(tokens, count, logits=None, parents=None)",
-    sj.Decision: "(accepted, token, draws, path=None)",
+    sj.Decision: "(accepted, token, draws, path=None, from_residual=None)",
     sj.Drafter.propose: "(self, state, context, stream)",
     sj.AcceptanceRule.decide: "(self, p, draft, acceptance, terminal)",
 }
 FIELDS = {
-    sj.Result: "text tokens finish_reason exact stats",
-    sj.Stats: "new_tokens rounds proposed accepted acceptance_by_position seconds compile_seconds",
-    sj.RoundInfo: "tokens count proposed accepted status",
-    sj.Context: "tokens length settings limit k vocab_size",
+    sj.Result: "text tokens finish_reason exact stats trace manifest",
+    sj.Stats: "new_tokens rounds proposed accepted acceptance_by_position provisional_kv_bytes "
+    "committed_kv_bytes seconds compile_seconds profile",
+    sj.RoundInfo: "tokens count proposed accepted status log",
+    sj.Context: "tokens length settings limit k vocab_size policy",
+    sj.SpeculativeCommit: "request_id round_id expected_generation layout accepted_draft_count "
+    "terminal_kind emitted_token_ids committed_kv_token_ids discarded_kv_token_ids rng_before "
+    "rng_after processor_before_hash processor_after_hash manifest_digest",
+    sj.Report: "subject findings",
+    sj.checker.Finding: "check model layout status summary figures counterexample",
+    sj.checker.Counterexample: "tokens expected observed prompt temperature k max_new_tokens",
+    sj.trace.RoundRecord: "drafts terminal committed",
+    sj.trace.DraftRecord: "token text position q p ratio uniform verdict",
+    sj.trace.TerminalRecord: "token text position p kind source",
 }
 
 

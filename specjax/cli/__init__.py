@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from specjax.cli import generate
+from specjax.cli import check, generate
 from specjax.cli.terminal import one_line
 from specjax_models.native.build import BuildError
 
@@ -18,24 +18,26 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0, or prints one line that names what went wrong and returns non-zero."""
+    """Returns the exit status. An error is one line that names what went wrong."""
     parser = _Parser(prog="specjax", description="Exact speculative decoding in JAX.")
-    generate.add_command(parser.add_subparsers(required=True, metavar="COMMAND"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    generate.add_command(commands)
+    check.add_command(commands)
     arguments = parser.parse_args(argv)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            arguments.run(arguments)
+            return arguments.run(arguments)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (ValueError, OSError, FloatingPointError, BuildError) as error:
-        print(f"specjax: error: {one_line(str(error))}", file=sys.stderr)
+        cause = ". ".join([str(error), *getattr(error, "__notes__", ())])
+        print(f"specjax: error: {one_line(cause)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print(file=sys.stderr, flush=True)
         os._exit(130)  # an orderly exit would wait for the loop on the device to finish
-    return 0
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

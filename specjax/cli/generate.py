@@ -14,6 +14,7 @@ from specjax.cli import terminal
 from specjax.cli.prompt_file import read_prompts
 from specjax.decoder import Decoder
 from specjax.drafters.model import check_token_mapping
+from specjax.layouts import LAYOUTS
 from specjax.requests import Options, Request, make_requests
 from specjax.results import Result, Stats, text_of
 from specjax.state import State
@@ -45,16 +46,19 @@ def add_command(commands: Any) -> None:
     setting("--temperature", float, "T", "0 is greedy")
     setting("--seed", int, "S", "for sampling")
     setting("--batch-size", int, "N", "prompts in flight")
+    add("--layout", choices=LAYOUTS, default=defaults["layout"], metavar="NAME", help="%(choices)s")
     add("--no-chat", action="store_true", help="skip the checkpoint's chat template")
     add("--dtype", choices=loading.DTYPES, help="of the weights (default: each checkpoint's)")
     add("--quantize-draft", choices=loading.QUANTIZATIONS, help="faster, and still exact")
     add("--backend", choices=backends.NAMES, default="auto", metavar="NAME", help="%(choices)s")
     add("--revision", metavar="REV", help="the target's branch, tag or commit on the hub")
     add("--draft-revision", metavar="REV", help="the draft's")
+    add("--trace", action="store_true", help="show each round's drafts and their verdicts")
+    add("--profile", action="store_true", help="time drafting, verifying and the rest apart")
     add("--json", action="store_true", help="print one JSON object per prompt and nothing else")
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> int:
     decoder, requests = _prepare(arguments)
     card, text = decoder.target.card, terminal.GrowingText()
     streaming = len(requests) == 1 and not arguments.json
@@ -62,18 +66,21 @@ def run(arguments: argparse.Namespace) -> None:
     def stream(state: State) -> None:
         text.update(text_of(card, state.output()[0]))
 
-    on_round = stream if streaming else None
+    options = {"profile": arguments.profile, "on_round": stream if streaming else None}
     batches: list[list[Stats]] = []
-    for results in generation.run(decoder, requests, arguments.batch_size, on_round):
+    for results in generation.run(decoder, requests, arguments.batch_size, **options):
         for index, result in enumerate(results, start=len(batches) * arguments.batch_size + 1):
             if arguments.json:
-                terminal.write(_json(result) + "\n")
+                terminal.write(_json(result, arguments.trace) + "\n")
             elif streaming:
                 text.update(result.text + "\n", final=True)
             else:
                 terminal.write(f"[{index}] {result.text}\n\n")
+            if arguments.trace and not arguments.json:
+                terminal.show(result.trace)
         batches.append([result.stats for result in results])
     print(_summary(batches, decoder.target.backend.name), file=sys.stderr)
+    return 0
 
 
 def _prepare(a: argparse.Namespace) -> tuple[Decoder, list[Request]]:
@@ -100,31 +107,34 @@ def _prepare(a: argparse.Namespace) -> tuple[Decoder, list[Request]]:
         target.load(quantize=None, **shared),
         draft=draft.load(quantize=a.quantize_draft, **shared) if draft else None,
         k=a.k,
+        layout=a.layout,
     )
     return decoder, requests
 
 
-def _json(result: Result) -> str:
-    derived = ("acceptance", "tokens_per_round", "tokens_per_second")
+def _json(result: Result, with_trace: bool) -> str:
+    derived = [name for name, member in vars(Stats).items() if isinstance(member, property)]
     stats = dataclasses.asdict(result.stats) | {key: getattr(result.stats, key) for key in derived}
-    fields = {"text": result.text, "tokens": result.tokens, "finish_reason": result.finish_reason}
-    return json.dumps({**fields, "stats": stats, "format_version": JSON_FORMAT_VERSION})
+    record = {name: getattr(result, name) for name in ("text", "tokens", "finish_reason")}
+    record |= {"stats": stats, "manifest": result.manifest.to_dict()}
+    if with_trace:
+        record["trace"] = [dataclasses.asdict(round_) for round_ in result.trace]
+    return json.dumps({**record, "format_version": JSON_FORMAT_VERSION})
 
 
 def _summary(batches: Sequence[Sequence[Stats]], backend: str) -> str:
-    counts = {
-        name: sum(getattr(stats, name) for batch in batches for stats in batch)
+    tokens, rounds, proposed, accepted = (
+        sum(getattr(stats, name) for batch in batches for stats in batch)
         for name in ("new_tokens", "rounds", "proposed", "accepted")
-    }
-    total = Stats(
-        **counts,
-        acceptance_by_position=[],
-        seconds=sum(batch[0].seconds for batch in batches),
-        compile_seconds=sum(batch[0].compile_seconds for batch in batches),
     )
-    acceptance = "n/a" if total.acceptance is None else f"{total.acceptance:.0%}"
-    return (
-        f"{total.new_tokens} tokens, {total.tokens_per_second:.1f} tokens/s, "
-        f"{total.tokens_per_round:.2f} tokens/round, acceptance {acceptance} "
-        f"({backend}; {total.compile_seconds:.1f} s of compilation left out)"
+    timed = [batch[0] for batch in batches]  # the rows of a batch share its times
+    seconds, compiling = sum(s.seconds for s in timed), sum(s.compile_seconds for s in timed)
+    acceptance = f"{accepted / proposed:.0%}" if proposed else "n/a"
+    line = (
+        f"{tokens} tokens, {tokens / (seconds or 1):.1f} tokens/s, "
+        f"{tokens / (rounds or 1):.2f} tokens/round, acceptance {acceptance} "
+        f"({backend}; {compiling:.1f} s of compilation left out)"
     )
+    if profiles := [dataclasses.asdict(stats.profile) for stats in timed if stats.profile]:
+        line += "\n" + ", ".join(f"{n} {sum(p[n] for p in profiles):.2f} s" for n in profiles[0])
+    return line

@@ -3,6 +3,8 @@
 import re
 import sys
 
+import rich.console
+
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -15,10 +17,22 @@ def one_line(text: str) -> str:
     return printable(" ".join(text.splitlines()))
 
 
+def show(drawing: rich.console.RichCast) -> None:
+    """Writes something that has made its own text safe, in colour if a terminal is reading."""
+    console = rich.console.Console(highlight=False, soft_wrap=True)
+    with console.capture() as captured:
+        console.print(drawing)
+    _send(captured.get())
+
+
 def write(text: str) -> None:
+    _send(printable(text))
+
+
+def _send(text: str) -> None:
     """Writes to standard output at once, spelling out what its encoding lacks."""
     encoding = sys.stdout.encoding or "utf-8"
-    sys.stdout.write(printable(text).encode(encoding, "backslashreplace").decode(encoding))
+    sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
     sys.stdout.flush()
 
 

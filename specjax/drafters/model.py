@@ -5,16 +5,18 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from specjax.drafters.base import Context, Draft, Drafter
-from specjax.processing import process
+from specjax.processing import Policy
 from specjax.randomness import Stream
 from specjax_models import Block, Cache, Card, Model, prefill
 
 # After a fully accepted draft the cache lacks two tokens: the last draft and the bonus token.
 _WIDTH = 2
 
+_Carry = tuple[Draft, Array, Cache, Policy]
+
 
 class ModelDrafter(Drafter):
-    """Samples from `model` under the request's settings. Its state is the model's cache."""
+    """Samples from `model` under the draft's policy. Its state is the model's cache."""
 
     model: Model
 
@@ -29,8 +31,8 @@ class ModelDrafter(Drafter):
         model, rows = self.model, jnp.arange(len(context.length))
         limit = jnp.minimum(context.limit, model.card.context_length - context.length + 1)
 
-        def advance(carry: tuple[Draft, Array, Cache]) -> tuple[Draft, Array, Cache]:
-            draft, text, cache = carry
+        def advance(carry: _Carry) -> _Carry:
+            draft, text, cache, policy = carry
             end = context.length + draft.count
             fed = jnp.where(draft.count < limit, jnp.minimum(end - cache.length, _WIDTH), 0)
             block = Block.window(text, cache.length, cache.length + fed, _WIDTH)
@@ -39,7 +41,7 @@ class ModelDrafter(Drafter):
 
             ready = (fed > 0) & (cache.length == end)  # a row that sat out rounds catches up first
             logits = model.logits(features[rows, fed - 1], ready)
-            q = process(_resize(logits, context.vocab_size), context.settings)
+            q = policy(_resize(logits, context.vocab_size))
             token = stream.categorical(q, draft.count)
             slot = jnp.where(ready, draft.count, context.k)
             draft = Draft(
@@ -47,14 +49,14 @@ class ModelDrafter(Drafter):
                 draft.count + ready,
                 jnp.asarray(draft.logits).at[rows, slot].set(q, mode="drop"),
             )
-            return draft, text.at[rows, end].set(token, mode="drop"), cache
+            text = text.at[rows, end].set(token, mode="drop")
+            return draft, text, cache, policy.advance(token, ready)
 
         shape = (len(rows), context.k)
-        q = jnp.zeros((*shape, context.vocab_size), jnp.float32)
+        q = jnp.zeros((*shape, context.vocab_size))
         empty = Draft(jnp.zeros(shape, jnp.int32), jnp.zeros_like(limit), q)
-        draft, _, cache = lax.while_loop(
-            lambda carry: jnp.any(carry[0].count < limit), advance, (empty, context.tokens, state)
-        )
+        first = (empty, context.tokens, state, context.policy)
+        draft, _, cache, _ = lax.while_loop(lambda c: jnp.any(c[0].count < limit), advance, first)
         return draft, cache
 
     def observe(self, state: Cache, context: Context) -> Cache:

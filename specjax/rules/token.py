@@ -1,9 +1,9 @@
 """Token verification (Leviathan et al., 2022; Chen et al., 2023)."""
 
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
+from specjax.coupling import capped_ratio
 from specjax.drafters import Draft
 from specjax.randomness import Stream
 from specjax.rules.base import AcceptanceRule, Decision
@@ -26,10 +26,8 @@ class TokenRule(AcceptanceRule):
         rows, position = jnp.arange(len(p)), jnp.arange(p.shape[1], dtype=jnp.int32)[None, :]
         drafted = position < draft.count[:, None]
 
-        p_drafts = _probability(p[:, :-1], draft.tokens)
-        q_drafts = 1.0 if draft.logits is None else _probability(draft.logits, draft.tokens)
-        ratio = p_drafts / jnp.maximum(q_drafts, jnp.finfo(p.dtype).tiny)
-        passed = acceptance.bernoulli(jnp.minimum(ratio, 1)) & drafted[:, :-1]
+        ratio = capped_ratio(*draft.probabilities(p))
+        passed = acceptance.bernoulli(jnp.where(drafted[:, :-1], ratio, 0))
         accepted = jnp.cumprod(passed, axis=1).sum(axis=1, dtype=jnp.int32)
 
         # Where nothing was rejected q is absent, and the residual is p itself.
@@ -39,12 +37,5 @@ class TokenRule(AcceptanceRule):
         else:
             q = jnp.where(rejected[:, None], draft.logits[rows, accepted], -jnp.inf)
         token = terminal.residual(p[rows, accepted], q)
-        return Decision(accepted, token, draws=jnp.minimum(position + 1, draft.count[:, None]))
-
-
-def _probability(
-    logits: Float[Array, "batch k vocab"], tokens: Int[Array, "batch k"]
-) -> Float[Array, "batch k"]:
-    """Zero for an id outside the vocabulary."""
-    chosen = jax.nn.one_hot(tokens, logits.shape[-1], dtype=bool)
-    return jnp.where(chosen, jax.nn.softmax(logits), 0).sum(axis=-1)
+        draws = jnp.minimum(position + 1, draft.count[:, None])
+        return Decision(accepted, token, draws, from_residual=rejected)

@@ -38,6 +38,7 @@ def test_json_has_the_results_of_generate_and_nothing_else(cli, tiny, folder, tm
     for line, result in zip(out.splitlines(), expected, strict=True):
         record = json.loads(line)
         stats = record.pop("stats")
+        assert sj.Manifest.from_dict(record.pop("manifest")) == result.manifest
         assert record == {
             "text": result.text,
             "tokens": result.tokens,
@@ -48,7 +49,8 @@ def test_json_has_the_results_of_generate_and_nothing_else(cli, tiny, folder, tm
         assert set(stats) == {
             *("new_tokens", "rounds", "proposed", "accepted", "acceptance"),
             *("acceptance_by_position", "tokens_per_round", "tokens_per_second"),
-            *("seconds", "compile_seconds"),
+            *("verified_positions", "tokens_per_position", "provisional_kv_bytes"),
+            *("committed_kv_bytes", "seconds", "compile_seconds", "profile"),
         }
 
 

@@ -64,8 +64,8 @@ def test_only_text_that_outgrows_the_cache_compiles_and_only_once(table):
 
 
 def test_a_batch_takes_two_calls_to_the_device(tiny, monkeypatch):
-    calls, call = [], generation._Programs.call
-    monkeypatch.setattr(generation._Programs, "call", lambda *a: calls.append(a[1]) or call(*a))
+    calls, call = [], generation.Programs.call
+    monkeypatch.setattr(generation.Programs, "call", lambda *a: calls.append(a[1]) or call(*a))
     (result,) = sj.generate(tiny(), [1], draft=tiny(noise=0.05), max_new_tokens=100)
     assert result.stats.rounds > 20 and calls == [generation.start, generation._loop]
 

@@ -1,0 +1,42 @@
+"""The requests that the toy model is checked on."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from specjax.requests import Request
+
+MAX_TEXTS = 4096  # the enumeration takes outputs as long as keep vocab_size ** length within this
+_GREEDY_PROMPTS = 8  # each has a single text, so one would cover little
+
+
+def toy_requests(
+    rng: np.random.Generator, vocab_size: int, k: int, temperatures: Sequence[float]
+) -> list[Request]:
+    """The first is the main one. The others vary its k, budget, prompt and temperature."""
+
+    def prompt() -> list[int]:  # it repeats itself, so that a drafter that looks back finds a match
+        return np.resize(rng.integers(vocab_size - 1, size=5), 13).tolist()
+
+    main = Request(prompt(), k, max(5, k + 1), temperatures[0])
+    requests = [main, dataclasses.replace(main, tokens=main.tokens[:1])]
+    requests += [dataclasses.replace(main, k=fewer) for fewer in range(1, min(k, 5))]
+    requests += [dataclasses.replace(main, max_new_tokens=budget) for budget in (1, 2, 3)]
+    for index, temperature in enumerate(temperatures):
+        count = _GREEDY_PROMPTS if temperature == 0 else min(index, 1)
+        requests += [Request(prompt(), k, main.max_new_tokens, temperature) for _ in range(count)]
+    return requests
+
+
+def enumerable(requests: Sequence[Request], vocab_size: int) -> list[Request]:
+    """The same requests cut to a size that can be enumerated, or none if no draft would fit."""
+    horizon = min(6, int(math.log(MAX_TEXTS + 0.5, vocab_size)))
+    return [
+        dataclasses.replace(
+            r, k=min(r.k, horizon - 1), max_new_tokens=min(r.max_new_tokens, horizon)
+        )
+        for r in requests
+        if horizon > 1
+    ]

@@ -1,0 +1,97 @@
+"""What the checker found."""
+
+import dataclasses
+import textwrap
+from collections.abc import Mapping
+from typing import Literal
+
+from specjax.drawing import visible
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Counterexample:
+    """The chance that the output after `prompt` begins with `tokens`, under these settings."""
+
+    tokens: tuple[int, ...]
+    expected: float
+    observed: float
+    prompt: tuple[int, ...]
+    temperature: float
+    k: int
+    max_new_tokens: int
+
+    def __str__(self) -> str:
+        digits = 6 if abs(self.expected - self.observed) > 1e-5 else 15
+        prompt = list(self.prompt) if len(self.prompt) < 16 else f"of {len(self.prompt)} tokens"
+        return (
+            f"smallest wrong sequence {list(self.tokens)}: expected probability "
+            f"{self.expected:.{digits}g}, observed {self.observed:.{digits}g} (prompt {prompt}, "
+            f"temperature {self.temperature:g}, k {self.k}, budget {self.max_new_tokens})"
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One check, of one model under one layout.
+
+    Attributes:
+        model: "toy", or the real target's name.
+        figures: The numbers in `summary`, by name.
+    """
+
+    check: Literal["exact", "statistical", "state", "greedy"]
+    model: str
+    layout: str
+    status: Literal["passed", "failed", "skipped"]
+    summary: str
+    figures: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    counterexample: Counterexample | None = None
+
+    def __str__(self) -> str:
+        status = "FAILED" if self.status == "failed" else self.status
+        margins = [f"  {self.check:<12} {status:<8} ", " " * 24]
+        paragraphs = [self.summary, str(self.counterexample or "")]
+        return "\n".join(
+            line
+            for text, first in zip(paragraphs, margins, strict=True)
+            for line in textwrap.wrap(
+                visible(text), 100, initial_indent=first, subsequent_indent=margins[1]
+            )
+        )
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """True if no check failed, so that `assert sj.check(...)` means what it says."""
+
+    subject: str
+    findings: tuple[Finding, ...]
+
+    @property
+    def failures(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.status == "failed"]
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        return f"<Report: {self._verdict()}>"
+
+    def __str__(self) -> str:
+        lines, heading = [f"Checked {visible(self.subject)}"], None
+        for finding in self.findings:
+            if heading != (heading := f"\n{visible(finding.model)} model, {finding.layout}"):
+                lines.append(heading)
+            lines.append(str(finding))
+        return "\n".join([*lines, "", self._verdict()])
+
+    def _verdict(self) -> str:
+        if self.failures:
+            return f"FAILED: {', '.join(dict.fromkeys(f.check for f in self.failures))}"
+        if any(f.check == "exact" and f.status == "skipped" for f in self.findings):
+            return "PASSED, on statistical evidence alone"
+        return "PASSED"

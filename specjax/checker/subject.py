@@ -1,0 +1,84 @@
+"""What is being checked, as a decoder around any target."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from specjax.checker.bench import Step
+from specjax.decoder import Decoder
+from specjax.describing import describe
+from specjax.drafters import Drafter
+from specjax.processing import LogitsProcessor
+from specjax.round import step
+from specjax.rules import AcceptanceRule
+from specjax_models import Model
+
+AnyDraft = Model | Drafter | Callable[[], Drafter] | Callable[[Model], Drafter] | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Subject:
+    draft: AnyDraft
+    rule: str | AcceptanceRule
+    processors: Sequence[LogitsProcessor]
+    draft_processors: Sequence[LogitsProcessor] | None
+    k: int
+    step: Step
+
+    def around_toy(self, target: Model, draft: Model, layout: str) -> Decoder:
+        """The toy draft takes the place of every model that the drafter has or asks for."""
+
+        def is_model(node: Any) -> bool:
+            return isinstance(node, Model)
+
+        drafter = self._drafter(draft)
+        drafter = jax.tree.map(lambda x: draft if is_model(x) else x, drafter, is_leaf=is_model)
+        return self._decoder(target, drafter, layout)
+
+    def around(self, target: Model, layout: str) -> Decoder:
+        """A drafter that asks for a model gets the target, as does the built-in one."""
+        return self._decoder(target, self._drafter(target), layout)
+
+    def __str__(self) -> str:
+        draft = self.draft.card.name if isinstance(self.draft, Model) else describe(self.draft)
+        parts = [
+            "the built-in drafter" if self.draft is None else f"the drafter {draft}",
+            f"the {self.rule} rule" if isinstance(self.rule, str) else describe(self.rule),
+            *map(describe, self.processors),
+            *(f"{describe(each)} for the draft" for each in self.draft_processors or ()),
+            *([] if self.step is step else [f"the round {describe(self.step)}"]),
+        ]
+        return f"{', '.join(f'{part:.80}' for part in parts)}, at k = {self.k}"
+
+    def _drafter(self, model: Model) -> Any:
+        if self.draft is None:
+            return model
+        if isinstance(self.draft, Model | Drafter) or not callable(self.draft):
+            return self.draft
+        return built(self.draft, model)
+
+    def _decoder(self, target: Model, draft: Any, layout: str) -> Decoder:
+        return Decoder(
+            target,
+            draft=draft,
+            k=self.k,
+            rule=self.rule,
+            layout=layout,
+            processors=self.processors,
+            draft_processors=self.draft_processors,
+        )
+
+
+def built(maker: Callable[..., Any], model: Model | None = None) -> Any:
+    """Calls a class or a function with nothing, or with `model` if it requires one by that name."""
+    parameters = inspect.signature(maker).parameters.values()
+    variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    required = [p.name for p in parameters if p.default is p.empty and p.kind not in variadic]
+    if not required:
+        return maker()
+    if model is not None and required == ["model"]:
+        return maker(model=model)
+    raise ValueError(f"{describe(maker)} needs {', '.join(required)}: give an instance of it")

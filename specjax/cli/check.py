@@ -1,0 +1,127 @@
+"""`specjax check`."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from specjax.checker import check
+from specjax.checker.subject import built
+from specjax.cli import plug_ins, terminal
+from specjax.cli.prompt_file import read_prompts
+from specjax.drafters import Drafter
+from specjax.layouts import LAYOUTS
+from specjax.processing import LogitsProcessor
+from specjax.rules import RULES, AcceptanceRule
+from specjax_models import Model, backends, load, loading
+
+_CODE = "MODULE:NAME"
+
+
+def add_command(commands: Any) -> None:
+    summary = "check that a drafter, a rule or a processor keeps the target's distribution"
+    parser = commands.add_parser(
+        "check",
+        help=summary,
+        description=f"{summary}; whatever is not given is the built-in one",
+        allow_abbrev=False,
+    )
+    parser.set_defaults(run=run)
+    defaults = check.__kwdefaults__ or {}
+
+    def setting(flag: str, meaning: str) -> None:
+        default = defaults[flag.removeprefix("--").replace("-", "_")]
+        add(flag, type=int, metavar="N", default=default, help=f"{meaning} (default {default})")
+
+    add = parser.add_argument
+    add(
+        "code", nargs="*", metavar=_CODE, help="a drafter, a rule or processors, told by their type"
+    )
+    add("--draft", metavar=_CODE, help="a drafter, or the hub id or folder of a draft model")
+    add("--rule", metavar=_CODE, help=f"a rule, or {', '.join(RULES)}")
+    add("--processor", metavar=_CODE, action="append", default=[], help="may be repeated")
+    add("--draft-processor", metavar=_CODE, action="append", help="where the draft's differ")
+    add("--step", metavar=_CODE, help="a round of your own")
+    setting("--k", "the most drafts in a round")
+    add("--layout", choices=LAYOUTS, metavar="NAME", help="%(choices)s (default: both)")
+    add("--temperature", type=float, metavar="T", action="append", help="may be repeated")
+    setting("--vocab-size", "of the toy model")
+    add("--samples", type=int, metavar="N", help="for the statistical check")
+    setting("--seed", "for the toy model and the samples")
+    add("--target", metavar="ID", help="a hub id or a folder, to check on a real model too")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--prompt", metavar="TEXT", help="for the target")
+    source.add_argument("--prompts", metavar="FILE", type=Path, help="a .jsonl or .txt file")
+    setting("--max-new-tokens", "for each of those prompts")
+    add("--dtype", choices=loading.DTYPES, help="of the weights (default: each checkpoint's)")
+    add("--quantize-draft", choices=loading.QUANTIZATIONS, help="the draft model's weights")
+    add("--backend", choices=backends.NAMES, default="auto", metavar="NAME", help="%(choices)s")
+
+
+def run(a: argparse.Namespace) -> int:
+    is_model = a.draft is not None and not plug_ins.names_code(a.draft)
+    if is_model and a.target is None:
+        raise ValueError(f"--draft {a.draft} is not a module:name, and a model needs a --target")
+    if a.quantize_draft and not is_model:
+        raise ValueError("--quantize-draft needs a model as the --draft")
+    options = _plug_ins(a, is_model)
+    names = ("k", "layout", "temperature", "vocab_size", "samples", "seed", "max_new_tokens")
+    options |= {name: value for name in names if (value := getattr(a, name)) is not None}
+    options["prompts"] = a.prompt if a.prompts is None else read_prompts(a.prompts)
+    if a.target is not None:
+        options["target"] = load(a.target, dtype=a.dtype, backend=a.backend)
+    if is_model:
+        quantize = a.quantize_draft
+        options["draft"] = load(a.draft, dtype=a.dtype, quantize=quantize, backend=a.backend)
+    report = check(**options, quiet=True)
+    terminal.write(f"{report}\n")
+    return 0 if report.passed else 1
+
+
+def _plug_ins(a: argparse.Namespace, draft_is_model: bool) -> dict[str, Any]:
+    """Code is imported first, so that a typing error costs no download."""
+    given: dict[type, list[str]] = {
+        Drafter: [a.draft] if a.draft else [],
+        AcceptanceRule: [a.rule] if a.rule else [],
+        LogitsProcessor: list(a.processor),
+    }
+    for text in a.code:
+        given[_kind(text)].append(text)
+    for kind in Drafter, AcceptanceRule:
+        if len(given[kind]) > 1:
+            raise ValueError(f"give one {kind.__name__}, not {' and '.join(given[kind])}")
+
+    options: dict[str, Any] = {}
+    options["processors"] = [_instance(t, LogitsProcessor) for t in given[LogitsProcessor]]
+    if a.draft_processor:
+        options["draft_processors"] = [_instance(t, LogitsProcessor) for t in a.draft_processor]
+    for text in given[AcceptanceRule]:
+        options["rule"] = _instance(text, AcceptanceRule) if ":" in text else text
+    for text in [] if draft_is_model else given[Drafter]:
+        if _kind(text) is not Drafter:
+            raise ValueError(f"{text} is no Drafter")
+        options["draft"] = plug_ins.find(text)
+    if a.step is not None:
+        options["step"] = plug_ins.find(a.step)
+        if not callable(options["step"]):
+            raise ValueError(f"{a.step} is no function")
+    return options
+
+
+def _kind(text: str) -> type:
+    """A model drafts, and a function is taken to make a drafter."""
+    found = plug_ins.find(text)
+    for kind in Drafter, AcceptanceRule, LogitsProcessor:
+        if issubclass(found if isinstance(found, type) else type(found), kind):
+            return kind
+    if isinstance(found, Model) or (callable(found) and not isinstance(found, type)):
+        return Drafter
+    raise ValueError(f"{text} is no Drafter, AcceptanceRule or LogitsProcessor")
+
+
+def _instance(text: str, kind: type) -> Any:
+    found = plug_ins.find(text)
+    if callable(found) and not isinstance(found, kind):
+        found = built(found)
+    if not isinstance(found, kind):
+        raise ValueError(f"{text} is no {kind.__name__}")
+    return found

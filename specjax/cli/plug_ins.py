@@ -1,0 +1,35 @@
+"""Finding a user's own code by its `module:name`."""
+
+import importlib
+import operator
+import sys
+from pathlib import Path
+from typing import Any
+
+
+def names_code(text: str) -> bool:
+    """Whether `text` is a `module:name`, and not a hub id or a folder."""
+    return ":" in text and not Path(text).is_dir()
+
+
+def find(text: str) -> Any:
+    """The module may be in the current folder, or be given as the path of a .py file."""
+    module, _, name = text.rpartition(":")
+    if not module or not name or (module.startswith(".") and not module.endswith(".py")):
+        raise ValueError(f"{text!r} is not of the form module:name")
+    folder, is_file = Path.cwd(), module.endswith(".py")
+    if is_file:
+        if not (path := Path(module).expanduser().resolve()).is_file():
+            raise ValueError(f"there is no file {module}")
+        folder, module = path.parent, path.stem
+    sys.path.insert(0, str(folder))
+    try:
+        found = importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ValueError(f"cannot import {module}: {error}") from error
+    if is_file and getattr(found, "__file__", None) != str(path):
+        raise ValueError(f"another module is already named {module}; rename {path.name}")
+    try:
+        return operator.attrgetter(name)(found)
+    except AttributeError as error:
+        raise ValueError(f"the module {module} has no {name}") from error

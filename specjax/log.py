@@ -1,0 +1,111 @@
+"""The acceptance log of one round, as arrays. It is an output: no later round reads it."""
+
+import enum
+
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Float, Int
+
+from specjax.drafters import Draft
+from specjax.drafters.base import probability
+from specjax.rules import Decision
+from specjax.stopping import Outcome, counted
+from specjax_models import Block
+
+
+class Verdict(enum.IntEnum):
+    ABSENT = 0  # not drafted, or past a stop
+    ACCEPTED = 1
+    REJECTED = 2
+    DISCARDED = 3  # it follows a rejected draft
+
+
+class Terminal(enum.IntEnum):
+    STOP = 0  # an accepted draft ended the text
+    CORRECTION = 1
+    BONUS = 2
+
+
+class Source(enum.IntEnum):
+    UNSTATED = 0
+    TARGET = 1
+    RESIDUAL = 2
+
+
+class Log(struct.PyTreeNode):
+    """Every draft of a round, and the token that closed it.
+
+    Attributes:
+        depth: How far each draft lies past the frontier, from 1.
+        p: Each draft's probability under the processed target; `q` under its drafter.
+        uniform: The acceptance draw with the draft's index; -1 if the round did not use it up.
+        verdict: A `Verdict`.
+        terminal: A `Terminal`.
+        source: A `Source`: what a correction or bonus token was drawn from.
+        terminal_p: That token's probability under the processed target.
+    """
+
+    tokens: Int[Array, "batch k"]
+    depth: Int[Array, "batch k"]
+    p: Float[Array, "batch k"]
+    q: Float[Array, "batch k"]
+    uniform: Float[Array, "batch k"]
+    verdict: Int[Array, "batch k"]
+    terminal: Int[Array, " batch"]
+    source: Int[Array, " batch"]
+    terminal_p: Float[Array, " batch"]
+
+
+class RoundInfo(Outcome):
+    """What a round did in each row. Nothing after a stop is counted.
+
+    Attributes:
+        tokens: The `count` tokens that were published, and then -1.
+        proposed: The drafts that were verified.
+        accepted: The drafts that were published. Any further token is a correction or a bonus.
+        status: The row's `Status` after the round.
+        log: The acceptance log.
+    """
+
+    log: Log
+
+
+def record(
+    outcome: Outcome,
+    draft: Draft,
+    block: Block,
+    p: Float[Array, "batch k+1 vocab"],
+    decision: Decision,
+    uniforms: Float[Array, "batch k"],
+) -> RoundInfo:
+    rows, index = jnp.arange(len(p)), jnp.arange(p.shape[1])[None, :]
+    steps = jnp.where(index <= outcome.accepted[:, None], decision.nodes, 0)
+    on_path = (steps[:, :, None] == index[:, None, :]).any(axis=1)
+    tested = jnp.take_along_axis(on_path, draft.parent_nodes, axis=1)
+    present = counted(block, outcome.count, outcome.status)
+    verdict = jnp.select(
+        [~present, on_path[:, 1:], tested],
+        [Verdict.ABSENT, Verdict.ACCEPTED, Verdict.REJECTED],
+        Verdict.DISCARDED,
+    )
+
+    last = steps[rows, outcome.accepted]
+    had_child = (present & (draft.parent_nodes == last[:, None])).any(axis=1)
+    closed = outcome.count > outcome.accepted
+    terminal = jnp.where(had_child, Terminal.CORRECTION, Terminal.BONUS)
+    source: Array | int = Source.UNSTATED
+    if decision.from_residual is not None:
+        source = jnp.where(decision.from_residual, Source.RESIDUAL, Source.TARGET)
+
+    used = index[:, :-1] < decision.draws[rows, outcome.count - 1, None]
+    log = Log(
+        draft.tokens,
+        block.depth[:, 1:],
+        *draft.probabilities(p),
+        uniform=jnp.where(used, uniforms, -1),
+        verdict=verdict.astype(jnp.int32),
+        terminal=jnp.where(closed, terminal, Terminal.STOP).astype(jnp.int32),
+        source=jnp.where(closed, source, Source.UNSTATED).astype(jnp.int32),
+        terminal_p=probability(p[rows, last], decision.token),
+    )
+    return RoundInfo(**vars(outcome), log=log)

@@ -1,0 +1,48 @@
+"""Running jitted functions from the host, with their compilation and their run timed apart."""
+
+import collections
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from specjax import round as stages
+from specjax.decoder import Decoder
+from specjax.start import Rows
+from specjax.state import State
+
+decide = jax.jit(stages.decide)  # the one stage that hands on no state
+
+
+@functools.cache
+def in_place(stage: Callable[..., Any]) -> Any:
+    """A stage of the round as a program of its own, which takes over its state's buffers."""
+    return jax.jit(stage, donate_argnames="state")
+
+
+class Programs:
+    """Calls functions of a decoder and a state. `seconds` adds up by the function's name."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self.compile_seconds = 0.0
+        self.seconds: dict[str, float] = collections.defaultdict(float)
+        self._decoder = decoder
+        self._compiled: dict[tuple[Any, int], jax.stages.Compiled] = {}
+
+    def reset_clocks(self) -> None:
+        self.compile_seconds = 0.0
+        self.seconds.clear()
+
+    def call(self, function: Any, rows: Rows | State, *rest: Any) -> Any:
+        arguments, key = (self._decoder, rows, *rest), (function, rows.tokens.shape[1])
+        debugging = jax.config.values["jax_disable_jit"]
+        if not debugging and key not in self._compiled:
+            began = time.perf_counter()
+            self._compiled[key] = function.lower(*arguments).compile()
+            self.compile_seconds += time.perf_counter() - began
+        began = time.perf_counter()
+        result = jax.block_until_ready((function if debugging else self._compiled[key])(*arguments))
+        self.seconds[function.__name__] += time.perf_counter() - began
+        return result

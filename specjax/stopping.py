@@ -1,0 +1,60 @@
+"""Cutting a decision at the first stop, before anything is published."""
+
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Int
+
+from specjax.rules import Decision
+from specjax.state import State, Status
+from specjax_models import Block
+
+
+class Outcome(struct.PyTreeNode):
+    """What a round publishes in each row. `RoundInfo` describes the fields."""
+
+    tokens: Int[Array, "batch k+1"]
+    count: Int[Array, " batch"]
+    proposed: Int[Array, " batch"]
+    accepted: Int[Array, " batch"]
+    status: Int[Array, " batch"]
+
+
+def stop(
+    state: State,
+    block: Block,
+    decision: Decision,
+    sound: Bool[Array, "batch k+1"],
+    eos_ids: tuple[int, ...],
+) -> Outcome:
+    """Cuts the decided tokens at the first EOS or at the budget, whichever comes first."""
+    index, path = jnp.arange(sound.shape[1], dtype=jnp.int32)[None, :], decision.nodes
+    drafts = jnp.roll(jnp.take_along_axis(block.tokens, path, axis=1), -1, axis=1)
+    tokens = jnp.where(index < decision.accepted[:, None], drafts, decision.token[:, None])
+
+    is_eos = jnp.isin(tokens, jnp.array(eos_ids, jnp.int32))
+    after_eos = jnp.cumsum(is_eos, axis=1) > is_eos
+    kept = (index <= decision.accepted[:, None]) & (index < state.remaining[:, None]) & ~after_eos
+    faulty = (kept & ~jnp.take_along_axis(sound, path, axis=1)).any(axis=1)
+    kept &= ~faulty[:, None]
+
+    count = kept.sum(axis=1, dtype=jnp.int32)
+    status = jnp.select(
+        [~state.running, faulty, (kept & is_eos).any(axis=1), count == state.remaining],
+        [state.status, Status.BAD_LOGITS, Status.STOP, Status.LENGTH],
+        Status.RUNNING,
+    ).astype(jnp.int32)
+    return Outcome(
+        tokens=jnp.where(kept, tokens, -1).astype(jnp.int32),
+        count=count,
+        proposed=counted(block, count, status).sum(axis=1, dtype=jnp.int32),
+        accepted=jnp.minimum(decision.accepted, count).astype(jnp.int32),
+        status=status,
+    )
+
+
+def counted(
+    block: Block, count: Int[Array, " batch"], status: Int[Array, " batch"]
+) -> Bool[Array, "batch k"]:
+    """The drafts that were verified and do not lie past a stop."""
+    before_stop = (status == Status.RUNNING)[:, None] | (block.depth[:, 1:] <= count[:, None])
+    return block.live[:, 1:] & before_stop
