@@ -1,0 +1,302 @@
+"""Decoders that are wrong on purpose, and which of the checker's tests catches each.
+
+    python experiments/failure_lab.py [NAME ...] [--seed S] [--reports]
+
+Every variant has the right shapes and writes fluent text. The exit status is 1 if one gets through.
+"""
+
+import argparse
+import dataclasses
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Float, Int
+
+import specjax as sj
+from specjax import round as stages
+from specjax.drafters import ModelDrafter
+from specjax.randomness import Chance, Purpose, Stream
+from specjax.rules import TokenRule
+
+Rows = Float[Array, "batch k+1 vocab"]
+Logits = Float[Array, "batch vocab"]
+Round = tuple[sj.State, sj.RoundInfo]
+
+
+def at(rows: Any, index: Int[Array, " batch"]) -> Array:
+    """Each request's row, or its last one if the index lies past that."""
+    return rows[jnp.arange(len(rows)), index]
+
+
+# Rules.
+
+
+class CorrectionFromP(TokenRule):
+    def decide(self, p: Rows, draft: sj.Draft, acceptance: Stream, terminal: Stream) -> sj.Decision:
+        right = super().decide(p, draft, acceptance, terminal)
+        return right.replace(token=terminal.categorical(at(p, right.accepted)))
+
+
+class CorrectionFromQ(TokenRule):
+    def decide(self, p: Rows, draft: sj.Draft, acceptance: Stream, terminal: Stream) -> sj.Decision:
+        right = super().decide(p, draft, acceptance, terminal)
+        wrong = terminal.categorical(at(draft.logits, right.accepted))
+        return right.replace(token=jnp.where(right.from_residual, wrong, right.token))
+
+
+class WrongCorrectionRow(TokenRule):
+    def decide(self, p: Rows, draft: sj.Draft, acceptance: Stream, terminal: Stream) -> sj.Decision:
+        right = super().decide(p, draft, acceptance, terminal)
+        wrong = terminal.residual(at(p, right.accepted + 1), at(draft.logits, right.accepted))
+        return right.replace(token=jnp.where(right.from_residual, wrong, right.token))
+
+
+class BonusFromQ(TokenRule):
+    def decide(self, p: Rows, draft: sj.Draft, acceptance: Stream, terminal: Stream) -> sj.Decision:
+        right = super().decide(p, draft, acceptance, terminal)
+        wrong = terminal.categorical(at(draft.logits, draft.count - 1))
+        return right.replace(token=jnp.where(right.from_residual, right.token, wrong))
+
+
+class UncountedDraws(TokenRule):
+    def decide(self, p: Rows, draft: sj.Draft, acceptance: Stream, terminal: Stream) -> sj.Decision:
+        right = super().decide(p, draft, acceptance, terminal)
+        return right.replace(draws=0 * right.draws)
+
+
+@dataclasses.dataclass
+class Coins:
+    """An acceptance stream that tosses other coins than it is asked to."""
+
+    bernoulli: Callable[[Float[Array, "batch k"]], Array]
+
+
+def drafted(draft: sj.Draft) -> Array:
+    return jnp.arange(draft.tokens.shape[1])[None, :] < draft.count[:, None]
+
+
+class AcceptAll(TokenRule):
+    def decide(self, p: Rows, draft: sj.Draft, acceptance: Stream, terminal: Stream) -> sj.Decision:
+        return super().decide(p, draft, Coins(lambda _: drafted(draft)), terminal)
+
+
+class AcceptOnConfidence(TokenRule):
+    def decide(self, p: Rows, draft: sj.Draft, acceptance: Stream, terminal: Stream) -> sj.Decision:
+        confidence = drafted(draft) * draft.probabilities(p)[1]
+        return super().decide(p, draft, Coins(lambda _: acceptance.bernoulli(confidence)), terminal)
+
+
+class ReusedUniform(TokenRule):
+    def decide(self, p: Rows, draft: sj.Draft, acceptance: Stream, terminal: Stream) -> sj.Decision:
+        right = super().decide(p, draft, acceptance, terminal)
+        uniform = at(acceptance.uniform(draft.tokens.shape[1]), right.accepted)
+        rows = (jax.nn.softmax(at(logits, right.accepted)) for logits in (p, draft.logits))
+        wrong = (sj.coupling.residual(*rows).cumsum(axis=1) > uniform[:, None]).argmax(axis=1)
+        return right.replace(token=jnp.where(right.from_residual, wrong, right.token))
+
+
+# Drafters that report another q than they drew from.
+
+
+@dataclasses.dataclass
+class Dice:
+    """A proposal stream that keeps only the `top` tokens of what it is asked to draw from."""
+
+    stream: Stream
+    top: int
+
+    def categorical(self, logits: Logits, number: Array) -> Int[Array, " batch"]:
+        least = jax.lax.top_k(logits, self.top)[0][:, -1:]
+        return self.stream.categorical(jnp.where(logits < least, -jnp.inf, logits), number)
+
+
+class Truncated(ModelDrafter):
+    top: int = struct.field(pytree_node=False)
+
+    def propose(self, state: Any, context: sj.Context, stream: Stream) -> tuple[sj.Draft, Any]:
+        return super().propose(state, context, Dice(stream, self.top))
+
+
+# Rounds.
+
+
+def finish(decoder: sj.Decoder, state: sj.State, draft: sj.Draft, scores: stages.Scores) -> Round:
+    """The stages that follow verification, as `sj.step` has them."""
+    decision, info = stages.decide(decoder, state, draft, scores)
+    state = stages.commit_cache(decoder, state, decision, info)
+    state = stages.commit_output(decoder, state, decision, info)
+    return stages.prepare(decoder, state), info
+
+
+def go_on_after_rejection(decoder: sj.Decoder, state: sj.State) -> Round:
+    """Corrects each rejected draft in place, and tests the next against a row that is now stale."""
+    state, draft = stages.propose(decoder, state)
+    state, scores = stages.verify(decoder, state, draft)
+    stream, k = decoder.stream(state, Purpose.ACCEPTANCE), decoder.k
+    passed = stream.bernoulli(sj.coupling.acceptance_probability(*draft.probabilities(scores.p)))
+    fixes = [stream.residual(scores.p[:, i], draft.logits[:, i], number=k + i) for i in range(k)]
+    draft = draft.replace(tokens=jnp.where(passed, draft.tokens, jnp.stack(fixes, axis=1)))
+    scores = scores.replace(block=draft.block(state.frontier, state.running))
+    state, info = finish(decoder.replace(rule=AcceptAll()), state, draft, scores)
+    return state.replace(counters=state.counters.at[:, Purpose.ACCEPTANCE].add(2 * k)), info
+
+
+def shift_logits(decoder: sj.Decoder, state: sj.State) -> Round:
+    """Scores each draft with the row that follows it."""
+    state, draft = stages.propose(decoder, state)
+    state, scores = stages.verify(decoder, state, draft)
+    return finish(decoder, state, draft, scores.replace(p=jnp.roll(scores.p, -1, axis=1)))
+
+
+@dataclasses.dataclass
+class Miswired:
+    """A target with another `extend`."""
+
+    model: sj.Model
+    extend: Callable[[Any, sj.Block], tuple[Array, Any]]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.model, name)
+
+
+def verify_with(extend: Callable[..., Any], decoder: sj.Decoder, state: sj.State) -> Round:
+    state, draft = stages.propose(decoder, state)
+    miswired = decoder.replace(target=Miswired(decoder.target, extend))
+    state, scores = stages.verify(miswired, state, draft)
+    return finish(decoder, state, draft, scores)
+
+
+def shift_positions(decoder: sj.Decoder, state: sj.State) -> Round:
+    def extend(cache: Any, block: sj.Block) -> tuple[Array, Any]:
+        return decoder.target.extend(cache, block.replace(depth=block.depth + 1))
+
+    return verify_with(extend, decoder, state)
+
+
+def duplicate_frontier(decoder: sj.Decoder, state: sj.State) -> Round:
+    """Verifies the frontier again although the cache has taken it."""
+    target, fed = decoder.target, state.running.astype(jnp.int32)
+
+    def extend(cache: Any, block: sj.Block) -> tuple[Array, Any]:
+        _, cache = target.extend(cache, sj.Block.chain(state.frontier[:, None], fed))
+        return target.extend(target.commit(cache, cache.length + fed), block)
+
+    return verify_with(extend, decoder, state)
+
+
+def attend_across_requests(decoder: sj.Decoder, state: sj.State) -> Round:
+    """Packs each block with its neighbour's, under a mask that has positions alone."""
+
+    def extend(cache: Any, block: sj.Block) -> tuple[Array, Any]:
+        tokens = jnp.concatenate([block.tokens, jnp.roll(block.tokens, 1, axis=0)], axis=1)
+        depth = jnp.tile(block.depth, (1, 2))
+        features, _ = decoder.target.extend(
+            cache, sj.Block(tokens, depth, sj.visibility(depth, depth))
+        )
+        return features[:, : block.tokens.shape[1]], decoder.target.extend(cache, block)[1]
+
+    return verify_with(extend, decoder, state)
+
+
+def commit_rejected_kv(decoder: sj.Decoder, state: sj.State) -> Round:
+    state, draft = stages.propose(decoder, state)
+    state, scores = stages.verify(decoder, state, draft)
+    decision, info = stages.decide(decoder, state, draft, scores)
+    one_more = info.replace(count=info.count + (info.accepted < info.proposed))
+    state = stages.commit_cache(decoder, state, decision, one_more)
+    state = stages.commit_output(decoder, state, decision, info)
+    return stages.prepare(decoder, state), info
+
+
+class FrequencyPenalty(sj.LogitsProcessor):
+    def init(self, context: sj.Context) -> Int[Array, "batch vocab"]:
+        return jnp.zeros((len(context.length), context.vocab_size), jnp.int32)
+
+    def process(self, state: Int[Array, "batch vocab"], logits: Logits) -> Logits:
+        return logits - 0.5 * state
+
+    def advance(self, state: Int[Array, "batch vocab"], token: Int[Array, " batch"]) -> Array:
+        return state + jax.nn.one_hot(token, state.shape[1], dtype=jnp.int32)
+
+
+def advance_on_rejected(decoder: sj.Decoder, state: sj.State) -> Round:
+    state, info = sj.step(decoder, state)
+    index = jnp.arange(decoder.k)[None, :]
+    rejected = (info.accepted[:, None] <= index) & (index < info.proposed[:, None])
+    return decoder.advance_processors(state, jnp.where(rejected, info.log.tokens, -1)), info
+
+
+class SharedNoise(Chance):
+    """Gives the correction the noise that drew the first draft."""
+
+    inner: Chance
+
+    def stream(self, state: sj.State, purpose: Purpose, kernels: str) -> Stream:
+        shared = Purpose.PROPOSAL if purpose == Purpose.TERMINAL else purpose
+        return self.inner.stream(state, shared, kernels)
+
+
+def reuse_draft_noise(decoder: sj.Decoder, state: sj.State) -> Round:
+    return sj.step(decoder.replace(chance=SharedNoise(decoder.chance)), state)
+
+
+#: The keywords of `sj.check` for each variant.
+VARIANTS: dict[str, dict[str, Any]] = {
+    "correction-from-p": {"rule": CorrectionFromP()},
+    "correction-from-q": {"rule": CorrectionFromQ()},
+    "wrong-correction-row": {"rule": WrongCorrectionRow()},
+    "going-on-after-rejection": {"step": go_on_after_rejection},
+    "bonus-from-q": {"rule": BonusFromQ()},
+    "shifted-logits": {"step": shift_logits},
+    "shifted-positions": {"step": shift_positions},
+    "duplicated-frontier": {"step": duplicate_frontier},
+    "attention-across-requests": {"step": attend_across_requests},
+    "rejected-kv-committed": {"step": commit_rejected_kv},
+    "processor-advanced-on-rejected": {
+        "step": advance_on_rejected,
+        "processors": [FrequencyPenalty()],
+    },
+    "confidence-as-acceptance": {"rule": AcceptOnConfidence()},
+    "every-draft-accepted": {"rule": AcceptAll()},
+    "argmax-draft-with-soft-q": {"draft": lambda model: Truncated(model, top=1)},
+    "top-2-draft-with-uncut-q": {"draft": lambda model: Truncated(model, top=2)},
+    "residual-reuses-draft-noise": {"step": reuse_draft_noise},
+    "residual-reuses-uniform": {"rule": ReusedUniform()},
+    "draws-not-counted": {"rule": UncountedDraws()},
+}
+
+
+def examine(name: str, seed: int = 0) -> sj.Report:
+    return sj.check(**VARIANTS[name], k=2, layout="replay_frontier", seed=seed, quiet=True)
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description="Which check catches which wrong decoder.")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(VARIANTS))
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--reports", action="store_true", help="print each whole report too")
+    arguments = parser.parse_args(argv)
+    if unknown := set(arguments.names) - VARIANTS.keys():
+        parser.error(f"there is no variant named {min(unknown)!r}")
+
+    line = "{:<31} {:<8} {:<12} {:<8} {}".format
+    marks = {"failed": "caught", "passed": "-", "skipped": "n/a"}
+    print(line("variant", "exact", "statistical", "state", "smallest wrong sequence"))
+    missed = 0
+    for name in arguments.names or VARIANTS:
+        report = examine(name, arguments.seed)
+        wrong = next((f.counterexample for f in report.findings if f.counterexample), None)
+        example = wrong and f"{list(wrong.tokens)}: {wrong.observed:.3f}, not {wrong.expected:.3f}"
+        print(line(name, *(marks[f.status] for f in report.findings), example or ""), flush=True)
+        if arguments.reports:
+            print(f"\n{report}\n")
+        missed += report.passed
+    return int(missed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
