@@ -57,7 +57,7 @@ class Decoder:
         draft_processors: Sequence[LogitsProcessor] | None = None,
     ) -> None:
         k = integer("k", k, maximum=MAX_K)
-        drafter = _drafter(draft)
+        drafter = as_drafter(draft)
         drafter.check(checked_target(target).card)
         if draft_processors is not None:
             draft_processors = _processors("draft_processors", draft_processors)
@@ -133,7 +133,7 @@ def checked_target(target: Model) -> Model:
     raise TypeError(f"target must be a model from specjax.load, not {target!r:.60}")
 
 
-def _drafter(draft: Model | Drafter | None) -> Drafter:
+def as_drafter(draft: Model | Drafter | None) -> Drafter:
     if draft is None:
         return NoDrafter()
     if isinstance(draft, Drafter):

@@ -115,51 +115,45 @@ class _Plan:
     target: Model | None
     real_requests: Sequence[Request]
 
-    def run(self, layout: str) -> Iterator[Finding]:
-        try:
-            findings = list(self._on_toy(layout))
-        except (ValueError, TypeError, IndexError) as error:
-            if self.target is None:
-                error.add_note(
-                    f"The checker's toy model has {self.vocab_size} tokens. For code that needs "
-                    "other tokens, give vocab_size or a real target."
-                )
-                raise
-            findings = [_unserved(layout, str(error).partition("\n")[0])]
-        else:
-            drafted = next(f.figures for f in findings if f.check == "statistical")
-            if (
-                self.target
-                and not drafted["accepted"]
-                and not any(f.counterexample for f in findings)
-            ):
-                findings = [_unserved(layout, "no draft was accepted")]
-        yield from findings
+    def run(self, layout: str) -> list[Finding]:
+        findings, served = self._on_toy(layout)
         if self.target is not None:
-            served = any(finding.check == "statistical" for finding in findings)
-            yield from self._on_target(self.target, layout, statistical=not served)
+            findings += self._on_target(self.target, layout, statistical=not served)
+        return findings
 
-    def _on_toy(self, layout: str) -> Iterator[Finding]:
-        rng, subject = np.random.default_rng(self.seed), self.subject
-        requests = toy_requests(rng, self.vocab_size, subject.k, self.temperatures)
+    def _on_toy(self, layout: str) -> tuple[list[Finding], bool]:
+        """The findings, and whether the toy could stand in for a target."""
+        rng, subject, size = np.random.default_rng(self.seed), self.subject, self.vocab_size
+        requests = toy_requests(rng, size, subject.k, self.temperatures)
         # A processor could rule out all that a row with zeros has left.
         zeros = not subject.processors and not subject.draft_processors
-        main = requests[0]
-        pair = toy_pair(rng, self.vocab_size, main.tokens, main.max_new_tokens, zeros=zeros)
-        batch = min(2048, 2**18 // self.vocab_size)
-        bench = Bench(subject.around_toy(*pair, layout), _jit(subject.step), requests, batch)
-        statistical = check_statistical(bench, self.samples or TOY_SAMPLES, rng)
+        pair = toy_pair(rng, size, requests[0].tokens, requests[0].max_new_tokens, zeros=zeros)
+        batch = min(2048, 2**18 // size)
+        bench = Bench(subject.around_toy(pair, layout), _jit(subject.step), requests, batch)
 
-        if few := enumerable(requests, self.vocab_size):
-            target, draft = (toy.replace(backend=Backend("cpu", "xla")) for toy in pair)
-            decoder = subject.around_toy(target, draft, layout)
-            yield check_exact(dataclasses.replace(bench, decoder=decoder, requests=few, batch=512))
-        else:
-            yield bench.finding(
-                "exact", None, f"{self.vocab_size} tokens are too many to enumerate"
+        def unserved(cause: str) -> tuple[list[Finding], bool]:
+            summary = f"the toy cannot stand in for the target: {cause:.200}"
+            return [bench.finding("exact", None, summary)], False
+
+        try:
+            bench.decoder.drafter.check(pair[0].card)
+            statistical = check_statistical(bench, self.samples or TOY_SAMPLES, rng)
+        except (ValueError, TypeError, IndexError) as error:
+            if self.target is not None:
+                return unserved(str(error).partition("\n")[0])
+            error.add_note(
+                f"This was on the checker's toy model, which has {size} tokens. For code that "
+                "needs other tokens, give vocab_size or a real target."
             )
-        yield statistical
-        yield check_state(bench, rng)
+            raise
+        if self.target and not statistical.figures["accepted"] and not statistical.counterexample:
+            return unserved("no draft was accepted")
+
+        exact = bench.finding("exact", None, f"{size} tokens are too many to enumerate")
+        if few := enumerable(requests, size):
+            on_cpu = [toy.replace(backend=Backend("cpu", "xla")) for toy in pair]
+            exact = check_exact(Bench(subject.around_toy(on_cpu, layout), bench.step, few, 512))
+        return [exact, statistical, check_state(bench, rng)], True
 
     def _on_target(self, target: Model, layout: str, *, statistical: bool) -> Iterator[Finding]:
         rng, requests = np.random.default_rng(self.seed), self.real_requests
@@ -173,11 +167,6 @@ class _Plan:
             yield check_statistical(bench, self.samples or REAL_SAMPLES, rng)
         yield check_state(dataclasses.replace(greedy, requests=hot), rng)
         yield check_greedy(greedy, rng)
-
-
-def _unserved(layout: str, cause: str) -> Finding:
-    summary = f"the toy cannot stand in for the target: {cause:.200}"
-    return Finding(check="exact", model="toy", layout=layout, status="skipped", summary=summary)
 
 
 def _temperatures(given: Any) -> list[float]:

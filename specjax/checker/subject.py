@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from specjax.checker.bench import Step
-from specjax.decoder import Decoder
+from specjax.decoder import Decoder, as_drafter
 from specjax.describing import describe
 from specjax.drafters import Drafter
 from specjax.processing import LogitsProcessor
@@ -28,19 +28,23 @@ class Subject:
     k: int
     step: Step
 
-    def around_toy(self, target: Model, draft: Model, layout: str) -> Decoder:
-        """The toy draft takes the place of every model that the drafter has or asks for."""
+    def around_toy(self, pair: Sequence[Model], layout: str) -> Decoder:
+        """The toy draft takes the place of every model that the drafter has or asks for.
+
+        Whether the drafter accepts the toy is left for the caller to ask.
+        """
 
         def is_model(node: Any) -> bool:
             return isinstance(node, Model)
 
-        drafter = self._drafter(draft)
+        target, draft = pair
+        drafter = as_drafter(self._draft(draft))
         drafter = jax.tree.map(lambda x: draft if is_model(x) else x, drafter, is_leaf=is_model)
-        return self._decoder(target, drafter, layout)
+        return self._decoder(target, draft, layout).replace(drafter=drafter)
 
     def around(self, target: Model, layout: str) -> Decoder:
         """A drafter that asks for a model gets the target, as does the built-in one."""
-        return self._decoder(target, self._drafter(target), layout)
+        return self._decoder(target, self._draft(target), layout)
 
     def __str__(self) -> str:
         draft = self.draft.card.name if isinstance(self.draft, Model) else describe(self.draft)
@@ -53,7 +57,7 @@ class Subject:
         ]
         return f"{', '.join(f'{part:.80}' for part in parts)}, at k = {self.k}"
 
-    def _drafter(self, model: Model) -> Any:
+    def _draft(self, model: Model) -> Any:
         if self.draft is None:
             return model
         if isinstance(self.draft, Model | Drafter) or not callable(self.draft):

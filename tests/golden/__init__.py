@@ -1,4 +1,4 @@
-"""What transformers says. `make.py` writes these files."""
+"""Fixed references: what transformers says, from `make.py`, and saved states, from `saved.py`."""
 
 import json
 from pathlib import Path

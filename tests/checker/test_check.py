@@ -1,0 +1,130 @@
+"""`sj.check` as a whole."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import specjax as sj
+from specjax.checker.bench import Bench
+from specjax.checker.greedy import check_greedy
+from specjax.requests import Request
+from specjax.rules import TokenRule
+from tests.plug_ins import Affine, Penalty, Repeat
+
+ONE = {"layout": "replay_frontier", "quiet": True}
+
+
+def statuses(report):
+    return [(finding.check, finding.status) for finding in report.findings]
+
+
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in range(1, 20))]
+)
+def test_the_engine_passes(seed, capsys):
+    report = sj.check(seed=seed)
+    assert statuses(report) == 2 * [(name, "passed") for name in ("exact", "statistical", "state")]
+    assert report and capsys.readouterr().out == f"{report}\n"
+    assert "false-alarm rate at most 1e-06" in str(report) and str(report).endswith("PASSED")
+
+
+def test_processors_and_a_real_pair_pass(tiny):
+    options = {"processors": [Penalty(), Affine(2.0, (1.0,))], "k": 2, "samples": 5000}
+    report = sj.check(tiny(noise=0.05), target=tiny(), **options, **ONE)
+    checks = ["exact", "statistical", "state", "state", "greedy"]
+    assert statuses(report) == [(name, "passed") for name in checks]
+    assert report.findings[-1].figures == {"tokens": 64, "near_ties": 0, "faults": 0}
+
+
+class Centred(sj.LogitsProcessor):
+    """Wrong: it reads the other rows of the batch."""
+
+    def process(self, state, logits):
+        return logits - 0.5 * logits.mean(axis=0, keepdims=True)
+
+
+@pytest.mark.thorough
+def test_a_processor_that_mixes_rows_fails():
+    report = sj.check(Repeat, processors=[Centred()], k=1, samples=5000, **ONE)
+    assert not report and repr(report) == "<Report: FAILED: exact, statistical>"
+
+
+class Table(sj.Drafter):
+    """Samples from a row of logits that is as wide as a real vocabulary."""
+
+    logits: jax.Array
+    honest: bool = True
+
+    def propose(self, state, context, stream):
+        q = context.policy(jnp.tile(self.logits[None, :], (len(context.length), 1)))
+        tokens = jnp.stack([stream.categorical(q, i) for i in range(context.k)], axis=1)
+        claimed = jnp.where(self.honest, q, -q)[:, None].repeat(context.k, axis=1)
+        return sj.Draft(tokens, context.limit, claimed), state
+
+
+def test_a_drafter_that_the_toy_cannot_serve_is_sampled_on_the_target(table):
+    logits, options = jnp.array([3.0, 0, 0, 0, 0]), {"k": 1, "prompts": [0], **ONE}
+    target = table([0.1, 0.3, 0.2, 0.2, 0.2])
+    report = sj.check(Table(logits), target=target, **options)
+    assert [status for _, status in statuses(report)] == ["skipped", *["passed"] * 3]
+    assert str(report).endswith("on statistical evidence alone")
+    (failure,) = sj.check(Table(logits, honest=False), target=target, **options).failures
+    assert (failure.check, failure.counterexample.tokens) == ("statistical", (0,))
+    with pytest.raises(ValueError, match="give vocab_size or a real target"):
+        sj.check(Table(logits), k=1, **ONE)
+
+
+class Silent(Repeat):
+    def propose(self, state, context, stream):
+        return super().propose(state, context.replace(limit=0 * context.limit), stream)
+
+
+def test_a_drafter_that_never_drafts_does_not_pass():
+    report = sj.check(Silent, k=1, vocab_size=100, samples=10, **ONE)
+    assert statuses(report)[:2] == [("exact", "skipped"), ("statistical", "failed")]
+    assert "nothing was drafted" in str(report)
+
+
+class Nudged(TokenRule):
+    """Puts token 1 in the place of token 0."""
+
+    def decide(self, p, draft, acceptance, terminal):
+        decision = super().decide(p, draft, acceptance, terminal)
+        return decision.replace(token=jnp.maximum(decision.token, 1))
+
+
+@pytest.mark.parametrize(
+    ("margin", "status", "verdict"), [(1e-5, "passed", "near-tie"), (0.25, "failed", "a fault")]
+)
+def test_a_greedy_difference_is_placed_measured_and_judged(table, margin, status, verdict):
+    close = jax.nn.softmax(np.array([margin, 0, -9, -9]))
+    target = table([close, close, close, [0, 0, 1, 0]])
+    bench = Bench(sj.Decoder(target, rule=Nudged()), sj.step, [Request([3], 0, 4)], 1)
+    finding = check_greedy(bench, np.random.default_rng(0))
+    assert finding.status == status and finding.summary.endswith(verdict)
+    assert "position 1 of the output: token 1, not 0" in finding.summary
+    assert float(finding.summary.split("margin is ")[1].split()[0]) == pytest.approx(margin, 0.05)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"k": 0}, "k must be"),
+        ({"vocab_size": 50_000}, "from 2 to 1024"),
+        ({"samples": 0}, "samples must be"),
+        ({"seed": -1}, "seed must be"),
+        ({"temperature": []}, "at least one"),
+        ({"layout": "both"}, "unknown layout"),
+        ({"rule": "blok"}, "unknown rule"),
+        ({"prompts": "hi"}, "need a target"),
+        ({"target": "gpt2"}, "target must be a model"),
+        ({"draft": "lookup"}, "draft must be"),
+        ({"draft": Table}, "Table needs logits"),
+        ({"step": 3}, "step must be"),
+    ],
+)
+def test_bad_arguments_are_named(options, cause):
+    with pytest.raises((ValueError, TypeError), match=cause) as error:
+        sj.check(**options)
+    assert not hasattr(error.value, "__notes__")  # the toy is not to blame

@@ -1,0 +1,72 @@
+"""The engine's enumerated law, against a product of the toy's rows worked out here."""
+
+import numpy as np
+import pytest
+from scipy.special import softmax
+
+import specjax as sj
+from specjax.checker import enumeration
+from specjax.checker.bench import Bench
+from specjax.checker.exact import check_exact, in_float64
+from specjax.checker.toy import toy_pair
+from specjax.layouts import LAYOUTS
+from specjax.requests import Request
+from specjax.rules import TokenRule
+from tests.plug_ins import SampledWalk, Siblings
+
+PROMPT, EOS = (0, 2, 1), 3
+TARGET, DRAFT = toy_pair(np.random.default_rng(1), 4, PROMPT, 6, zeros=True)
+
+
+def target_law(budget, text=(), mass=1.0):
+    if len(text) == budget or EOS in text:
+        return {text: mass}
+    rows = enumerate(softmax(TARGET.after(PROMPT + text)))
+    return {t: m for v, p in rows if p for t, m in target_law(budget, (*text, v), mass * p).items()}
+
+
+def bench(decoder, cases):
+    requests = [Request(PROMPT, k, budget, temperature=1.0) for k, budget in cases]
+    return Bench(decoder, sj.step, requests, 512)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "width", [*(pytest.param(k, marks=pytest.mark.thorough) for k in (1, 2, 3)), 4]
+)
+def test_the_law_is_the_targets_with_stops_inside_the_block(layout, width):
+    cases = [(k, budget) for k in range(1, width + 1) for budget in (0, 1, 2, 3, 4, 5)]
+    with in_float64():
+        decoder = sj.Decoder(TARGET, draft=DRAFT, k=width, layout=layout)
+        found = enumeration.enumerate_laws(bench(decoder, cases))
+    for (_, budget), law in zip(cases, found.laws, strict=True):
+        expected = target_law(budget)
+        assert sum(abs(law.get(t, 0) - expected.get(t, 0)) for t in {*law, *expected}) < 1e-12
+    assert {len(text) for text in found.laws[-1] if EOS in text} == {1, 2, 3, 4, 5}
+    assert max(found.leaks.values()) < 1e-12
+
+
+def test_a_tree_is_exact_in_the_retained_layout():
+    decoder = sj.Decoder(TARGET, draft=Siblings(), rule=SampledWalk(), layout="retained_frontier")
+    assert check_exact(bench(decoder, [(4, 6)])).status == "passed"
+
+
+class Timid(TokenRule):
+    """Wrong by far less than any sample could show."""
+
+    def decide(self, p, draft, acceptance, terminal):
+        return super().decide(p.at[:, :, 0].add(1e-9), draft, acceptance, terminal)
+
+
+def test_an_error_of_a_billionth_is_found_and_measured():
+    finding = check_exact(bench(sj.Decoder(TARGET, draft=DRAFT, k=1, rule=Timid()), [(1, 2)]))
+    wrong, p = finding.counterexample, softmax(TARGET.after(PROMPT))[0]
+    assert (finding.status, wrong.tokens) == ("failed", (0,))
+    assert wrong.expected == pytest.approx(p, abs=1e-15)
+    assert wrong.observed - wrong.expected == pytest.approx(1e-9 * p * (1 - p), rel=1e-4)
+
+
+def test_too_many_outcomes_are_skipped_and_not_passed(monkeypatch):
+    monkeypatch.setattr(enumeration, "MAX_OUTCOMES", 10)
+    finding = check_exact(bench(sj.Decoder(TARGET, draft=DRAFT, k=1, rule=Timid()), [(1, 2)]))
+    assert finding.status == "skipped" and "more than 10 outcomes" in finding.summary

@@ -1,0 +1,55 @@
+"""A saved state of each format, which every later version must resume.
+
+`python -m tests.golden.saved` adds one of the current format. It never replaces one.
+"""
+
+import contextlib
+import json
+import tempfile
+from pathlib import Path
+
+import jax
+
+import specjax as sj
+from specjax.saving import FORMAT_VERSION
+from tests import checkpoints
+from tests.plug_ins import Penalty
+
+HERE = Path(__file__).parent.resolve()
+FOLDER = HERE / "saved-1"
+OPTIONS = {"layout": "retained_frontier", "processors": [Penalty()]}
+
+
+def decoder(target, draft):
+    return sj.Decoder(target, draft=draft, **OPTIONS)
+
+
+def midway(decoder):
+    options = {"temperature": 1.0, "max_new_tokens": [14, 3, 0]}
+    state = sj.init(decoder, ["one", "two", "three"], jax.random.key(1), **options)
+    return sj.step(decoder, state)[0]
+
+
+def finish(decoder, state):
+    while state.running.any():
+        state, _ = sj.step(decoder, state)
+    return state.output()
+
+
+def main():
+    (folder := HERE / f"saved-{FORMAT_VERSION}").mkdir()
+    config = checkpoints.CONFIGS["llama"]
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        for name, noise in ("target", 0.0), ("draft", 0.05):
+            checkpoints.write_chat(name, config, checkpoints.random_tensors(config, 0, noise))
+        both = decoder(sj.load("target"), sj.load("draft"))
+    sj.save(folder, both, midway(both))
+    for note in folder.rglob("commit_success.txt"):  # Orbax writes the folder's path there
+        note.write_text("")
+    (HERE / f"{folder.name}.json").write_text(
+        json.dumps({"tokens": finish(both, midway(both))}) + "\n"
+    )
+
+
+if __name__ == "__main__":
+    main()
