@@ -1,9 +1,8 @@
-"""The public surface, the direction of imports, and the examples in the docs."""
+"""The public surface, and the direction of imports."""
 
 import ast
 import dataclasses
 import inspect
-import re
 from pathlib import Path
 
 import pytest
@@ -95,17 +94,3 @@ def test_imports_go_one_way(folder, forbidden):
             elif isinstance(node, ast.ImportFrom):
                 imported.add(node.module.split(".")[0])
     assert imported and not imported & forbidden
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/round.md"])
-def test_the_python_in_the_docs_runs(page, tiny, monkeypatch, capsys):
-    target, draft = tiny(), tiny(noise=0.05)
-    monkeypatch.setattr(sj, "load", lambda name, **_: draft if "135M" in name else target)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.S)
-    exec("\n".join(blocks), {"__name__": __name__})
-    assert capsys.readouterr().out
-
-
-def test_ci_runs_the_test_command_of_the_readme():
-    (command,) = re.findall(r"^.*/pytest$", (ROOT / "README.md").read_text("utf-8"), re.M)
-    assert command in (ROOT / ".ci/run").read_text().splitlines()

@@ -152,7 +152,7 @@ class _Plan:
         exact = bench.finding("exact", None, f"{size} tokens are too many to enumerate")
         if few := enumerable(requests, size):
             on_cpu = [toy.replace(backend=Backend("cpu", "xla")) for toy in pair]
-            exact = check_exact(Bench(subject.around_toy(on_cpu, layout), bench.step, few, 512))
+            exact = check_exact(Bench(subject.around_toy(on_cpu, layout), bench.step, few, batch))
         return [exact, statistical, check_state(bench, rng)], True
 
     def _on_target(self, target: Model, layout: str, *, statistical: bool) -> Iterator[Finding]:

@@ -138,7 +138,7 @@ def _outcomes(
     stack, count = [whole(unexpanded)], 0
     while boxes := _pop(stack, bench.batch):
         if (count := count + len(boxes)) > MAX_OUTCOMES:
-            raise NotEnumerable(f"there are more than {MAX_OUTCOMES:,} outcomes")
+            raise NotEnumerable(f"more than {MAX_OUTCOMES:,} outcomes; try a lower k or vocab_size")
         state, corner = step(boxes)
         successors, unexpanded = states.add(state)
         stack += [boxes.beyond(corner), whole(unexpanded)]

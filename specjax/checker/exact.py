@@ -44,7 +44,7 @@ def check_exact(bench: Bench) -> Finding:
     worst, k = max(event.error for event in events), max(r.k for r in bench.requests)
     summary = (
         f"largest error {worst:.1e} (tolerance {TOLERANCE:.0e}) over {found.outcomes:,} outcomes: "
-        f"every text of up to {horizon} tokens, with up to {k} drafts a round"
+        f"every text of up to {horizon} tokens, with k up to {k}"
     )
     if TOLERANCE < worst < _FLOAT32_ROUNDING:
         summary += ". An error so small suggests a cast to float32: keep the type of the logits"
