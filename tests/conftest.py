@@ -18,6 +18,15 @@ def pytest_runtest_setup(item):
         pytest.skip("no C++ compiler")
 
 
+@pytest.fixture(autouse=True)
+def native_kernels_run_on_the_cpu(request, monkeypatch):
+    """Even on a machine with an accelerator, and in the processes that a test starts."""
+    if request.node.get_closest_marker("native") and jax.default_backend() != "cpu":
+        monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+        jax.config.update("jax_default_device", "cpu")
+        request.addfinalizer(lambda: jax.config.update("jax_default_device", None))
+
+
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
     """The folder of one of `checkpoints.CONFIGS`."""

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from specjax_kernels import verification_attention
+from tests import hardware
 from tests.trees import ancestry, random_parents
 
-BACKENDS = ["xla", "pallas-tpu-interpret", "pallas-triton-interpret"]
+BACKENDS = ["xla", "pallas-tpu-interpret", "pallas-triton-interpret", *hardware.KERNELS]
 LAYER = 1
 
 

@@ -7,8 +7,9 @@ from scipy.stats import chisquare
 
 from specjax_kernels import sample_residual
 from specjax_kernels.residual import noise
+from tests import hardware
 
-KERNELS = ["pallas-tpu-interpret", "pallas-triton-interpret"]
+KERNELS = ["pallas-tpu-interpret", "pallas-triton-interpret", *hardware.KERNELS]
 sample = jax.jit(sample_residual, static_argnames="backend")
 
 

@@ -192,7 +192,8 @@ print(before, peak(), sum(leaf.nbytes for leaf in jax.tree.leaves(model)))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_loading_makes_no_second_copy(tmp_path):
+def test_loading_makes_no_second_copy(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")  # where the weights stay in the host's memory
     config = llama(hidden_size=768, intermediate_size=3072, num_hidden_layers=24)
     write(tmp_path, config, {k: np.ones(s, jnp.bfloat16) for k, s in shapes(config).items()})
     before, after, weights = load_peak(tmp_path)
