@@ -110,7 +110,7 @@ class Dice:
     top: int
 
     def categorical(self, logits: Logits, number: Array) -> Int[Array, " batch"]:
-        least = jax.lax.top_k(logits, self.top)[0][:, -1:]
+        least = jax.lax.top_k(logits, min(self.top, logits.shape[1]))[0][:, -1:]
         return self.stream.categorical(jnp.where(logits < least, -jnp.inf, logits), number)
 
 
@@ -264,6 +264,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "every-draft-accepted": {"rule": AcceptAll()},
     "argmax-draft-with-soft-q": {"draft": lambda model: Truncated(model, top=1)},
     "top-2-draft-with-uncut-q": {"draft": lambda model: Truncated(model, top=2)},
+    "top-50-draft-with-uncut-q": {"draft": lambda model: Truncated(model, top=50)},
     "residual-reuses-draft-noise": {"step": reuse_draft_noise},
     "residual-reuses-uniform": {"rule": ReusedUniform()},
     "draws-not-counted": {"rule": UncountedDraws()},
@@ -291,7 +292,9 @@ def main(argv: list[str] | None = None) -> int:
         report = examine(name, arguments.seed)
         wrong = next((f.counterexample for f in report.findings if f.counterexample), None)
         example = wrong and f"{list(wrong.tokens)}: {wrong.observed:.3f}, not {wrong.expected:.3f}"
-        print(line(name, *(marks[f.status] for f in report.findings), example or ""), flush=True)
+        statuses = {f.check: f.status for f in [*report.findings[::-1], *report.failures]}
+        cells = (marks[statuses[check]] for check in ("exact", "statistical", "state"))
+        print(line(name, *cells, example or ""), flush=True)
         if arguments.reports:
             print(f"\n{report}\n")
         missed += report.passed

@@ -58,3 +58,12 @@ def check_shapes(plug_in: str, record: Any, shapes: Mapping[str, tuple[int, ...]
     for name, shape in shapes.items():
         if (array := getattr(record, name)) is not None and np.shape(array) != shape:
             raise ValueError(f"the {plug_in} gave {name} of shape {np.shape(array)}, not {shape}")
+
+
+def check_rows(plug_in: str, state: Any, batch: int) -> None:
+    for leaf in jax.tree.leaves(state):
+        if np.shape(leaf)[:1] != (batch,):
+            raise ValueError(
+                f"the state of {plug_in} has a leaf of shape {np.shape(leaf)}; each leaf's first "
+                f"axis must be the batch, here {batch}"
+            )

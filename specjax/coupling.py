@@ -61,6 +61,8 @@ def greedy(logits: Any) -> Probabilities:
     """The law at temperature 0: a point mass on the first of the highest logits."""
     xp = _namespace(logits)
     logits = _floats(logits, xp)
+    if not isinstance(logits, jax.core.Tracer) and xp.isnan(logits).any():
+        raise ValueError("the logits hold NaN")
     token = xp.broadcast_to(xp.arange(logits.shape[-1]), logits.shape)
     return (token == logits.argmax(axis=-1, keepdims=True)).astype(logits.dtype)
 
@@ -93,5 +95,7 @@ def _checked(p: Any, q: Any, *, whole: bool = True) -> tuple[Any, Any]:
             raise ValueError(f"{name} must hold probabilities from 0 to 1, not logits or NaN")
         if whole and (abs(values.sum(axis=-1) - 1) > _SLACK).any():
             raise ValueError(f"{name} must sum to 1 along its last axis")
+    if whole:
+        p, q = (array / array.sum(axis=-1, keepdims=True) for array in (p, q))
     shape = np.broadcast_shapes(p.shape, q.shape)
     return xp.broadcast_to(p, shape), xp.broadcast_to(q, shape)

@@ -127,6 +127,12 @@ class Decoder:
         return decoder
 
 
+def checked_decoder(decoder: Decoder) -> Decoder:
+    if isinstance(decoder, Decoder):
+        return decoder
+    raise TypeError(f"decoder must be a Decoder, not a {type(decoder).__name__}")
+
+
 def checked_target(target: Model) -> Model:
     if isinstance(target, Model):
         return target

@@ -76,7 +76,10 @@ class Stream(struct.PyTreeNode):
 
     def _keys(self, number: Int[Array, "*batch"] | int) -> Array:
         purpose = jnp.full_like(self._counter, self._purpose)
-        return fold_in(fold_in(wrap(self._key), purpose), self._counter + number)
+        stream = fold_in(wrap(self._key), purpose)
+        if self._purpose == Purpose.PROPOSAL:  # rounds never overlap, however many draws they take
+            return fold_in(fold_in(stream, self._counter), jnp.zeros_like(purpose) + number)
+        return fold_in(stream, self._counter + number)
 
 
 class Chance(struct.PyTreeNode):

@@ -108,14 +108,15 @@ def collect(
     results = []
     for row, (tokens, trace) in enumerate(zip(state.output(), logs, strict=False)):
         counts = zip(tally.accepted[row].tolist(), tally.tested[row].tolist(), strict=True)
+        unfed = decoder.layout.retained if tokens else 0  # the last token's pass never runs
         stats = Stats(
             new_tokens=len(tokens),
             rounds=int(rounds[row]),
             proposed=int(tally.proposed[row]),
             accepted=int(tally.accepted[row].sum()),
             acceptance_by_position=[a / n if n else None for a, n in counts][: ks[row]],
-            provisional_kv_bytes=slot_bytes * int(tally.proposed[row] + rounds[row]),
-            committed_kv_bytes=slot_bytes * len(tokens),
+            provisional_kv_bytes=slot_bytes * int(tally.proposed[row] + rounds[row] - unfed),
+            committed_kv_bytes=slot_bytes * (len(tokens) - unfed),
             **timing,
         )
         results.append(

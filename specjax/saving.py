@@ -15,9 +15,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjax.decoder import Decoder
+from specjax.decoder import Decoder, checked_decoder
 from specjax.errors import SaveError, ScheduleMismatch
 from specjax.manifest import Manifest, decoder_fields
+from specjax.origin import require_origin
 from specjax.requests import Request
 from specjax.start import lay_out, start
 from specjax.state import State
@@ -35,7 +36,7 @@ def save(path: str | os.PathLike[str], decoder: Decoder, state: State) -> None:
     """
     import orbax.checkpoint as ocp  # slow to import, and most programs never save
 
-    decoder.require_fit(state)
+    require_origin(decoder, state)
     arrays = {name: np.asarray(leaf) for name, leaf in _named(state).items() if leaf.size}
     header = {
         "format_version": FORMAT_VERSION,
@@ -62,7 +63,7 @@ def resume(path: str | os.PathLike[str], decoder: Decoder) -> State:
     """
     import orbax.checkpoint as ocp
 
-    folder = _folder(path)
+    folder, fields = _folder(path), decoder_fields(checked_decoder(decoder))
     if not any(folder.glob(f"{_PREFIX}_*")):
         raise SaveError(f"{folder} holds no saved state")
 
@@ -82,7 +83,7 @@ def resume(path: str | os.PathLike[str], decoder: Decoder) -> State:
         manifests, k = list(map(Manifest.from_dict, header["manifests"])), header["k"]
         first = manifests[0]
 
-    first.require(dataclasses.replace(first, **decoder_fields(decoder)))
+    first.require(dataclasses.replace(first, **fields))
     if k != decoder.k:
         raise ScheduleMismatch(f"the state was saved with k={k}, and this decoder has {decoder.k}")
 

@@ -10,7 +10,9 @@ from flax import struct
 from jaxtyping import Array, Int, PRNGKeyArray, UInt32
 
 from specjax import randomness
-from specjax.decoder import Decoder
+from specjax.arguments import check_rows
+from specjax.decoder import Decoder, checked_decoder
+from specjax.origin import origin_of
 from specjax.prompts import Prompt
 from specjax.requests import Options, Request, make_requests
 from specjax.state import Settings, State, Status, Tally
@@ -34,6 +36,7 @@ def init(
     2**32, stepping the state gives the tokens of `generate(..., seed=s)`. `key` may also hold one
     key per prompt.
     """
+    checked_decoder(decoder)
     options = Options(
         k=decoder.k, max_new_tokens=max_new_tokens, temperature=temperature, seed=0, chat=chat
     )
@@ -42,7 +45,8 @@ def init(
         raise ValueError("init needs at least one prompt")
     longest = max(len(request.tokens) + request.max_new_tokens for request in requests)
     rows = lay_out(decoder, requests, capacity_for(decoder, longest))
-    return start(decoder, _with_key(rows, key))
+    origin = np.tile(origin_of(decoder.target), (len(requests), 1))
+    return start(decoder, _with_key(rows, key)).replace(origin=jnp.asarray(origin))
 
 
 class Rows(struct.PyTreeNode):
@@ -97,6 +101,7 @@ def start(decoder: Decoder, rows: Rows) -> State:
         settings=rows.settings,
         key=jax.random.key_data(randomness.fold_in(randomness.wrap(rows.seed), rows.index)),
         counters=zeros(len(randomness.Purpose)),
+        origin=zeros(3).astype(jnp.uint32),
         generation=zeros(),
         status=jnp.where(rows.settings.max_new_tokens > 0, zeros() + Status.RUNNING, Status.LENGTH),
         tally=Tally(zeros(), zeros(decoder.k), zeros(decoder.k)),
@@ -107,6 +112,8 @@ def start(decoder: Decoder, rows: Rows) -> State:
         draft_processors=tuple(each.init(prompts) for each in decoder.draft_processors or ()),
     )
     state = state.replace(drafter=decoder.drafter.init(decoder.context(state)))
+    check_rows("a processor", (state.processors, state.draft_processors), batch)
+    check_rows("the drafter", state.drafter, batch)
     return decoder.layout.prepare(decoder.target, state)
 
 

@@ -57,6 +57,7 @@ class State(struct.PyTreeNode):
         draft_processors: The same for the drafter's, if it has its own.
         key: Threefry key data, one key per request. It never changes; `counters` do.
         counters: The proposal, acceptance and terminal draws that are used up.
+        origin: Checksums of the target that filled the cache, or zeros. No round reads them.
         generation: The number of rounds published.
         status: A `Status`. A round leaves a finished row as it is.
     """
@@ -72,6 +73,7 @@ class State(struct.PyTreeNode):
     settings: Settings
     key: UInt32[Array, "batch 2"]
     counters: Int[Array, "batch 3"]
+    origin: UInt32[Array, "batch 3"]
     generation: Int[Array, " batch"]
     status: Int[Array, " batch"]
     tally: Tally

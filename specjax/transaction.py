@@ -19,6 +19,7 @@ from specjax.commits import SpeculativeCommit, commits_of
 from specjax.decoder import Decoder
 from specjax.errors import StaleGeneration
 from specjax.log import RoundInfo
+from specjax.origin import require_origin
 from specjax.programs import decide, in_place
 from specjax.state import State
 
@@ -58,7 +59,7 @@ class Journal:
     def __init__(
         self, decoder: Decoder, state: State, *, request_ids: Sequence[str] | None = None
     ) -> None:
-        decoder.require_fit(state)
+        require_origin(decoder, state)
         rows = len(state.length)
         names = [str(row) for row in range(rows)] if request_ids is None else request_ids
         if not is_list(names) or len(names) != rows or len(set(map(_text, names))) != rows:
@@ -136,7 +137,7 @@ class Transaction:
         self.commits = list(recorded or ())
         self._journal, self._decoder = journal, journal._decoder
         self._start, self._state = head, head.state
-        self._hook = hook or (lambda point: None)
+        self._hook, self._lock = hook or (lambda point: None), threading.Lock()
 
     def verify(self) -> "Transaction":
         """Drafts, and runs the target. The slots are written to a copy of the cache."""
@@ -183,31 +184,43 @@ class Transaction:
                 self._reach("publishing")
                 generation = self._start.generation + 1
                 head = _Head(self._state, generation, self.round_id, tuple(self.commits))
-                self.commits = list(self._journal._compare_and_swap(head))
+                with self._lock:
+                    self._require(Phase.STAGED, Phase.PUBLISHED)
+                    self.commits = list(self._journal._compare_and_swap(head))
+                    self.phase = Phase.PUBLISHED
         return list(self.commits)
 
     def abort(self) -> None:
-        if self.phase == Phase.PUBLISHED:
-            raise RuntimeError(f"round {self.round_id!r} is published, and cannot be taken back")
-        self.phase, self._state = Phase.ABORTED, self._start.state  # which frees the copy
+        """Any thread may call it. A phase that is under way then raises."""
+        with self._lock:
+            if self.phase == Phase.PUBLISHED:
+                raise RuntimeError(f"round {self.round_id!r} is published and cannot be taken back")
+            self.phase = Phase.ABORTED
 
     def _reach(self, point: str) -> None:
         jax.block_until_ready(self._state)  # a fault on the device surfaces here, and not later
         self._hook(point)
 
-    @contextlib.contextmanager
-    def _move(self, source: Phase, destination: Phase) -> Iterator[None]:
+    def _require(self, source: Phase, destination: Phase) -> None:
         if self.phase != source:
             raise RuntimeError(
                 f"round {self.round_id!r} is {self.phase}, and only a {source} round can become "
                 f"{destination}"
             )
+
+    @contextlib.contextmanager
+    def _move(self, source: Phase, destination: Phase) -> Iterator[None]:
+        self._require(source, destination)
         try:
             yield
         except BaseException:
-            self.abort()
+            if self.phase != Phase.PUBLISHED:
+                self.abort()
             raise
-        self.phase = destination
+        with self._lock:
+            if self.phase != destination:
+                self._require(source, destination)
+                self.phase = destination
 
 
 def _text(name: str) -> str:

@@ -36,8 +36,8 @@ SIGNATURES = {
     sj.Decoder: "(target, *, draft=None, k=4, rule='token', layout='replay_frontier', "
     "processors=(), draft_processors=None)",
     sj.check: "(draft=None, *, rule='token', processors=(), draft_processors=None, step=None, k=4, "
-    "layout=None, temperature=(0.75, 0.0), vocab_size=4, samples=None, seed=0, target=None, "
-    "prompts=None, max_new_tokens=32, quiet=False)",
+    "layout=None, temperature=(0.75, 0.0, 1.5), vocab_size=None, samples=None, seed=0, "
+    "target=None, prompts=None, max_new_tokens=32, strict=False, quiet=False)",
     sj.save: "(path, decoder, state)",
     sj.resume: "(path, decoder)",
     sj.Journal: "(decoder, state, *, request_ids=None)",

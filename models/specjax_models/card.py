@@ -10,9 +10,9 @@ class Card:
     """The facts that prompts and drafts are checked against.
 
     `vocab_size` counts the rows of the embedding, which may be padded past the tokenizer's last
-    id. `revision` is a digest of the checkpoint and `dtype` the type of its matrices, both known
-    once it is loaded. Those two and the name take no part in comparisons, so checkpoints that
-    differ in their weights alone share their compiled programs.
+    id. Loading adds `revision`, a digest of the checkpoint; `dtype`, the type of its matrices; and
+    `loaded`, a digest of each leaf. Those and the name take no part in comparisons, so checkpoints
+    that differ in their weights alone share their compiled programs.
     """
 
     name: str = dataclasses.field(compare=False)
@@ -22,3 +22,4 @@ class Card:
     tokenizer: Tokenizer
     revision: str | None = dataclasses.field(default=None, compare=False)
     dtype: str | None = dataclasses.field(default=None, compare=False)
+    loaded: tuple[str, ...] = dataclasses.field(default=(), compare=False, repr=False)

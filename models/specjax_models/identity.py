@@ -4,6 +4,7 @@ They are provenance and not security: XXH3 tells checkpoints apart at the speed 
 """
 
 import dataclasses
+import itertools
 import json
 import weakref
 from collections.abc import Mapping
@@ -18,14 +19,12 @@ from specjax_models.contract import Model
 # Saving a checkpoint again rewrites these, and they change no logit.
 _VOLATILE = ("_name_or_path", "transformers_version")
 
-# By the id of a living array: the revision that it was loaded from, and its own digest.
-_origins: dict[int, str] = {}
-_digests: dict[int, str] = {}
+_digests: dict[int, str] = {}  # by the id of a living array
 
 
 @dataclasses.dataclass(frozen=True)
 class Identity:
-    """`adapter` is a digest of the weights that were replaced since loading, if any were."""
+    """`adapter` is a digest of the weights that differ from those loaded, if any do."""
 
     revision: str
     adapter: str | None
@@ -36,10 +35,9 @@ def identify(model: Model) -> Identity:
     revision, leaves = model.card.revision, jax.tree.leaves(model)
     if revision is None:
         return Identity(tree_digest(leaves), None)
-    changed = {i: leaf for i, leaf in enumerate(leaves) if _origins.get(id(leaf)) != revision}
-    return Identity(
-        revision, text_digest([list(changed), tree_digest(changed)]) if changed else None
-    )
+    pairs = enumerate(itertools.zip_longest(map(array_digest, leaves), model.card.loaded))
+    changed = {index: digest for index, (digest, loaded) in pairs if digest != loaded}
+    return Identity(revision, text_digest(changed) if changed else None)
 
 
 def checkpoint_revision(config: Mapping[str, Any], tensors: Mapping[str, str]) -> str:
@@ -47,9 +45,11 @@ def checkpoint_revision(config: Mapping[str, Any], tensors: Mapping[str, str]) -
     return text_digest([{k: v for k, v in config.items() if k not in _VOLATILE}, tensors])
 
 
-def mark_as_loaded(model: Model, revision: str) -> None:
-    for leaf in jax.tree.leaves(model):
-        _remember(_origins, leaf, revision)
+def to_device(values: np.ndarray) -> jax.Array:
+    """`device_put`, with the digest taken while the values are still on the host."""
+    array = jax.device_put(values, may_alias=True)
+    _remember(array, array_digest(values))
+    return array
 
 
 def array_digest(array: Any) -> str:
@@ -61,7 +61,7 @@ def array_digest(array: Any) -> str:
     digest = xxhash.xxh3_128(f"{values.dtype}{values.shape}".encode())
     digest.update(values.reshape(-1).view(np.uint8).data)
     if isinstance(array, jax.Array):
-        _remember(_digests, array, digest.hexdigest())
+        _remember(array, digest.hexdigest())
     return digest.hexdigest()
 
 
@@ -74,6 +74,6 @@ def text_digest(value: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
-def _remember(table: dict[int, str], array: jax.Array, value: str) -> None:
-    table[id(array)] = value
-    weakref.finalize(array, table.pop, id(array), None)
+def _remember(array: jax.Array, digest: str) -> None:
+    _digests[id(array)] = digest
+    weakref.finalize(array, _digests.pop, id(array), None)

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 
+import jax
 import rich.console
 import rich.progress
 
@@ -88,11 +89,12 @@ class Checkpoint:
                     tensors, self._family, a, chosen, dtype, quantize is not None, advance
                 )
                 model = Transformer(a, weights, card=self.card, backend=chosen)
-            revision = identity.checkpoint_revision(self._config.fields, weights.digests)
-            model.card = dataclasses.replace(
-                self.card, revision=revision, dtype=weights.matrix_dtype
-            )
-        identity.mark_as_loaded(model, revision)
+        model.card = dataclasses.replace(
+            self.card,
+            revision=identity.checkpoint_revision(self._config.fields, weights.digests),
+            dtype=weights.matrix_dtype,
+            loaded=tuple(map(identity.array_digest, jax.tree.leaves(model))),
+        )
         return model
 
 

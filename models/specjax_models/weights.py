@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int8
@@ -17,7 +16,7 @@ from jaxtyping import Array, Float, Int8
 from specjax_models.backends import Backend
 from specjax_models.families.base import Family
 from specjax_models.files import CheckpointError
-from specjax_models.identity import array_digest
+from specjax_models.identity import array_digest, to_device
 from specjax_models.layers import Linear, Norm
 from specjax_models.native import ops
 from specjax_models.tensors import Tensors
@@ -79,7 +78,7 @@ class StoredWeights:
         with ThreadPoolExecutor(_READERS) as pool:
             list(pool.map(fill, range(len(layers))))
         return Linear(
-            jax.device_put(stack, may_alias=True),
+            to_device(stack),
             jnp.asarray(scales) if quantize else None,
             self._vectors(role, "bias", parts) if bias else None,
             outputs=total,

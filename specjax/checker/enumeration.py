@@ -22,6 +22,7 @@ from specjax.randomness import Purpose
 from specjax.state import State, Status
 
 MAX_OUTCOMES = 2_000_000
+_SEQUENTIAL = (Purpose.ACCEPTANCE, Purpose.TERMINAL)  # proposals never reach into the next round
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Enumeration:
     """A law for each request of the bench.
 
     Attributes:
-        leaks: For each stream, how far the outcome of a round depends on draws that its counter
+        leaks: For each of the rule's streams, how far a round depends on draws that the counter
             did not pass. The laws assume that the next round's draws are new, so these must be 0.
     """
 
@@ -99,7 +100,7 @@ class _States:
 
 
 def enumerate_laws(bench: Bench) -> Enumeration:
-    """Needs 64-bit types. Raises `NotEnumerable`."""
+    """Runs in the widest floats that JAX has on. Raises `NotEnumerable`."""
     states = _States(bench.first)
     roots, unexpanded = states.add(bench.first)
     parts = list(zip(*_outcomes(bench, states, unexpanded), strict=True))
@@ -111,7 +112,7 @@ def enumerate_laws(bench: Bench) -> Enumeration:
     moves: dict[int, dict[int, float]] = collections.defaultdict(dict)
     for (source, destination), members in zip(edges.tolist(), groups, strict=True):
         moves[source][destination] = math.fsum(chance[members])
-    leaks = {p: float(abs(np.bincount(group.ravel(), shifts[:, p])).max()) for p in Purpose}
+    leaks = {p: float(abs(np.bincount(group.ravel(), shifts[:, p])).max()) for p in _SEQUENTIAL}
     return Enumeration([_law(root, moves, states.outputs) for root in roots], leaks, len(node))
 
 

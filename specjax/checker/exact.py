@@ -2,22 +2,23 @@
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import Iterator
 
 import jax
+import numpy as np
 
 from specjax.checker.bench import Bench
 from specjax.checker.enumeration import enumerate_laws
 from specjax.checker.reference import Reference, smallest
 from specjax.checker.report import Finding
-from specjax.checker.script import NotEnumerable
+from specjax.checker.script import NotEnumerable, ScriptedChance
 from specjax.randomness import Purpose
 
 TOLERANCE = 1e-12
-_FLOAT32_ROUNDING = 1e-6
+FLOAT32_TOLERANCE = 1e-6
 
 _OWED = {
-    Purpose.PROPOSAL: "a drafter may take draws 0 to k - 1",
     Purpose.ACCEPTANCE: "Decision.draws must count every draw that had a say",
     Purpose.TERMINAL: "a rule may take draw 0 alone",
 }
@@ -26,49 +27,68 @@ _OWED = {
 def check_exact(bench: Bench) -> Finding:
     """The bench's step is known to run with 32-bit types."""
     bench = dataclasses.replace(bench, decoder=jax.device_get(bench.decoder))
-    horizon = max(request.max_new_tokens for request in bench.requests)
-    with in_float64():
+    try:
         try:
-            found = enumerate_laws(bench)
-            events = [
-                event
-                for request, law in zip(bench.requests, found.laws, strict=True)
-                for event in Reference(bench.decoder, request, horizon).events(law)
-            ]
-        except NotEnumerable as error:
-            return bench.finding("exact", None, f"cannot be enumerated: {error}")
+            with in_float64():
+                finding = _compare(bench, TOLERANCE)
+                if finding.status == "passed" or not _narrows(bench):
+                    return finding
+                cause = "the code casts to float32; keep the type of the logits"
         except TypeError as error:
-            cause = str(error).partition("\n")[0]
-            return bench.finding("exact", None, f"the code does not run in float64: {cause:.200}")
+            detail = " ".join(str(error).split()).partition(" For simplicity")[0]
+            cause = (
+                f"the code fails with 64-bit types, where argmax and sum give int64: {detail:.400}"
+            )
+        with _on_cpu():
+            finding = _compare(dataclasses.replace(bench), FLOAT32_TOLERANCE)
+        return dataclasses.replace(finding, summary=f"{finding.summary}. In float32, as {cause}")
+    except NotEnumerable as error:
+        return bench.finding("exact", None, f"cannot be enumerated: {error}")
 
+
+def _compare(bench: Bench, tolerance: float) -> Finding:
+    found, horizon = enumerate_laws(bench), max(r.max_new_tokens for r in bench.requests)
+    events = [
+        event
+        for request, law in zip(bench.requests, found.laws, strict=True)
+        for event in Reference(bench.decoder, request, horizon).events(law)
+    ]
     worst, k = max(event.error for event in events), max(r.k for r in bench.requests)
     summary = (
-        f"largest error {worst:.1e} (tolerance {TOLERANCE:.0e}) over {found.outcomes:,} outcomes: "
+        f"largest error {worst:.1e} (tolerance {tolerance:.0e}) over {found.outcomes:,} outcomes: "
         f"every text of up to {horizon} tokens, with k up to {k}"
     )
-    if TOLERANCE < worst < _FLOAT32_ROUNDING:
-        summary += ". An error so small suggests a cast to float32: keep the type of the logits"
-    leaks = [purpose for purpose, leak in found.leaks.items() if leak > TOLERANCE]
+    leaks = [purpose for purpose, leak in found.leaks.items() if leak > tolerance]
     for purpose in leaks:
         summary += (
             f". A round depends on {purpose.name.lower()} draws that the next one takes again: "
-            f"{_OWED[purpose]}"
+            f"{_OWED[purpose]}, and rows must not read each other"
         )
     return bench.finding(
         "exact",
-        worst <= TOLERANCE and not leaks,
+        worst <= tolerance and not leaks,
         summary,
-        figures={"error": worst, "outcomes": found.outcomes},
-        counterexample=smallest([event for event in events if event.error > TOLERANCE]),
+        figures={"error": worst, "tolerance": tolerance, "outcomes": found.outcomes},
+        counterexample=smallest([event for event in events if event.error > tolerance]),
     )
+
+
+def _narrows(bench: Bench) -> bool:
+    """Whether the round rounds any float64 array to float32."""
+    script = ScriptedChance(np.zeros((len(bench.requests), len(Purpose), 1)))
+    program = jax.jit(bench.step).lower(bench.decoder.replace(chance=script), bench.first).as_text()
+    return re.search(r"convert .*xf64>\) -> tensor<\S*xf32>", program) is not None
 
 
 @contextlib.contextmanager
 def in_float64() -> Iterator[None]:
-    """On the CPU where JAX has one, since a TPU has no float64."""
-    try:
-        device = jax.local_devices(backend="cpu")[0]
-    except RuntimeError:
-        device = None
-    with jax.enable_x64(True), jax.default_device(device):
+    with jax.enable_x64(True), _on_cpu():
         yield
+
+
+def _on_cpu() -> contextlib.AbstractContextManager[object]:
+    """Where JAX has a CPU, since a TPU has no float64."""
+    try:
+        return jax.default_device(jax.local_devices(backend="cpu")[0])
+    except RuntimeError:
+        return contextlib.nullcontext()

@@ -127,7 +127,7 @@ class Reference:
         if not np.isfinite(logits.max()):
             raise ValueError(
                 f"after the output {list(output)}, the processed logits of the "
-                f"{self._target.card.name} model hold NaN or rule out all {len(logits)} tokens"
+                f"{self._target.card.name} hold NaN or rule out all {len(logits)} tokens"
             )
         if (temperature := float(np.float32(self._request.temperature))) == 0:
             return (np.arange(len(logits)) == logits.argmax()).astype(np.float64)

@@ -35,7 +35,7 @@ class Finding:
     """One check, of one model under one layout.
 
     Attributes:
-        model: "toy", or the real target's name.
+        model: Such as "4-token toy", or the real target's name.
         figures: The numbers in `summary`, by name.
     """
 
@@ -84,7 +84,7 @@ class Report:
     def __str__(self) -> str:
         lines, heading = [f"Checked {visible(self.subject)}"], None
         for finding in self.findings:
-            if heading != (heading := f"\n{visible(finding.model)} model, {finding.layout}"):
+            if heading != (heading := f"\n{visible(finding.model)}, {finding.layout}"):
                 lines.append(heading)
             lines.append(str(finding))
         return "\n".join([*lines, "", self._verdict()])
@@ -92,6 +92,12 @@ class Report:
     def _verdict(self) -> str:
         if self.failures:
             return f"FAILED: {', '.join(dict.fromkeys(f.check for f in self.failures))}"
-        if any(f.check == "exact" and f.status == "skipped" for f in self.findings):
-            return "PASSED, on statistical evidence alone"
+        exact = [f for f in self.findings if f.check == "exact"]
+        if all(f.status == "skipped" for f in exact):
+            gap = min(f.figures.get("detectable_error", 1) for f in self.findings)
+            return (
+                f"PASSED, on statistical evidence alone: an error under {gap:.2g} could be missed"
+            )
+        if any(f.figures.get("tolerance", 0) > 1e-12 for f in exact):
+            return "PASSED, to float32 rounding"
         return "PASSED"

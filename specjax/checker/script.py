@@ -46,7 +46,8 @@ def follow(script: Script, run: Callable[[Chance], T]) -> tuple[T, Script]:
                 f"a {purpose.name.lower()} draw has a number outside 0 to {script.shape[2] - 1}"
             )
         at = (rows, int(purpose), numbers)
-        upper[at] = np.fmin(upper[at], np.ascontiguousarray(bounds).view(np.float64)[..., 0])
+        floats = np.ascontiguousarray(bounds).view(f"f{4 * bounds.shape[-1]}")[..., 0]
+        upper[at] = np.fmin(upper[at], floats)
     return result, upper
 
 
@@ -62,7 +63,7 @@ class _ScriptedStream(Stream):
     _script: Float[Array, "batch draws"]
 
     def bernoulli(self, probability: Float[Array, "batch n"]) -> Bool[Array, "batch n"]:
-        result = self._uniforms(probability.shape[1], jnp.float64) < probability
+        result = self._uniforms(probability.shape[1], float) < probability
         numbers = lax.broadcasted_iota(jnp.int32, probability.shape, 1)
         self._report(numbers, jnp.where(result, probability, 1))
         return result
@@ -70,7 +71,7 @@ class _ScriptedStream(Stream):
     def categorical(
         self, logits: Float[Array, "batch vocab"], number: Int[Array, "*batch"] | int = 0
     ) -> Int[Array, " batch"]:
-        return self._invert(residual_mass(logits.astype(jnp.float64)), number)
+        return self._invert(residual_mass(logits.astype(float)), number)
 
     def residual(
         self,
@@ -80,7 +81,7 @@ class _ScriptedStream(Stream):
         weight: Float[Array, " batch"] | float = 1.0,
         number: Int[Array, "*batch"] | int = 0,
     ) -> Int[Array, " batch"]:
-        return self._invert(residual_mass(p.astype(jnp.float64), q, weight=weight), number)
+        return self._invert(residual_mass(p.astype(float), q, weight=weight), number)
 
     def uniform(self, *_: Any, **__: Any) -> NoReturn:
         raise NotEnumerable(f"the {self._purpose.name.lower()} stream is asked for raw noise")
@@ -103,8 +104,8 @@ class _ScriptedStream(Stream):
         return lax.argmax(above.astype(jnp.int32), 1, jnp.int32)
 
     def _report(self, numbers: Int[Array, "batch n"], bounds: Float[Array, "batch n"]) -> None:
-        # A callback's thread may not have 64-bit types on, so the bounds travel as pairs of words.
-        words = lax.bitcast_convert_type(bounds.astype(jnp.float64), jnp.uint32)
+        # A callback's thread may not have 64-bit types on, so the bounds travel as words.
+        words = bounds.astype(float)[..., None].view(jnp.uint32)
         if numbers.size:
             jax.debug.callback(functools.partial(_receive, self._purpose), numbers, words)
 

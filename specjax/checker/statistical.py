@@ -48,7 +48,7 @@ def check_statistical(bench: Bench, samples: int, rng: np.random.Generator) -> F
         f"detected {POWER:.0%} of the time"
     )
     if not proposed:
-        summary = "nothing was drafted, so nothing was checked"
+        summary = "nothing was drafted, so nothing was checked; try a target and prompts that draft"
     elif not accepted:
         summary += ". No draft was ever accepted, so only rejection was checked"
     figures = {"samples": samples, "false_alarm_rate": FALSE_ALARM, "detectable_error": detectable}

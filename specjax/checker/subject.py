@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from specjax.checker.bench import Step
 from specjax.decoder import Decoder, as_drafter
 from specjax.describing import describe
-from specjax.drafters import Drafter
+from specjax.drafters import Context, Draft, Drafter
 from specjax.processing import LogitsProcessor
+from specjax.randomness import Stream
 from specjax.round import step
 from specjax.rules import AcceptanceRule
 from specjax_models import Model
@@ -51,11 +53,11 @@ class Subject:
         parts = [
             "the built-in drafter" if self.draft is None else f"the drafter {draft}",
             f"the {self.rule} rule" if isinstance(self.rule, str) else describe(self.rule),
-            *map(describe, self.processors),
+            *(describe(each) for each in self.processors),
             *(f"{describe(each)} for the draft" for each in self.draft_processors or ()),
             *([] if self.step is step else [f"the round {describe(self.step)}"]),
         ]
-        return f"{', '.join(f'{part:.80}' for part in parts)}, at k = {self.k}"
+        return ", ".join(f"{part:.80}" for part in parts)
 
     def _draft(self, model: Model) -> Any:
         if self.draft is None:
@@ -74,6 +76,16 @@ class Subject:
             processors=self.processors,
             draft_processors=self.draft_processors,
         )
+
+
+class Rote(Drafter):
+    """Proposes without chance, and sometimes fewer tokens than it may."""
+
+    def propose(self, state: Any, context: Context, stream: Stream) -> tuple[Draft, Any]:
+        text, length = context.tokens, context.length[:, None]
+        seen = jnp.where(jnp.arange(text.shape[1])[None, :] < length, text, 0).sum(axis=1)
+        tokens = (seen[:, None] + length * jnp.arange(context.k)[None, :]) % context.vocab_size
+        return Draft(tokens, context.limit - (seen % 3 == 0)), state
 
 
 def built(maker: Callable[..., Any], model: Model | None = None) -> Any:

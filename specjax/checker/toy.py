@@ -84,11 +84,12 @@ def toy_pair(
             table[rows, rng.integers(vocab_size, size=len(rows))] = -np.inf
         p[4, 0::2] = q[4, 1::2] = -np.inf  # disjoint supports
     # Sampling sees most of the first token, so there rejection is common and the residual is wide.
-    p[_row(prompt)] = -0.4 * np.arange(vocab_size)
-    q[_row(prompt)] = np.roll(p[_row(prompt)], min(2, vocab_size - 1))
+    p[_row(prompt)] = -1.6 * np.arange(vocab_size) / vocab_size
+    q[_row(prompt)] = np.roll(p[_row(prompt)], vocab_size // 2)
 
     context_length = max(32, len(prompt) + room)
-    card = Card("toy", vocab_size, context_length, (vocab_size - 1,), _tokenizer(vocab_size))
+    name, eos_ids = f"{vocab_size}-token toy", (vocab_size - 1,)
+    card = Card(name, vocab_size, context_length, eos_ids, _tokenizer(vocab_size))
     backend = choose("xla" if jax.default_backend() == "cpu" else "auto")
     return Toy(p, card, backend), Toy(q, card, backend)
 

@@ -32,9 +32,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (ValueError, OSError, FloatingPointError, BuildError) as error:
-        cause = ". ".join([str(error), *getattr(error, "__notes__", ())])
+        # JAX adds a note about its own frames, under a line of dashes.
+        notes = [note for note in getattr(error, "__notes__", ()) if not note.startswith("---")]
+        cause = ". ".join([str(error).removesuffix("."), *notes]) if notes else str(error)
         print(f"specjax: error: {one_line(cause)}", file=sys.stderr)
-        return 1
+        return arguments.error_status
     except KeyboardInterrupt:
         print(file=sys.stderr, flush=True)
         os._exit(130)  # an orderly exit would wait for the loop on the device to finish

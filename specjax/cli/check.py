@@ -25,7 +25,7 @@ def add_command(commands: Any) -> None:
         description=f"{summary}; whatever is not given is the built-in one",
         allow_abbrev=False,
     )
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, error_status=2)  # 1 is a failed check
     defaults = check.__kwdefaults__ or {}
 
     def setting(flag: str, meaning: str) -> None:
@@ -44,9 +44,10 @@ def add_command(commands: Any) -> None:
     setting("--k", "the most drafts in a round")
     add("--layout", choices=LAYOUTS, metavar="NAME", help="%(choices)s (default: both)")
     add("--temperature", type=float, metavar="T", action="append", help="may be repeated")
-    setting("--vocab-size", "of the toy model")
+    add("--vocab-size", type=int, metavar="N", help="of the toy model (default: 4 and 256)")
     add("--samples", type=int, metavar="N", help="for the statistical check")
     setting("--seed", "for the toy model and the samples")
+    add("--strict", action="store_true", help="fail unless the exact check ran in float64")
     add("--target", metavar="ID", help="a hub id or a folder, to check on a real model too")
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--prompt", metavar="TEXT", help="for the target")
@@ -72,7 +73,7 @@ def run(a: argparse.Namespace) -> int:
     if is_model:
         quantize = a.quantize_draft
         options["draft"] = load(a.draft, dtype=a.dtype, quantize=quantize, backend=a.backend)
-    report = check(**options, quiet=True)
+    report = check(**options, strict=a.strict, quiet=True)
     terminal.write(f"{report}\n")
     return 0 if report.passed else 1
 

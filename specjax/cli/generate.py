@@ -26,7 +26,7 @@ JSON_FORMAT_VERSION = 1
 def add_command(commands: Any) -> None:
     summary = "continue prompts as the target alone would, with a draft model to speed it up"
     parser = commands.add_parser("generate", help=summary, description=summary, allow_abbrev=False)
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, error_status=1)
     defaults = generation.generate.__kwdefaults__ or {}
 
     def setting(flag: str, kind: type, metavar: str, meaning: str) -> None:

@@ -21,7 +21,7 @@ class Context(struct.PyTreeNode):
     Attributes:
         tokens: Each row's prompt and output, up to `length`.
         limit: The most drafts that each row can use; 0 for a finished row.
-        k: The width of a `Draft`, and the most proposal draws that a round may take.
+        k: The width of a `Draft`.
         vocab_size: The target's.
         policy: The draft's processors and temperature. `policy(logits)` gives a q for the next
             token, and `policy.advance(token)` the policy for the one after.

@@ -24,13 +24,15 @@ def statuses(report):
 )
 def test_the_engine_passes(seed, capsys):
     report = sj.check(seed=seed)
-    assert statuses(report) == 2 * [(name, "passed") for name in ("exact", "statistical", "state")]
+    toy = [(name, "passed") for name in ("exact", "statistical", "state")]
+    assert statuses(report) == [*toy, ("statistical", "passed"), *toy]
     assert report and capsys.readouterr().out == f"{report}\n"
     assert "false-alarm rate at most 1e-06" in str(report) and str(report).endswith("PASSED")
 
 
 def test_processors_and_a_real_pair_pass(tiny):
     options = {"processors": [Penalty(), Affine(2.0, (1.0,))], "k": 2, "samples": 5000}
+    options["vocab_size"] = 4
     report = sj.check(tiny(noise=0.05), target=tiny(), **options, **ONE)
     checks = ["exact", "statistical", "state", "state", "greedy"]
     assert statuses(report) == [(name, "passed") for name in checks]
@@ -68,7 +70,8 @@ def test_a_drafter_that_the_toy_cannot_serve_is_sampled_on_the_target(table):
     target = table([0.1, 0.3, 0.2, 0.2, 0.2])
     report = sj.check(Table(logits), target=target, **options)
     assert [status for _, status in statuses(report)] == ["skipped", *["passed"] * 3]
-    assert str(report).endswith("on statistical evidence alone")
+    assert "PASSED, on statistical evidence alone: an error under 0.2" in str(report)
+    assert not sj.check(Table(logits), target=target, strict=True, **options)
     (failure,) = sj.check(Table(logits, honest=False), target=target, **options).failures
     assert (failure.check, failure.counterexample.tokens) == ("statistical", (0,))
     with pytest.raises(ValueError, match="give vocab_size or a real target"):
@@ -82,8 +85,35 @@ class Silent(Repeat):
 
 def test_a_drafter_that_never_drafts_does_not_pass():
     report = sj.check(Silent, k=1, vocab_size=100, samples=10, **ONE)
-    assert statuses(report)[:2] == [("exact", "skipped"), ("statistical", "failed")]
+    assert statuses(report) == [("statistical", "failed")]
     assert "nothing was drafted" in str(report)
+
+
+class WrongWithoutLogits(TokenRule):
+    def decide(self, p, draft, acceptance, terminal):
+        right = super().decide(p, draft, acceptance, terminal)
+        wrong = terminal.categorical(p[jnp.arange(len(p)), right.accepted])
+        return right.replace(token=wrong) if draft.logits is None else right
+
+
+@pytest.mark.thorough
+def test_a_rule_is_also_tried_on_point_masses():
+    report = sj.check(rule=WrongWithoutLogits, k=2, vocab_size=4, **ONE)
+    assert {f.model for f in report.failures} == {"4-token toy with point-mass drafts"}
+
+
+class Remembers(Table):
+    def init(self, context):
+        return jnp.zeros((len(context.length), context.k), jnp.int32)
+
+    def propose(self, state, context, stream):
+        draft, _ = super().propose(state, context, stream)
+        return draft.replace(count=context.limit - (state[:, -1] == 0)), draft.tokens
+
+
+@pytest.mark.thorough
+def test_a_drafter_may_remember_draws_past_a_rows_k():
+    assert sj.check(Remembers(jnp.arange(3.0)), k=2, vocab_size=3, strict=True, **ONE)
 
 
 class Nudged(TokenRule):

@@ -14,6 +14,9 @@ def cli(capsys, tmp_path, monkeypatch):
         "from experiments.failure_lab import CorrectionFromP as Mine\n"
         "from tests.plug_ins import Penalty, Repeat\n"
         "number = 3\n"
+        "class Typo(Repeat):\n"
+        "    def propose(self, state, context, stream):\n"
+        "        return context.tokens + context.length\n"
     )
     yield lambda *arguments: (main(["check", *map(str, arguments)]), *capsys.readouterr())
     sys.modules.pop("my_rules", None)
@@ -41,7 +44,8 @@ def test_each_mistake_is_one_line_that_names_it(cli):
         (["my_rules:Mine", "--rule", "token"], "give one AcceptanceRule"),
         (["--step", "my_rules:number"], "is no function"),
         (["--draft", "some/model"], "needs a --target"),
+        (["my_rules:Typo"], "at line 6 of my_rules.py"),
         (["--k", 0], "k must be"),
     ]:
         status, out, err = cli(*arguments)
-        assert (status, out, err.count("\n")) == (1, "", 1) and cause in err
+        assert (status, out, err.count("\n")) == (2, "", 1) and cause in err

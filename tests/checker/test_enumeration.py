@@ -1,7 +1,9 @@
 """The engine's enumerated law, against a product of the toy's rows worked out here."""
 
+import jax
 import numpy as np
 import pytest
+from flax import struct
 from scipy.special import softmax
 
 import specjax as sj
@@ -64,6 +66,28 @@ def test_an_error_of_a_billionth_is_found_and_measured():
     assert (finding.status, wrong.tokens) == ("failed", (0,))
     assert wrong.expected == pytest.approx(p, abs=1e-15)
     assert wrong.observed - wrong.expected == pytest.approx(1e-9 * p * (1 - p), rel=1e-4)
+
+
+class Narrow(TokenRule):
+    """Rounds p to float32, and may also keep an int32 where 64-bit JAX makes an int64."""
+
+    error: float
+    scans: bool = struct.field(pytree_node=False)
+
+    def decide(self, p, draft, acceptance, terminal):
+        if self.scans:
+            jax.lax.scan(lambda _, row: (row.argmax(), None), np.int32(0), p)
+        p = p.at[:, :, 0].add(self.error).astype("float32")
+        return super().decide(p, draft, acceptance, terminal)
+
+
+@pytest.mark.parametrize(("scans", "cause"), [(False, "casts to float32"), (True, "int64[]")])
+def test_code_that_is_tied_to_32_bits_is_enumerated_in_them(scans, cause):
+    for error, status in (0.0, "passed"), (1e-4, "failed"):
+        decoder = sj.Decoder(TARGET, draft=DRAFT, k=1, rule=Narrow(error, scans))
+        finding = check_exact(bench(decoder, [(1, 3)]))
+        assert (finding.status, finding.figures["tolerance"]) == (status, 1e-6)
+        assert cause in finding.summary
 
 
 def test_too_many_outcomes_are_skipped_and_not_passed(monkeypatch):

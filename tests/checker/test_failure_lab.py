@@ -7,7 +7,7 @@ STATE = {
     *("going-on-after-rejection", "shifted-positions", "duplicated-frontier"),
     *("rejected-kv-committed", "processor-advanced-on-rejected"),
 }
-RAW_NOISE = {"residual-reuses-uniform"}
+NOT_EXACT = {"residual-reuses-uniform": "n/a", "top-50-draft-with-uncut-q": "-"}
 QUICK = {"rejected-kv-committed", "residual-reuses-uniform"}
 
 
@@ -21,7 +21,7 @@ QUICK = {"rejected-kv-committed", "residual-reuses-uniform"}
 def test_each_variant_is_caught(name, capsys):
     assert failure_lab.main([name, "--reports"]) == 0
     _, row, *report = capsys.readouterr().out.splitlines()
-    exact, state = "n/a" if name in RAW_NOISE else "caught", "caught" if name in STATE else "-"
+    exact, state = NOT_EXACT.get(name, "caught"), "caught" if name in STATE else "-"
     assert row.split()[:4] == [name, exact, "caught", state]
     assert ("takes again" in " ".join(" ".join(report).split())) == (name == "draws-not-counted")
 
@@ -33,7 +33,7 @@ def test_the_labs_own_scaffolding_is_exact(monkeypatch):
 
     sound = {
         "step": rewired,
-        "draft": lambda model: failure_lab.Truncated(model, top=4),
+        "draft": lambda model: failure_lab.Truncated(model, top=256),
         "processors": [failure_lab.FrequencyPenalty()],
     }
     monkeypatch.setitem(failure_lab.VARIANTS, "sound", sound)

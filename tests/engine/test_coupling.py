@@ -60,6 +60,12 @@ def test_a_greedy_tie_goes_to_the_first_token_and_rejects_the_other():
     assert_array_equal(coupling.matrix(p, q), [[0, 0, 0], [0, 0, 0], [0, 1, 0]])
 
 
+def test_rounded_figures_are_normalised_and_nan_is_refused():
+    assert coupling.acceptance_rate([0.5, 0.509], [0.5, 0.509]) == pytest.approx(1)
+    with pytest.raises(ValueError, match="NaN"):
+        coupling.greedy([1, np.nan, 3])
+
+
 def test_batches_broadcast_and_run_under_jit():
     p, q = np.random.default_rng(0).dirichlet(np.ones(5), (2, 3))
     expected = [coupling.matrix(row, q[0]) for row in p]

@@ -18,7 +18,11 @@ def test_both_layouts_give_the_same_tokens_from_one_seed(tiny, k):
         sj.generate(tiny(), PROMPTS, layout=layout, max_new_tokens=[40, 33, 1, 0], **options)
         for layout in LAYOUTS
     )
-    assert replay == retained
+    assert [(r.tokens, r.stats.rounds) for r in replay] == [
+        (r.tokens, r.stats.rounds) for r in retained
+    ]
+    slot = replay[2].stats.committed_kv_bytes  # the prompt's last token, which is retained already
+    assert [r.stats.committed_kv_bytes / slot for r in retained] == [39, 32, 0, 0]
     assert [len(result.tokens) for result in retained] == [40, 33, 1, 0]
     assert retained[0].manifest.layout == "retained_frontier"
 

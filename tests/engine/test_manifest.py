@@ -87,6 +87,13 @@ def test_a_checkpoint_is_the_same_in_any_folder_and_on_any_back_end(folder, tmp_
     assert manifest_of(moved) == manifest_of()
 
 
+def test_an_adapter_is_told_by_values_and_their_places(tiny, manifest_of):
+    assert manifest_of(jax.tree.map(jnp.copy, tiny())) == manifest_of()
+    swapped = jax.tree.map(lambda leaf: leaf, tiny())
+    swapped.mlp_norm, swapped.attention_norm = swapped.attention_norm, swapped.mlp_norm
+    assert manifest_of(swapped).adapter is not None
+
+
 def test_a_manifest_survives_json_and_its_digest_is_as_documented(manifest_of):
     record = json.loads(json.dumps(manifest_of().to_dict()))
     assert sj.Manifest.from_dict(record) == manifest_of()
@@ -99,6 +106,16 @@ def test_a_manifest_survives_json_and_its_digest_is_as_documented(manifest_of):
 
 def test_a_description_holds_values_and_no_addresses():
     assert describe(Affine(0.5, (1, 2))) == "Affine(scale=0.5, bias=[1, 2])"
-    assert describe([len, {2, 1}, object()]) == "[len, {1, 2}, <object object>]"
+    assert describe([len, {2, 1}, object()]) == "[len, {1, 2}, object()]"
+
+    class Plain:
+        def __init__(self, scale):
+            self.scale, self.itself = scale, self
+
+    def scaling(scale):
+        return lambda logits, shift=2: scale * logits + shift
+
+    assert describe(scaling(5)) == "<lambda>(shift=2, scale=5)"
+    assert describe(Plain(1)) == describe(Plain(1)) != describe(Plain(5))
     table = np.arange(5000, dtype="int32")
     assert describe(table) == describe(jnp.asarray(table)) != describe(table % 4999)

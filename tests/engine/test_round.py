@@ -207,3 +207,12 @@ def test_a_drafters_wrong_shape_is_named(tiny):
 
     with pytest.raises(ValueError, match=r"tokens of shape \(1, 3\), not \(1, 4\)"):
         sj.generate(tiny(), [1], draft=Narrow())
+
+
+def test_a_state_that_rows_would_share_is_refused(tiny):
+    class Shared(ModelDrafter):
+        def init(self, context):
+            return jnp.zeros(())
+
+    with pytest.raises(ValueError, match="first axis must be the batch"):
+        sj.generate(tiny(), [1], draft=Shared(tiny()))

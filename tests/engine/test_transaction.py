@@ -82,6 +82,28 @@ def test_a_fault_changes_nothing_and_the_retry_gives_the_same_tokens(
     assert_equal(journal.state, unharmed.state)
 
 
+@pytest.mark.parametrize("point", transaction.POINTS)
+def test_an_abort_in_the_middle_of_a_phase_holds(journal, point):
+    before = jax.tree.map(np.array, journal.state)
+    attempt = journal.begin("r", hook=lambda name: name == point and attempt.abort())
+    with pytest.raises(RuntimeError, match="is ABORTED"):
+        attempt.verify().decide().stage().publish()
+    assert_equal(journal.state, before)
+    assert attempt.phase == "ABORTED" and journal.commits == [] and journal.run("r")
+
+
+def test_a_state_that_another_target_filled_is_refused(tiny, decoder, journal, tmp_path):
+    other = decoder.replace(target=tiny(seed=9))
+    with pytest.raises(sj.errors.TargetRevisionMismatch):
+        sj.Journal(other, journal.state)
+    with pytest.raises(sj.errors.TargetRevisionMismatch):
+        sj.save(tmp_path, other, journal.state)
+    with pytest.raises(TypeError, match="decoder must be a Decoder, not a State"):
+        sj.save(tmp_path, journal.state, decoder)
+    with pytest.raises(TypeError, match="state must be a State"):
+        sj.save(tmp_path, decoder, journal)
+
+
 def test_phases_come_in_order_and_only_publishing_shows(journal):
     first, points = journal.state, []
     attempt = journal.begin("r", hook=points.append)
