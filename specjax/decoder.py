@@ -98,7 +98,8 @@ class Decoder:
         # draws, and a shorter budget would not give a prefix of a longer one's text.
         limit = jnp.minimum(state.settings.k, state.remaining)
         sizes, policy = (self.k, self.target.card.vocab_size), self.draft_policy(state)
-        return Context(state.tokens, state.length, state.settings, limit, *sizes, policy)
+        text = (state.tokens, state.length, state.prompt_length)
+        return Context(*text, state.settings, limit, *sizes, policy)
 
     def stream(self, state: State, purpose: Purpose) -> Stream:
         return self.chance.stream(state, purpose, self.target.backend.kernels)

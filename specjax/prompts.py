@@ -67,6 +67,8 @@ def _as_text(message: Mapping[str, Any]) -> Mapping[str, Any]:
 def _checked(card: Card, tokens: list[int]) -> list[int]:
     if not tokens:
         raise ValueError("the prompt is empty")
+    if card.decoder_start_id is not None:
+        tokens = [*tokens, card.decoder_start_id]
     if len(tokens) >= card.context_length:
         raise ValueError(
             f"the prompt is too long: it has {len(tokens)} tokens, and the target's context of "

@@ -58,7 +58,7 @@ FIELDS = {
     sj.Stats: "new_tokens rounds proposed accepted acceptance_by_position provisional_kv_bytes "
     "committed_kv_bytes seconds compile_seconds profile",
     sj.RoundInfo: "tokens count proposed accepted status log",
-    sj.Context: "tokens length settings limit k vocab_size policy",
+    sj.Context: "tokens length prompt_length settings limit k vocab_size policy",
     sj.SpeculativeCommit: "request_id round_id expected_generation layout accepted_draft_count "
     "terminal_kind emitted_token_ids committed_kv_token_ids discarded_kv_token_ids rng_before "
     "rng_after processor_before_hash processor_after_hash manifest_digest",

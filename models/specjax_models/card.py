@@ -10,7 +10,9 @@ class Card:
     """The facts that prompts and drafts are checked against.
 
     `vocab_size` counts the rows of the embedding, which may be padded past the tokenizer's last
-    id. Loading adds `revision`, a digest of the checkpoint; `dtype`, the type of its matrices; and
+    id. An encoder-decoder has a `decoder_start_id`, which ends each of its prompts.
+
+    Loading adds `revision`, a digest of the checkpoint; `dtype`, the type of its matrices; and
     `loaded`, a digest of each leaf. Those and the name take no part in comparisons, so checkpoints
     that differ in their weights alone share their compiled programs.
     """
@@ -20,6 +22,7 @@ class Card:
     context_length: int
     eos_ids: tuple[int, ...]
     tokenizer: Tokenizer
+    decoder_start_id: int | None = None
     revision: str | None = dataclasses.field(default=None, compare=False)
     dtype: str | None = dataclasses.field(default=None, compare=False)
     loaded: tuple[str, ...] = dataclasses.field(default=(), compare=False, repr=False)

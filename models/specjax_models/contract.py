@@ -114,8 +114,16 @@ class Model(Protocol):
         """
 
 
-def prefill(model: Model, text: Int[Array, "batch capacity"], end: Int[Array, " batch"]) -> Cache:
-    """A cache as large as `text` that holds `text[:end]` of each row. No logits are computed."""
+def prefill(
+    model: Model,
+    text: Int[Array, "batch capacity"],
+    end: Int[Array, " batch"],
+    prompt_length: Int[Array, " batch"] | None = None,
+) -> Cache:
+    """A cache as large as `text` that holds `text[:end]` of each row. No logits are computed.
+
+    An encoder-decoder encodes all but the last token of the prompt, by default `text[:end + 1]`.
+    """
     width = min(model.backend.prefill_width, text.shape[1])
 
     def chunk(cache: Cache) -> Cache:

@@ -21,7 +21,7 @@ def check_state(bench: Bench, rng: np.random.Generator) -> Finding:
     """Rounds are pure, so they run twice: to learn the texts, and against one prefill of them."""
     decoder, first = bench.decoder, bench.rows(np.arange(len(bench.requests)), rng)
     last = bench.finish(first)
-    fresh = _prefill(decoder.target, last.tokens, last.length)
+    fresh = _prefill(decoder.target, last.tokens, last.length, last.prompt_length)
     tolerance = 0.1 if is_narrow(decoder.target) else 1e-3
 
     before, worst, rounds = first, 0.0, 0

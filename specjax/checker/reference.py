@@ -70,7 +70,8 @@ class Reference:
         rows = lay_out(decoder, [request], capacity)
         limit: Any = np.minimum(rows.settings.k, rows.settings.max_new_tokens)
         sizes, plain = (decoder.k, self._target.card.vocab_size), Policy((), (), rows.settings)
-        self._prompt = Context(rows.tokens, rows.length, rows.settings, limit, *sizes, plain)
+        text = (rows.tokens, rows.length, rows.length)
+        self._prompt = Context(*text, rows.settings, limit, *sizes, plain)
         if not isinstance(self._target, Toy):
             self._cache = _prefill(self._target, rows.tokens, rows.length - 1)
 

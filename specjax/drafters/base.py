@@ -29,6 +29,7 @@ class Context(struct.PyTreeNode):
 
     tokens: Int[Array, "batch capacity"]
     length: Int[Array, " batch"]
+    prompt_length: Int[Array, " batch"]
     settings: Settings
     limit: Int[Array, " batch"]
     k: int = struct.field(pytree_node=False)

@@ -66,6 +66,11 @@ class ModelDrafter(Drafter):
 
 def check_token_mapping(target: Card, draft: Card) -> None:
     """p/q means something only if an id is the same token to both models."""
+    if target.decoder_start_id != draft.decoder_start_id:
+        raise ValueError(
+            f"the draft {draft.name!r} and the target {target.name!r} must both be decoders, or "
+            "both encoder-decoders with one start token"
+        )
     ours, theirs = target.tokenizer.pieces, draft.tokenizer.pieces
     if ours != theirs:
         token = min(i for i in ours.keys() | theirs.keys() if ours.get(i) != theirs.get(i))
