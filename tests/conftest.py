@@ -12,6 +12,12 @@ from tests import checkpoints
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
+def pytest_configure(config):
+    # Compiling is most of the default suite's time. The other suites run what users run.
+    if "not thorough" in config.option.markexpr:
+        jax.config.update("jax_disable_most_optimizations", True)
+
+
 def pytest_runtest_setup(item):
     has_compiler = os.environ.get("CXX") or any(map(shutil.which, ["c++", "g++", "clang++"]))
     if item.get_closest_marker("native") and not has_compiler and not os.environ.get("CI"):

@@ -57,7 +57,7 @@ class Subject:
             *(f"{describe(each)} for the draft" for each in self.draft_processors or ()),
             *([] if self.step is step else [f"the round {describe(self.step)}"]),
         ]
-        return ", ".join(f"{part:.80}" for part in parts)
+        return ", ".join(part if len(part) <= 80 else f"{part:.77}..." for part in parts)
 
     def _draft(self, model: Model) -> Any:
         if self.draft is None:

@@ -70,7 +70,7 @@ def test_a_drafter_that_the_toy_cannot_serve_is_sampled_on_the_target(table):
     target = table([0.1, 0.3, 0.2, 0.2, 0.2])
     report = sj.check(Table(logits), target=target, **options)
     assert [status for _, status in statuses(report)] == ["skipped", *["passed"] * 3]
-    assert "PASSED, on statistical evidence alone: an error under 0.2" in str(report)
+    assert "PASSED, on statistical evidence alone: an error under 0.19 " in str(report)
     assert not sj.check(Table(logits), target=target, strict=True, **options)
     (failure,) = sj.check(Table(logits, honest=False), target=target, **options).failures
     assert (failure.check, failure.counterexample.tokens) == ("statistical", (0,))
