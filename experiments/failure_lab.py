@@ -21,6 +21,7 @@ from specjax import round as stages
 from specjax.drafters import ModelDrafter
 from specjax.randomness import Chance, Purpose, Stream
 from specjax.rules import TokenRule
+from specjax.scores import Scores
 
 Rows = Float[Array, "batch k+1 vocab"]
 Logits = Float[Array, "batch vocab"]
@@ -124,7 +125,7 @@ class Truncated(ModelDrafter):
 # Rounds.
 
 
-def finish(decoder: sj.Decoder, state: sj.State, draft: sj.Draft, scores: stages.Scores) -> Round:
+def finish(decoder: sj.Decoder, state: sj.State, draft: sj.Draft, scores: Scores) -> Round:
     """The stages that follow verification, as `sj.step` has them."""
     decision, info = stages.decide(decoder, state, draft, scores)
     state = stages.commit_cache(decoder, state, decision, info)

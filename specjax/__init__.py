@@ -1,11 +1,12 @@
 """Exact speculative decoding in JAX. `p` is the target's distribution and `q` the draft's."""
 
 from specjax import coupling, errors
+from specjax.admission import admit
 from specjax.checker import Report, check
 from specjax.commits import SpeculativeCommit
 from specjax.decoder import Decoder
 from specjax.drafters import Context, Draft, Drafter
-from specjax.generation import generate
+from specjax.generation import generate, stream
 from specjax.log import RoundInfo
 from specjax.manifest import Manifest
 from specjax.processing import LogitsProcessor
@@ -40,6 +41,7 @@ __all__ = [
     "Stats",
     "Trace",
     "Transaction",
+    "admit",
     "check",
     "coupling",
     "errors",
@@ -49,5 +51,6 @@ __all__ = [
     "resume",
     "save",
     "step",
+    "stream",
     "visibility",
 ]

@@ -9,9 +9,6 @@ import numpy as np
 
 MAX_K = 256
 MAX_SEED = 2**64 - 1
-MAX_TEMPERATURE = 1e30  # anything that float32 holds would do
-
-T = TypeVar("T")
 
 
 def plain(value: Any) -> Any:
@@ -35,23 +32,11 @@ def integer(name: str, value: Any, *, minimum: int = 0, maximum: int | None = No
     raise ValueError(f"{name} must be an integer {bounds}, not {value!r:.60}")
 
 
-def real(name: str, value: Any, *, maximum: float) -> float:
+def real(name: str, value: Any, *, minimum: float = 0, maximum: float) -> float:
     value = plain(value)
-    if (is_integer(value) or isinstance(value, float)) and 0 <= value <= maximum:
+    if (is_integer(value) or isinstance(value, float)) and minimum <= value <= maximum:
         return float(value)
-    raise ValueError(f"{name} must be a number from 0 to {maximum:g}, not {value!r:.60}")
-
-
-def per_prompt(
-    name: str, value: Any, count: int, check: Callable[..., T], **bounds: Any
-) -> list[T]:
-    """One checked value for each prompt, from a single value or a list."""
-    value = plain(value)
-    if not is_list(value):
-        return [check(name, value, **bounds)] * count
-    if len(value) != count:
-        raise ValueError(f"{name} has {len(value)} values for {count} prompts")
-    return [check(name, item, **bounds) for item in value]
+    raise ValueError(f"{name} must be a number from {minimum:g} to {maximum:g}, not {value!r:.60}")
 
 
 def check_shapes(plug_in: str, record: Any, shapes: Mapping[str, tuple[int, ...]]) -> None:

@@ -105,12 +105,14 @@ class Decoder:
         return self.chance.stream(state, purpose, self.target.backend.kernels)
 
     def target_policy(self, state: State) -> Policy:
-        return Policy(self.processors, state.processors, state.settings)
+        usual = (state.settings, state.history, self.target.card)
+        return Policy(self.processors, state.processors, *usual)
 
     def draft_policy(self, state: State) -> Policy:
+        policy = self.target_policy(state).replace(settings=state.settings.for_draft())
         if self.draft_processors is None:
-            return self.target_policy(state)
-        return Policy(self.draft_processors, state.draft_processors, state.settings)
+            return policy
+        return policy.replace(processors=self.draft_processors, states=state.draft_processors)
 
     def advance_processors(self, state: State, tokens: Int[Array, "batch n"]) -> State:
         """Both models' processors after `tokens`, of which a negative one is padding."""

@@ -73,6 +73,10 @@ class TemperatureMismatch(ManifestMismatch):
     field = "temperature"
 
 
+class SettingsMismatch(ManifestMismatch):
+    field = "settings"
+
+
 class LayoutMismatch(ManifestMismatch):
     field = "layout"
 

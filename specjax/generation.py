@@ -1,39 +1,19 @@
-"""`generate`: any number of prompts, a batch at a time, each batch in one loop on the device."""
+"""`generate` and `stream`."""
 
-import functools
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Unpack
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import lax
-from jaxtyping import Array, Bool, Int
-
-from specjax.arguments import integer
 from specjax.decoder import Decoder, checked_target
 from specjax.drafters import Drafter
-from specjax.log import RoundInfo
-from specjax.manifest import Manifest
+from specjax.options import Sampling, known
 from specjax.processing import LogitsProcessor
-from specjax.profiling import Profile, timed_step
-from specjax.programs import Programs
+from specjax.progress import counting
 from specjax.prompts import Prompt
-from specjax.requests import Options, Request, make_requests
-from specjax.results import Result, collect
-from specjax.round import step
+from specjax.requests import Request, make_requests
+from specjax.results import Result
 from specjax.rules import AcceptanceRule
-from specjax.start import Rows, capacity_for, lay_out, start
-from specjax.state import State, Status
+from specjax.scheduling import Run
 from specjax_models import Model
-
-# The cache starts with room for so many new tokens, and doubles when the text outgrows it. A large
-# budget therefore costs neither memory nor a compilation until it is used.
-FIRST_ROOM = 128
-
-_EMPTY_ROW = Request(tokens=[0])
-_LOG_ROUNDS = 256  # the loop hands its acceptance log to the host at least this often
 
 
 def generate(
@@ -49,13 +29,18 @@ def generate(
     max_new_tokens: int | Sequence[int] = 128,
     temperature: float | Sequence[float] = 0.0,
     seed: int | Sequence[int] = 0,
+    n: int | Sequence[int] = 1,
     chat: bool = True,
+    logprobs: bool = False,
     batch_size: int = 8,
     profile: bool = False,
+    progress: bool = True,
+    **sampling: Unpack[Sampling],
 ) -> list[Result]:
     """Continues each prompt as the target alone would, and returns the results in their order.
 
-    `k`, `max_new_tokens`, `temperature` and `seed` may each be a list with one value per prompt.
+    `k`, `max_new_tokens`, `temperature`, `seed`, `n` and all of `sampling` may each be a list with
+    one value per prompt.
 
     Args:
         target: The model whose output is wanted.
@@ -72,117 +57,88 @@ def generate(
         temperature: 0 is greedy. The checkpoint's own sampling defaults are not applied.
         seed: Prompt i gets a stream of its own from this and i. With a list, each prompt gets the
             tokens that it would get alone with its seed.
+        n: Independent samples of each prompt, which share its prefill. The results stay flat.
         chat: Whether strings go through the checkpoint's chat template, if it has one.
+        logprobs: Whether results carry `logprobs` and `sampling_logprobs`.
         batch_size: The rows in flight. It changes the speed and the memory, not the tokens.
         profile: Whether to time drafting, verifying and the rest apart, in `stats.profile`. The
             host then waits for each stage, which is slower.
+        progress: Whether a terminal or a notebook shows a bar, when there are several results.
+        **sampling: `top_k`, `top_p`, `min_p`, `repetition_penalty`, `no_repeat_ngram_size` and
+            `min_new_tokens`, as in transformers; `presence_penalty`, `frequency_penalty` and
+            `logit_bias`, as in the OpenAI API; `stop` and `stop_token_ids`; `json_schema` or
+            `regex`; and the draft's own `draft_temperature`, `draft_top_k` and `draft_top_p`.
 
     Raises:
         ValueError: For a bad prompt or setting, or a draft with another token mapping.
-        FloatingPointError: If the target's logits are NaN where a token was to be drawn.
+        FloatingPointError: If the target's logits are NaN where a token was to be drawn, or the
+            settings rule out every token there.
     """
-    options = Options(
-        k=k, max_new_tokens=max_new_tokens, temperature=temperature, seed=seed, chat=chat
-    )
-    requests = make_requests(checked_target(target).card, prompts, options)
-    decoder = Decoder(
-        target,
-        draft=draft,
-        k=max((request.k for request in requests), default=0),
-        rule=rule,
-        layout=layout,
-        processors=processors,
-        draft_processors=draft_processors,
-    )
-    batches = run(decoder, requests, batch_size, profile=profile)
-    return [result for batch in batches for result in batch]
+    options = {"k": k, "max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
+    options |= {"n": n, **known("generate", sampling)}
+    parts = {"draft": draft, "rule": rule, "layout": layout, "processors": processors}
+    parts |= {"draft_processors": draft_processors}
+    decoder, requests = _prepare(target, prompts, chat, options, parts)
+    run = Run(decoder, requests, batch_size=batch_size, logprobs=logprobs, profile=profile)
+    results = {u.index: u.result for u in counting(run, run.total, show=progress) if u.result}
+    return [results[index] for index in range(run.total)]
 
 
-def run(
-    decoder: Decoder,
-    requests: Sequence[Request],
-    batch_size: int,
+class TextStream(Iterator[str]):
+    """Pieces of text, none of them empty. `result` is None until the last has been taken."""
+
+    def __init__(self, run: Run) -> None:
+        self.result: Result | None = None
+        self._updates = iter(run)
+
+    def __next__(self) -> str:
+        while True:
+            update = next(self._updates)
+            self.result = update.result
+            if update.text:
+                return update.text
+
+
+def stream(
+    target: Model,
+    prompt: Prompt,
     *,
+    draft: Model | Drafter | None = None,
+    k: int = 4,
+    rule: str | AcceptanceRule = "token",
+    layout: str = "replay_frontier",
+    processors: Sequence[LogitsProcessor] = (),
+    draft_processors: Sequence[LogitsProcessor] | None = None,
+    max_new_tokens: int = 128,
+    temperature: float = 0.0,
+    seed: int = 0,
+    chat: bool = True,
+    logprobs: bool = False,
     profile: bool = False,
-    on_round: Callable[[State], None] | None = None,
-) -> Iterator[list[Result]]:
-    """Yields each batch's results. With `on_round`, the loop returns to the host every round."""
-    size = min(integer("batch_size", batch_size, minimum=1), max(1, len(requests)))
-    programs = Programs(decoder)
+    **sampling: Unpack[Sampling],
+) -> TextStream:
+    """One prompt's text as it is published. The pieces join to what `generate` gives.
 
-    def advance(state: State) -> tuple[State, RoundInfo, bool]:
-        if profile:
-            state, info = timed_step(programs, state)
-            infos = jax.tree.map(lambda x: np.asarray(x)[None], info)
-            return state, infos, programs.call(_fits, state)
-        limit = np.int32(1 if on_round else _LOG_ROUNDS)
-        state, infos, done, has_room = programs.call(_loop, state, limit)
-        rounds = int(done)
-        return state, jax.tree.map(lambda x: x[:rounds], jax.device_get(infos)), has_room
-
-    for first in range(0, len(requests), size):
-        batch = requests[first : first + size]
-        padded = [*batch, *[_EMPTY_ROW] * (size - len(batch))]
-        longest = max(len(request.tokens) for request in batch)
-        capacity = capacity_for(decoder, longest + max(FIRST_ROOM, decoder.k + 1))
-
-        began, logs = time.perf_counter(), []
-        programs.reset_clocks()
-        state = programs.call(start, lay_out(decoder, padded, capacity))
-        manifests = Manifest.of(decoder, state)[: len(batch)]
-        while Status.RUNNING in np.asarray(state.status):
-            state, infos, has_room = advance(state)
-            state.raise_on_bad_logits(first)
-            logs.append(infos)
-            if on_round:
-                on_round(state)
-            while not has_room:
-                capacity = capacity_for(decoder, 2 * capacity)
-                state = _grow(decoder, state, lay_out(decoder, padded, capacity))
-                has_room = _fits(decoder, state)
-        timing = {
-            "seconds": time.perf_counter() - began - programs.compile_seconds,
-            "compile_seconds": programs.compile_seconds,
-            "profile": Profile.of(programs.seconds) if profile else None,
-        }
-        log = jax.tree.map(lambda *parts: np.concatenate(parts), *logs) if logs else None
-        yield collect(decoder, state, log, manifests, timing)
+    No piece holds half a character, or text that turns out to begin a stop string. A round runs only
+    when a piece is asked for. The keywords are those of `generate`.
+    """
+    options = {"k": k, "max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
+    options |= known("stream", sampling)
+    parts = {"draft": draft, "rule": rule, "layout": layout, "processors": processors}
+    parts |= {"draft_processors": draft_processors}
+    decoder, requests = _prepare(target, prompt, chat, options, parts)
+    if len(requests) != 1:
+        raise ValueError(f"stream takes one prompt, not {len(requests)}")
+    shared = {"logprobs": logprobs, "profile": profile}
+    return TextStream(Run(decoder, requests, batch_size=1, streaming=True, **shared))
 
 
-@functools.partial(jax.jit, donate_argnames="state")
-def _loop(
-    decoder: Decoder, state: State, limit: Int[Array, ""]
-) -> tuple[State, RoundInfo, Int[Array, ""], Bool[Array, ""]]:
-    """Steps until all rows finish, `limit` rounds are done, or the next round might not fit."""
-
-    def going(carry: tuple[State, RoundInfo, Array]) -> Bool[Array, ""]:
-        state, _, done = carry
-        return state.running.any() & _fits(decoder, state) & (done < limit)
-
-    def advance(carry: tuple[State, RoundInfo, Array]) -> tuple[State, RoundInfo, Array]:
-        state, infos, done = carry
-        state, info = step(decoder, state)
-        return state, jax.tree.map(lambda log, new: log.at[done].set(new), infos, info), done + 1
-
-    rounds = min(_LOG_ROUNDS, state.tokens.shape[1])
-    _, one = jax.eval_shape(step, decoder, state)
-    infos = jax.tree.map(lambda like: jnp.zeros((rounds, *like.shape), like.dtype), one)
-    state, infos, done = lax.while_loop(going, advance, (state, infos, jnp.int32(0)))
-    return state, infos, done, _fits(decoder, state)
-
-
-@jax.jit
-def _fits(decoder: Decoder, state: State) -> Any:
-    """Whether the next round has room in every row, however many drafts it accepts."""
-    needed = state.length + jnp.minimum(decoder.k + 1, state.remaining)
-    return (needed <= state.tokens.shape[1]).all()
-
-
-def _grow(decoder: Decoder, state: State, larger: Rows) -> State:
-    """Pads every leaf with zeros, to the shape it would have if the state had begun as `larger`."""
-
-    def pad(leaf: Array, like: jax.ShapeDtypeStruct) -> Array:
-        widths = [(0, new - old) for old, new in zip(leaf.shape, like.shape, strict=True)]
-        return leaf if leaf.shape == like.shape else jnp.pad(leaf, widths)
-
-    return jax.tree.map(pad, state, jax.eval_shape(start, decoder, larger))
+def _prepare(
+    target: Model,
+    prompts: Prompt | Iterable[Prompt],
+    chat: bool,
+    options: Mapping[str, Any],
+    parts: Mapping[str, Any],
+) -> tuple[Decoder, list[Request]]:
+    requests = make_requests(checked_target(target).card, prompts, options, chat=chat)
+    return Decoder(target, k=max((request.k for request in requests), default=0), **parts), requests

@@ -2,6 +2,7 @@
 
 import enum
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int
@@ -9,6 +10,7 @@ from jaxtyping import Array, Float, Int
 from specjax.drafters import Draft
 from specjax.drafters.base import probability
 from specjax.rules import Decision
+from specjax.scores import Scores
 from specjax.stopping import Outcome, counted
 from specjax_models import Block
 
@@ -64,20 +66,24 @@ class RoundInfo(Outcome):
         proposed: The drafts that were verified.
         accepted: The drafts that were published. Any further token is a correction or a bonus.
         status: The row's `Status` after the round.
+        logprobs: Of each published token under the target's raw logits, and then 0.
+        sampling_logprobs: The same under the distribution that it was drawn from.
         log: The acceptance log.
     """
 
+    logprobs: Float[Array, "batch k+1"]
+    sampling_logprobs: Float[Array, "batch k+1"]
     log: Log
 
 
 def record(
     outcome: Outcome,
     draft: Draft,
-    block: Block,
-    p: Float[Array, "batch k+1 vocab"],
+    scores: Scores,
     decision: Decision,
     uniforms: Float[Array, "batch k"],
 ) -> RoundInfo:
+    block, p = scores.block, scores.p
     rows, index = jnp.arange(len(p)), jnp.arange(p.shape[1])[None, :]
     steps = jnp.where(index <= outcome.accepted[:, None], decision.nodes, 0)
     on_path = (steps[:, :, None] == index[:, None, :]).any(axis=1)
@@ -108,4 +114,12 @@ def record(
         source=jnp.where(closed, source, Source.UNSTATED).astype(jnp.int32),
         terminal_p=probability(p[rows, last], decision.token),
     )
-    return RoundInfo(**vars(outcome), log=log)
+
+    def logprobs(logits: Float[Array, "batch k+1 vocab"]) -> Float[Array, "batch k+1"]:
+        at = rows[:, None], steps
+        chosen = logits[*at, outcome.tokens] - jax.nn.logsumexp(logits, axis=2)[at]
+        return jnp.where(outcome.tokens >= 0, chosen, 0)
+
+    return RoundInfo(
+        **vars(outcome), logprobs=logprobs(scores.raw), sampling_logprobs=logprobs(p), log=log
+    )

@@ -6,7 +6,7 @@ import hashlib
 import importlib.metadata
 import json
 import platform
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import jax
@@ -38,6 +38,7 @@ class Manifest:
         draft_revisions: The same for each model inside the drafter, as are the next two.
         schedule: How many drafts a round gets.
         processors: The target's, in order. Plug-ins appear as their class and its fields.
+        settings: The optional ones that are on, such as "top_p=0.9". Lists appear as digests.
         rng_key: The request's key, from which its three streams derive.
         prefix: The prompt and the published tokens.
         remaining: The tokens that may still be published.
@@ -61,6 +62,7 @@ class Manifest:
     processors: tuple[str, ...]
     draft_processors: tuple[str, ...]
     temperature: float
+    settings: tuple[str, ...]
     layout: str
     rng_key: tuple[int, ...]
     prefix: tuple[int, ...] = dataclasses.field(repr=False)
@@ -74,31 +76,9 @@ class Manifest:
     software: tuple[str, ...] = _noted()
 
     @classmethod
-    def of(cls, decoder: Decoder, state: State) -> list[Self]:
+    def of(cls, decoder: Decoder, state: State) -> list["Manifest"]:
         """One manifest for each row."""
-        shared = decoder_fields(decoder)
-        s = jax.device_get(state.replace(cache=state.cache.length, **_LARGE))
-        left = s.prompt_length + s.settings.max_new_tokens - s.length
-        manifests = []
-        for row, (length, cached) in enumerate(
-            zip(s.length.tolist(), s.cache.tolist(), strict=True)
-        ):
-            k, remaining = int(s.settings.k[row]), int(left[row] * s.running[row])
-            manifests.append(
-                cls(
-                    **shared,
-                    schedule=fixed_schedule(k),
-                    temperature=float(str(s.settings.temperature[row])),  # 0.7, not 0.699999988
-                    rng_key=tuple(s.key[row].tolist()),
-                    prefix=tuple(s.tokens[row, :length].tolist()),
-                    prompt_length=int(s.prompt_length[row]),
-                    remaining=remaining,
-                    rng_counters=tuple(s.counters[row].tolist()),
-                    cache_length=cached,
-                    positions=tuple(range(cached, length + min(k, remaining))) if remaining else (),
-                )
-            )
-        return manifests
+        return manifests_of(decoder, state, range(len(state.length)))
 
     @functools.cached_property
     def digest(self) -> str:
@@ -143,6 +123,30 @@ class Manifest:
 _LARGE = dict.fromkeys(["frontier_logits", "drafter", "processors", "draft_processors", "tally"])
 
 
+def manifests_of(decoder: Decoder, state: State, rows: Iterable[int]) -> list[Manifest]:
+    shared = decoder_fields(decoder)
+    s = jax.device_get(state.replace(cache=state.cache.length, **_LARGE))
+    left = (s.prompt_length + s.settings.max_new_tokens - s.length) * s.running
+
+    def manifest(row: int) -> Manifest:
+        length, cached, k, remaining = (int(x[row]) for x in (s.length, s.cache, s.settings.k, left))
+        return Manifest(
+            **shared,
+            schedule=f"fixed(k={k})",
+            temperature=float(str(s.settings.temperature[row])),  # 0.7, not 0.699999988
+            settings=s.settings.described(row),
+            rng_key=tuple(s.key[row].tolist()),
+            prefix=tuple(s.tokens[row, :length].tolist()),
+            prompt_length=int(s.prompt_length[row]),
+            remaining=remaining,
+            rng_counters=tuple(s.counters[row].tolist()),
+            cache_length=cached,
+            positions=tuple(range(cached, length + min(k, remaining))) if remaining else (),
+        )
+
+    return list(map(manifest, rows))
+
+
 def decoder_fields(decoder: Decoder) -> dict[str, Any]:
     """The fields that all of a decoder's rows share."""
     card, target = decoder.target.card, identify(decoder.target)
@@ -167,10 +171,6 @@ def decoder_fields(decoder: Decoder) -> dict[str, Any]:
         "backend": decoder.target.backend.name,
         "software": _software(),
     }
-
-
-def fixed_schedule(k: int) -> str:
-    return f"fixed(k={k})"
 
 
 def _difference(expected: Any, found: Any) -> str:

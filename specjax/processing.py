@@ -9,7 +9,11 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.state import Settings
+from specjax.history import History
+from specjax.penalties import penalise
+from specjax.settings import Settings
+from specjax.truncation import truncate
+from specjax_models import Card
 
 if TYPE_CHECKING:
     from specjax.drafters import Context
@@ -38,19 +42,22 @@ class LogitsProcessor(struct.PyTreeNode, abc.ABC):
 
 
 class Policy(struct.PyTreeNode):
-    """Processors at some point of each row's text, in order, and then the row's temperature."""
+    """At some point of each row's text: its penalties, the processors, and then its sampling."""
 
     processors: tuple[LogitsProcessor, ...]
     states: tuple[Any, ...]
     settings: Settings
+    history: History
+    card: Card = struct.field(pytree_node=False)
 
     def __call__(self, logits: Float[Array, "batch vocab"]) -> Float[Array, "batch vocab"]:
         """The logits that the next token is drawn from."""
         return temper(self.adjust(logits), self.settings)
 
     def adjust(self, logits: Float[Array, "batch vocab"]) -> Float[Array, "batch vocab"]:
-        """The processors alone, in at least float32."""
+        """The penalties and the processors alone, in at least float32."""
         logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+        logits = penalise(logits, self.history, self.settings, self.card)
         for processor, state in zip(self.processors, self.states, strict=True):
             changed = processor.process(state, logits)
             if jnp.shape(changed) != logits.shape:
@@ -72,7 +79,7 @@ class Policy(struct.PyTreeNode):
 
         pairs = zip(self.processors, self.states, strict=True)
         states = tuple(processor.advance(state, token) for processor, state in pairs)
-        return self.replace(states=jax.tree.map(select, states, self.states))
+        return self._at(jax.tree.map(select, (states, self.history.append(token)), self._memory))
 
     def after(self, tokens: Int[Array, "batch n"]) -> Self:
         """The policy after each row's tokens, of which a negative one is padding."""
@@ -87,18 +94,25 @@ class Policy(struct.PyTreeNode):
         parents: Int[Array, "batch k"],
     ) -> Float[Array, "batch k+1 vocab"]:
         """Row 0 as of now, and row i + 1 after `tokens[i]`, which follows row `parents[i]`."""
-        if not self.processors:
+        if not self.processors and not self.settings.shapes:
             return logits
         batch, k = tokens.shape
 
         def visit(i: Int[Array, ""], nodes: Any) -> Any:
             parent = jax.tree.map(lambda x: x[jnp.arange(batch), parents[:, i]], nodes)
-            child = self.replace(states=parent).advance(tokens[:, i]).states
+            child = self._at(parent).advance(tokens[:, i])._memory
             return jax.tree.map(lambda x, new: x.at[:, i + 1].set(new), nodes, child)
 
-        nodes = jax.tree.map(lambda x: jnp.repeat(x[:, None], k + 1, axis=1), self.states)
+        nodes = jax.tree.map(lambda x: jnp.repeat(x[:, None], k + 1, axis=1), self._memory)
         nodes = lax.fori_loop(0, k, visit, nodes) if k else nodes
-        return jax.vmap(lambda at, row: self.replace(states=at).adjust(row), 1, 1)(nodes, logits)
+        return jax.vmap(lambda memory, row: self._at(memory).adjust(row), 1, 1)(nodes, logits)
+
+    @property
+    def _memory(self) -> tuple[tuple[Any, ...], History]:
+        return self.states, self.history
+
+    def _at(self, memory: tuple[tuple[Any, ...], History]) -> Self:
+        return self.replace(states=memory[0], history=memory[1])
 
 
 def is_distribution(logits: Float[Array, "*rows vocab"]) -> Bool[Array, "*rows"]:
@@ -109,7 +123,7 @@ def is_distribution(logits: Float[Array, "*rows vocab"]) -> Bool[Array, "*rows"]
 def temper(
     logits: Float[Array, "batch *rows vocab"], settings: Settings
 ) -> Float[Array, "batch *rows vocab"]:
-    """Applies each row's temperature, in at least float32.
+    """Applies each row's temperature and then its top-k, top-p and min-p, in at least float32.
 
     Temperature 0 gives a point mass on the first of the highest logits. Logits that are no
     distribution count as uniform, so that no NaN travels further.
@@ -120,4 +134,5 @@ def temper(
     token = lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1)
     greedy = jnp.where(token == logits.argmax(axis=-1, keepdims=True), 0, -jnp.inf)
     centred = logits - logits.max(axis=-1, keepdims=True)
-    return jnp.where(temperature > 0, centred / jnp.where(temperature > 0, temperature, 1), greedy)
+    heated = centred / jnp.where(temperature > 0, temperature, 1)
+    return truncate(jnp.where(temperature > 0, heated, greedy), settings)

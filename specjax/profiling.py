@@ -12,7 +12,7 @@ from specjax.state import State
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Profile:
-    """Seconds spent on a whole batch. Each includes the host's dispatch of its stages.
+    """Seconds spent on all the rows in flight. Each includes the host's dispatch of its stages.
 
     Attributes:
         verify: The target's pass, its head and the processors.
@@ -29,6 +29,26 @@ class Profile:
         named = {"prefill": "start", "draft": "propose", "verify": "verify"}
         rest = sum(value for name, value in seconds.items() if name not in named.values())
         return cls(**{field: seconds.get(name, 0.0) for field, name in named.items()}, state=rest)
+
+
+@dataclasses.dataclass(frozen=True)
+class Clock:
+    """A reading of a run's clocks, or the difference of two. `stages` is None without a profile."""
+
+    seconds: float
+    compile_seconds: float
+    stages: Mapping[str, float] | None
+
+    def __sub__(self, earlier: "Clock") -> "Clock":
+        before = earlier.stages or {}
+        stages = self.stages and {name: t - before.get(name, 0) for name, t in self.stages.items()}
+        return Clock(
+            self.seconds - earlier.seconds, self.compile_seconds - earlier.compile_seconds, stages
+        )
+
+    @property
+    def profile(self) -> Profile | None:
+        return None if self.stages is None else Profile.of(self.stages)
 
 
 def timed_step(programs: Programs, state: State) -> tuple[State, RoundInfo]:

@@ -31,10 +31,6 @@ class Programs:
         self._decoder = decoder
         self._compiled: dict[tuple[Any, int], jax.stages.Compiled] = {}
 
-    def reset_clocks(self) -> None:
-        self.compile_seconds = 0.0
-        self.seconds.clear()
-
     def call(self, function: Any, rows: Rows | State, *rest: Any) -> Any:
         arguments, key = (self._decoder, rows, *rest), (function, rows.tokens.shape[1])
         debugging = jax.config.values["jax_disable_jit"]

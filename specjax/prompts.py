@@ -9,7 +9,9 @@ from specjax_models import Card
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 
-def encode_all(card: Card, prompts: Prompt | Iterable[Prompt], *, chat: bool) -> list[list[int]]:
+def encode_all(
+    card: Card, prompts: Prompt | Iterable[Prompt], *, chat: bool, labels: Sequence[str] | None = None
+) -> list[list[int]]:
     """A bare string, list of ids or list of messages is one prompt."""
     many = plain(prompts)
     if isinstance(many, Iterable) and not isinstance(many, str | bytes | Mapping):
@@ -21,9 +23,10 @@ def encode_all(card: Card, prompts: Prompt | Iterable[Prompt], *, chat: bool) ->
         try:
             encoded.append(_checked(card, _encode(card, prompt, chat)))
         except ValueError as error:
-            if len(many) == 1:
+            if len(many) == 1 and not labels:
                 raise
-            raise ValueError(f"prompt {index + 1} of {len(many)}: {error}") from error
+            label = labels[index] if labels else f"prompt {index + 1} of {len(many)}"
+            raise ValueError(f"{label}: {error}") from error
     return encoded
 
 
@@ -40,17 +43,31 @@ def is_conversation(prompt: Any) -> bool:
 
 def _encode(card: Card, prompt: Any, chat: bool) -> list[int]:
     if isinstance(prompt, str):
+        _check_size(card, len(prompt))
         if chat and card.tokenizer.chat_template:
             return card.tokenizer.encode_chat([{"role": "user", "content": prompt}])
         return card.tokenizer.encode(prompt)
     if is_conversation(prompt):
-        return card.tokenizer.encode_chat([_as_text(message) for message in prompt])
+        messages = [_as_text(message) for message in prompt]
+        _check_size(card, sum(len(message.get("content") or "") for message in messages))
+        return card.tokenizer.encode_chat(messages)
     if is_list(prompt) and all(is_integer(plain(token)) for token in prompt):
         return [int(token) for token in prompt]
     raise ValueError(
         "a prompt is a string, a list of token ids, or a list of messages with a role and "
         f"content, not {prompt!r:.60}"
     )
+
+
+def _check_size(card: Card, characters: int) -> None:
+    """Refuses what cannot fit, without the time that encoding it would take."""
+    if characters > card.context_length and (
+        characters > card.context_length * card.tokenizer.longest_piece
+    ):
+        raise ValueError(
+            f"the prompt is too long: its {characters:,} characters cannot fit the target's "
+            f"context of {card.context_length} tokens"
+        )
 
 
 def _as_text(message: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -1,28 +1,22 @@
 """Prompts and their settings, checked on the host before anything runs."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-from specjax import arguments
-from specjax.arguments import integer, per_prompt, real
+from specjax import grammar as grammars
+from specjax.arguments import is_list, plain
+from specjax.options import per_prompt
 from specjax.prompts import Prompt, encode_all
 from specjax_models import Card
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Options:
-    """The keywords of `generate` that describe requests, as the user gave them."""
-
-    k: int | Sequence[int]
-    max_new_tokens: int | Sequence[int]
-    temperature: float | Sequence[float]
-    seed: int | Sequence[int]
-    chat: bool
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class Request:
-    """One prompt. Its key is `fold_in(key(seed), index)`, and its budget fits the context."""
+    """One prompt. Its key is `fold_in(key(seed), index)`, and its budget fits the context.
+
+    The fields after `n` are those of `Settings`, and None where they are off.
+    """
 
     tokens: Sequence[int]
     k: int = 0
@@ -30,28 +24,71 @@ class Request:
     temperature: float = 0.0
     seed: int = 0
     index: int = 0
+    n: int = 1
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    draft_temperature: float | None = None
+    draft_top_k: int | None = None
+    draft_top_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    no_repeat_ngram_size: int | None = None
+    min_new_tokens: int | None = None
+    bias_ids: tuple[int, ...] | None = None
+    bias_values: tuple[float, ...] | None = None
+    stop_token_ids: tuple[int, ...] | None = None
+    stop_bytes: tuple[bytes, ...] | None = None
+    grammar: bytes | None = None
+
+    @property
+    def stops(self) -> list[bytes]:
+        return [stop[::-1] for stop in self.stop_bytes or ()]
 
 
 def make_requests(
-    card: Card, prompts: Prompt | Iterable[Prompt], options: Options
+    card: Card,
+    prompts: Prompt | Iterable[Prompt],
+    options: Mapping[str, Any],
+    *,
+    chat: bool,
+    labels: Sequence[str] | None = None,
 ) -> list[Request]:
-    encoded = encode_all(card, prompts, chat=options.chat)
-    n = len(encoded)
-    ks = per_prompt("k", options.k, n, integer, maximum=arguments.MAX_K)
-    budgets = per_prompt("max_new_tokens", options.max_new_tokens, n, integer)
-    heat = per_prompt(
-        "temperature", options.temperature, n, real, maximum=arguments.MAX_TEMPERATURE
-    )
-    seeds = per_prompt("seed", options.seed, n, integer, maximum=arguments.MAX_SEED)
-    own_seeds = arguments.is_list(arguments.plain(options.seed))
-    return [
-        Request(
-            tokens,
-            k=ks[i],
-            max_new_tokens=min(budgets[i], card.context_length - len(tokens)),
-            temperature=heat[i],
-            seed=seeds[i],
-            index=0 if own_seeds else i,
-        )
-        for i, tokens in enumerate(encoded)
-    ]
+    """`options` are keywords of `generate`, as the user gave them. Errors use the `labels`."""
+    encoded = encode_all(card, prompts, chat=chat, labels=labels)
+    columns = per_prompt(options, len(encoded))
+    own_seeds = is_list(plain(options.get("seed")))
+    requests = []
+    for index, tokens in enumerate(encoded):
+        fields = {name: column[index] for name, column in columns.items()}
+        fields["max_new_tokens"] = min(fields["max_new_tokens"], card.context_length - len(tokens))
+        fields = _for_the_device(card, **fields)
+        requests.append(Request(tokens, index=0 if own_seeds else index, **fields))
+    return requests
+
+
+def _for_the_device(
+    card: Card,
+    *,
+    logit_bias: Mapping[int, float] | None = None,
+    stop: Sequence[str] | None = None,
+    stop_token_ids: Sequence[int] | None = None,
+    json_schema: str | None = None,
+    regex: str | None = None,
+    **fields: Any,
+) -> dict[str, Any]:
+    for name, ids in ("logit_bias", logit_bias), ("stop_token_ids", stop_token_ids):
+        if ids and max(ids) >= card.vocab_size:
+            raise ValueError(f"{name} has id {max(ids)}, and the vocabulary has {card.vocab_size}")
+    if logit_bias:
+        fields["bias_ids"], fields["bias_values"] = zip(*sorted(logit_bias.items()), strict=True)
+    if stop or stop_token_ids:
+        # A special token spells nothing in the text, so a stop string that names one is its id.
+        named = (card.tokenizer.special_ids.get(text) for text in stop or ())
+        end_ids = {*(stop_token_ids or ()), *(token for token in named if token is not None)}
+        fields["stop_token_ids"] = tuple(sorted(end_ids)) or None
+        fields["stop_bytes"] = tuple(text.encode()[::-1] for text in stop or ()) or None
+    if json_schema or regex:
+        fields["grammar"] = grammars.source(card, json_schema, regex)
+    return fields

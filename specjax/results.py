@@ -29,9 +29,9 @@ class Stats:
             reached it; None if none did.
         provisional_kv_bytes: What the rounds wrote to the target's cache.
         committed_kv_bytes: The part of that which was kept.
-        seconds: The wall time of the batch that this prompt was in, prefill included.
-        compile_seconds: The time spent compiling for that batch, which `seconds` leaves out.
-        profile: With `profile=True`, that batch's seconds by stage.
+        seconds: The wall time from its prefill to its end, which the other rows shared.
+        compile_seconds: The time spent compiling meanwhile, which `seconds` leaves out.
+        profile: With `profile=True`, those seconds by stage.
     """
 
     new_tokens: int
@@ -74,10 +74,12 @@ class Result:
     """The continuation of one prompt.
 
     Attributes:
-        text: The new text, without the EOS and other special tokens.
-        tokens: The new tokens, with the EOS if one ended them.
-        finish_reason: "stop" at an EOS; "length" at `max_new_tokens` or the end of the context.
+        text: The new text, without special tokens, a stop token, or a stop string and what follows.
+        tokens: The new tokens, up to and with the one that stopped them.
+        finish_reason: "length" at `max_new_tokens` or the end of the context, or else "stop".
         exact: Whether the rule claims to keep the target's distribution.
+        logprobs: With `logprobs=True`, each token's under the target's raw logits.
+        sampling_logprobs: The same under the distribution that it was drawn from.
         trace: The acceptance log, round by round.
         manifest: That of the first round, from which the rest follow.
     """
@@ -86,63 +88,8 @@ class Result:
     tokens: list[int]
     finish_reason: Literal["stop", "length"]
     exact: bool
+    logprobs: list[float] | None
+    sampling_logprobs: list[float] | None
     stats: Stats
     trace: Trace = dataclasses.field(compare=False)
     manifest: Manifest = dataclasses.field(compare=False, repr=False)
-
-
-def collect(
-    decoder: Decoder,
-    state: State,
-    infos: RoundInfo | None,
-    manifests: Sequence[Manifest],
-    timing: Mapping[str, Any],
-) -> list[Result]:
-    """The results of a finished state, one for each manifest. `infos` stacks all its rounds."""
-    status, rounds, tally, ks = jax.device_get(
-        (state.status, state.generation, state.tally, state.settings.k)
-    )
-    card, slot_bytes = decoder.target.card, _slot_bytes(decoder.target)
-    starts = [manifest.prompt_length for manifest in manifests]
-    logs = [Trace(())] * len(starts) if infos is None else traces(infos, starts, card.tokenizer)
-    results = []
-    for row, (tokens, trace) in enumerate(zip(state.output(), logs, strict=False)):
-        counts = zip(tally.accepted[row].tolist(), tally.tested[row].tolist(), strict=True)
-        unfed = decoder.layout.retained if tokens else 0  # the last token's pass never runs
-        stats = Stats(
-            new_tokens=len(tokens),
-            rounds=int(rounds[row]),
-            proposed=int(tally.proposed[row]),
-            accepted=int(tally.accepted[row].sum()),
-            acceptance_by_position=[a / n if n else None for a, n in counts][: ks[row]],
-            provisional_kv_bytes=slot_bytes * int(tally.proposed[row] + rounds[row] - unfed),
-            committed_kv_bytes=slot_bytes * (len(tokens) - unfed),
-            **timing,
-        )
-        results.append(
-            Result(
-                text=text_of(card, tokens),
-                tokens=tokens,
-                finish_reason="stop" if status[row] == Status.STOP else "length",
-                exact=decoder.rule.exact,
-                stats=stats,
-                trace=trace,
-                manifest=manifests[row],
-            )
-        )
-    return results
-
-
-def text_of(card: Card, tokens: list[int]) -> str:
-    """An EOS is left out even where the tokenizer takes it for an ordinary token."""
-    return card.tokenizer.decode([token for token in tokens if token not in card.eos_ids])
-
-
-def _slot_bytes(model: Model) -> int:
-    """By how much a row's cache grows with one more slot."""
-
-    def size(capacity: int) -> int:
-        cache = jax.eval_shape(functools.partial(model.empty_cache, 1, capacity))
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(cache))
-
-    return size(2) - size(1)

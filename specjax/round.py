@@ -15,6 +15,7 @@ from specjax.log import RoundInfo, record
 from specjax.processing import is_distribution, temper
 from specjax.randomness import Purpose, logged_uniforms
 from specjax.rules import Decision
+from specjax.scores import Scores
 from specjax.state import State
 from specjax.stopping import stop
 from specjax_models import Block
@@ -36,14 +37,6 @@ def step(decoder: Decoder, state: State) -> tuple[State, RoundInfo]:
     return prepare(decoder, state), info
 
 
-class Scores(struct.PyTreeNode):
-    """The target's processed logits after each token of the block, and whether they are usable."""
-
-    block: Block
-    p: Float[Array, "batch k+1 vocab"]
-    sound: Bool[Array, "batch k+1"]
-
-
 def propose(decoder: Decoder, state: State) -> tuple[State, Draft]:
     context, stream = decoder.context(state), decoder.stream(state, Purpose.PROPOSAL)
     draft, drafter_state = decoder.drafter.propose(state.drafter, context, stream)
@@ -53,9 +46,9 @@ def propose(decoder: Decoder, state: State) -> tuple[State, Draft]:
 def verify(decoder: Decoder, state: State, draft: Draft) -> tuple[State, Scores]:
     """One target pass, whose slots are provisional. Each row of p has its own history."""
     block = draft.block(state.frontier, state.running)
-    logits, cache = decoder.layout.verify(decoder.target, state, block)
-    logits = decoder.target_policy(state).adjust_block(logits, draft.tokens, draft.parent_nodes)
-    scores = Scores(block, temper(logits, state.settings), is_distribution(logits))
+    raw, cache = decoder.layout.verify(decoder.target, state, block)
+    logits = decoder.target_policy(state).adjust_block(raw, draft.tokens, draft.parent_nodes)
+    scores = Scores(block, raw, temper(logits, state.settings), is_distribution(logits))
     return state.replace(cache=cache), scores
 
 
@@ -66,9 +59,9 @@ def decide(
     acceptance = decoder.stream(state, Purpose.ACCEPTANCE)
     terminal = decoder.stream(state, Purpose.TERMINAL)
     decision = decoder.rule.decide(scores.p, draft, acceptance, terminal).conformed(scores.p)
-    outcome = stop(state, scores.block, decision, scores.sound, decoder.target.card.eos_ids)
+    outcome = stop(state, scores.block, decision, scores.sound, decoder.target.card)
     uniforms = logged_uniforms(acceptance, decoder.k, scores.p.dtype)
-    return decision, record(outcome, draft, scores.block, scores.p, decision, uniforms)
+    return decision, record(outcome, draft, scores, decision, uniforms)
 
 
 def commit_cache(decoder: Decoder, state: State, decision: Decision, info: RoundInfo) -> State:

@@ -20,6 +20,7 @@ from specjax.errors import SaveError, ScheduleMismatch
 from specjax.manifest import Manifest, decoder_fields
 from specjax.origin import require_origin
 from specjax.requests import Request
+from specjax.settings import OPTIONAL
 from specjax.start import lay_out, start
 from specjax.state import State
 from specjax_models.identity import array_digest
@@ -101,7 +102,9 @@ def resume(path: str | os.PathLike[str], decoder: Decoder) -> State:
 
 def _assemble(decoder: Decoder, arrays: dict[str, Any], batch: int, capacity: int) -> State:
     """The decoder gives the tree and the types: a cache may be narrower on an accelerator."""
-    like = jax.eval_shape(start, decoder, lay_out(decoder, [Request([0])] * batch, capacity))
+    optional = {name.removeprefix("settings."): array.shape[1:] for name, array in arrays.items()}
+    used = {name: optional[name] for name in OPTIONAL if name in optional}
+    like = jax.eval_shape(start, decoder, lay_out(decoder, [Request([0])] * batch, capacity, used))
     wanted = _named(like)
     shapes = {name: leaf.shape for name, leaf in wanted.items() if leaf.size}
     saved = {name: array.shape for name, array in arrays.items()}

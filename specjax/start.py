@@ -1,7 +1,7 @@
 """The first state: prompts laid out in rows, and read into the caches."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,10 @@ from specjax.arguments import check_rows
 from specjax.decoder import Decoder, checked_decoder
 from specjax.origin import origin_of
 from specjax.prompts import Prompt
-from specjax.requests import Options, Request, make_requests
-from specjax.state import Settings, State, Status, Tally
+from specjax.requests import Request, make_requests
+from specjax.options import Sampling, known
+from specjax.settings import Settings, Shapes, shapes_for
+from specjax.state import State, Status, Tally
 from specjax_models import prefill
 
 MIN_CAPACITY = 256
@@ -29,6 +31,7 @@ def init(
     max_new_tokens: int | Sequence[int] = 128,
     temperature: float | Sequence[float] = 0.0,
     chat: bool = True,
+    **sampling: Unpack[Sampling],
 ) -> State:
     """Reads the prompts into a state with one row each and room for its budget. Emits no token.
 
@@ -36,15 +39,19 @@ def init(
     2**32, stepping the state gives the tokens of `generate(..., seed=s)`. `key` may also hold one
     key per prompt.
     """
-    checked_decoder(decoder)
-    options = Options(
-        k=decoder.k, max_new_tokens=max_new_tokens, temperature=temperature, seed=0, chat=chat
-    )
-    requests = make_requests(decoder.target.card, prompts, options)
-    if not requests:
+    card = checked_decoder(decoder).target.card
+    options = {"k": decoder.k, "max_new_tokens": max_new_tokens, "temperature": temperature}
+    if not (requests := make_requests(card, prompts, options | dict(known("init", sampling)), chat=chat)):
         raise ValueError("init needs at least one prompt")
+    return keyed_start(decoder, requests, key, shapes_for(requests))
+
+
+def keyed_start(
+    decoder: Decoder, requests: Sequence[Request], key: PRNGKeyArray, shapes: Shapes, least: int = 0
+) -> State:
+    """A state with room for the whole budgets, and a capacity of at `least` so much."""
     longest = max(len(request.tokens) + request.max_new_tokens for request in requests)
-    rows = lay_out(decoder, requests, capacity_for(decoder, longest))
+    rows = lay_out(decoder, requests, max(least, capacity_for(decoder, longest)), shapes)
     origin = np.tile(origin_of(decoder.target), (len(requests), 1))
     return start(decoder, _with_key(rows, key)).replace(origin=jnp.asarray(origin))
 
@@ -65,18 +72,15 @@ def capacity_for(decoder: Decoder, tokens: int) -> int:
     return min(bucket, decoder.target.card.context_length)
 
 
-def lay_out(decoder: Decoder, requests: Sequence[Request], capacity: int) -> Rows:
+def lay_out(decoder: Decoder, requests: Sequence[Request], capacity: int, shapes: Shapes) -> Rows:
     def column(values: Iterable[Any], dtype: type = np.int32) -> Any:
         return np.array(list(values), dtype)
 
+    settings = Settings.of(requests, shapes)
     return Rows(
         tokens=column([*r.tokens, *[0] * (capacity - len(r.tokens))] for r in requests),
         length=column(len(r.tokens) for r in requests),
-        settings=Settings(
-            temperature=column((r.temperature for r in requests), np.float32),
-            max_new_tokens=column(r.max_new_tokens for r in requests),
-            k=column(min(r.k, decoder.k) for r in requests),
-        ),
+        settings=settings.replace(k=np.minimum(settings.k, decoder.k)),
         seed=column((divmod(r.seed, 2**32) for r in requests), np.uint32),
         index=column(r.index for r in requests),
     )

@@ -8,22 +8,16 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from specjax.history import History
+from specjax.settings import Settings
 from specjax_models import Cache
 
 
 class Status(enum.IntEnum):
     RUNNING = 0
-    STOP = 1  # an EOS token was published
+    STOP = 1  # an EOS, a stop token or a stop string was published
     LENGTH = 2  # the budget or the context is used up
     BAD_LOGITS = 3  # the target gave no distribution at a position that was reached
-
-
-class Settings(struct.PyTreeNode):
-    """What may differ between rows. These are leaves, so changing one compiles nothing."""
-
-    temperature: Float[Array, " batch"]
-    max_new_tokens: Int[Array, " batch"]
-    k: Int[Array, " batch"]
 
 
 class Tally(struct.PyTreeNode):
@@ -79,6 +73,10 @@ class State(struct.PyTreeNode):
     tally: Tally
 
     @property
+    def history(self) -> History:
+        return History(self.tokens, self.length, self.prompt_length)
+
+    @property
     def frontier(self) -> Int[Array, " batch"]:
         return jnp.take_along_axis(self.tokens, self.length[:, None] - 1, axis=1)[:, 0]
 
@@ -97,10 +95,13 @@ class State(struct.PyTreeNode):
         rows = zip(*map(np.asarray, (self.tokens, self.prompt_length, self.length)), strict=True)
         return [tokens[start:end].tolist() for tokens, start, end in rows]
 
-    def raise_on_bad_logits(self, first: int = 0) -> None:
-        """`first` is the index of row 0 among all the prompts."""
+    def raise_on_bad_logits(self) -> None:
         for row in np.flatnonzero(np.asarray(self.status) == Status.BAD_LOGITS):
-            raise FloatingPointError(
-                f"the target's logits are NaN or infinite for prompt {first + row + 1}, in the "
-                f"round after {len(self.output()[row])} new tokens"
-            )
+            raise bad_logits(row, len(self.output()[row]))
+
+
+def bad_logits(prompt: int, published: int) -> FloatingPointError:
+    return FloatingPointError(
+        f"the target's logits are NaN or infinite for prompt {prompt + 1}, or its settings rule out "
+        f"every token, in the round after {published} new tokens"
+    )

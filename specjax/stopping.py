@@ -4,9 +4,11 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Int
 
+from specjax import stop_strings
+from specjax.penalties import end_ids
 from specjax.rules import Decision
 from specjax.state import State, Status
-from specjax_models import Block
+from specjax_models import Block, Card
 
 
 class Outcome(struct.PyTreeNode):
@@ -24,22 +26,24 @@ def stop(
     block: Block,
     decision: Decision,
     sound: Bool[Array, "batch k+1"],
-    eos_ids: tuple[int, ...],
+    card: Card,
 ) -> Outcome:
-    """Cuts the decided tokens at the first EOS or at the budget, whichever comes first."""
+    """Cuts the decided tokens at the first stop token or stop string, or at the budget."""
     index, path = jnp.arange(sound.shape[1], dtype=jnp.int32)[None, :], decision.nodes
     drafts = jnp.roll(jnp.take_along_axis(block.tokens, path, axis=1), -1, axis=1)
     tokens = jnp.where(index < decision.accepted[:, None], drafts, decision.token[:, None])
 
-    is_eos = jnp.isin(tokens, jnp.array(eos_ids, jnp.int32))
-    after_eos = jnp.cumsum(is_eos, axis=1) > is_eos
-    kept = (index <= decision.accepted[:, None]) & (index < state.remaining[:, None]) & ~after_eos
+    is_end = (tokens[:, :, None] == end_ids(state.settings, card)[:, None, :]).any(axis=2)
+    if (strings := state.settings.stop_bytes) is not None:
+        is_end |= stop_strings.completed(strings, state.history, tokens, card)
+    after_end = jnp.cumsum(is_end, axis=1) > is_end
+    kept = (index <= decision.accepted[:, None]) & (index < state.remaining[:, None]) & ~after_end
     faulty = (kept & ~jnp.take_along_axis(sound, path, axis=1)).any(axis=1)
     kept &= ~faulty[:, None]
 
     count = kept.sum(axis=1, dtype=jnp.int32)
     status = jnp.select(
-        [~state.running, faulty, (kept & is_eos).any(axis=1), count == state.remaining],
+        [~state.running, faulty, (kept & is_end).any(axis=1), count == state.remaining],
         [state.status, Status.BAD_LOGITS, Status.STOP, Status.LENGTH],
         Status.RUNNING,
     ).astype(jnp.int32)

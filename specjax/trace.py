@@ -9,7 +9,6 @@ import numpy as np
 import rich.text
 
 from specjax import drawing
-from specjax.coupling import capped_ratio
 from specjax.log import RoundInfo, Source, Terminal, Verdict
 from specjax_models.tokenizer import Tokenizer
 
@@ -103,37 +102,44 @@ class Trace(Sequence[RoundRecord]):
         return drawing.as_html(self)
 
 
-def traces(infos: RoundInfo, starts: Sequence[int], tokenizer: Tokenizer) -> Iterator[Trace]:
-    """`infos` holds NumPy arrays of [rounds, batch, ...], and `starts` the prompts' lengths."""
-    log = infos.log
-    per_draft = (log.tokens, log.depth, log.q, log.p, capped_ratio(log.p, log.q), log.uniform)
-    per_round = (infos.tokens, infos.count, log.terminal, log.source, log.terminal_p)
-    for row, position in enumerate(starts):
-        ran = np.flatnonzero(infos.count[:, row])
-        speller, rounds = _Speller(tokenizer), []
-        columns = (array[ran, row].tolist() for array in (*per_round, log.verdict, *per_draft))
+class TraceWriter:
+    """Reads one row's rounds out of the logs. `position` is that of its first new token."""
+
+    def __init__(self, tokenizer: Tokenizer, position: int) -> None:
+        self.rounds: list[RoundRecord] = []
+        self._speller, self._position = _Speller(tokenizer), position
+
+    def trace(self) -> Trace:
+        return Trace(tuple(self.rounds))
+
+    def add(self, infos: RoundInfo, row: int) -> None:
+        """`infos` holds NumPy arrays of [rounds, batch, ...]."""
+        log = infos.log
+        per_round = (infos.tokens, infos.count, log.terminal, log.source, log.terminal_p)
+        per_draft = (log.verdict, log.tokens, log.depth, log.q, log.p, log.uniform)
+        ran = np.count_nonzero(infos.count[:, row])
+        columns = (array[:ran, row].tolist() for array in (*per_round, *per_draft))
         for tokens, count, kind, source, p, *drafts in zip(*columns, strict=True):
-            texts = [speller.publish(token) for token in tokens[:count]]
+            texts = [self._speller.publish(token) for token in tokens[:count]]
             terminal = None
             if kind != Terminal.STOP:
                 terminal = TerminalRecord(
                     token=tokens[count - 1],
                     text=texts[-1],
-                    position=position + count - 1,
+                    position=self._position + count - 1,
                     p=p,
                     kind=_word(Terminal(kind)),
                     source=None if source == Source.UNSTATED else _word(Source(source)),
                 )
-            records = tuple(_drafts(drafts, position, texts, speller))
-            rounds.append(RoundRecord(drafts=records, terminal=terminal, committed=count))
-            position += count
-        yield Trace(tuple(rounds))
+            records = tuple(_drafts(drafts, self._position, texts, self._speller))
+            self.rounds.append(RoundRecord(drafts=records, terminal=terminal, committed=count))
+            self._position += count
 
 
 def _drafts(
     columns: Sequence[list[Any]], start: int, published: Sequence[str], speller: "_Speller"
 ) -> Iterator[DraftRecord]:
-    for verdict, token, depth, q, p, ratio, uniform in zip(*columns, strict=True):
+    for verdict, token, depth, q, p, uniform in zip(*columns, strict=True):
         if verdict != Verdict.ABSENT:
             yield DraftRecord(
                 token=token,
@@ -141,7 +147,7 @@ def _drafts(
                 position=start + depth - 1,
                 q=q,
                 p=p,
-                ratio=ratio,
+                ratio=p / q if p < q else float(p > 0),
                 uniform=uniform if uniform >= 0 else None,
                 verdict=_word(Verdict(verdict)),
             )

@@ -34,6 +34,9 @@ class Tokenizer:
         identity = source + json.dumps([chat_template, self._special_tokens])
         self._digest = hashlib.sha256(identity.encode()).digest()
         self._added = {token["id"] for token in definition.get("added_tokens") or []}
+        self._specials = {t["id"] for t in definition.get("added_tokens") or [] if t.get("special")}
+        self._byte_fallback = '"ByteFallback"' in json.dumps(definition.get("decoder"))
+        self._spellings: dict[tuple[int, bool], bytes] = {}
         self._byte_level = '"ByteLevel"' in json.dumps(definition.get("decoder"))
         try:
             built: Any = tokenizers.Tokenizer.from_str(source)
@@ -80,16 +83,43 @@ class Tokenizer:
     def mapping_digest(self) -> str:
         return hashlib.sha256(json.dumps(sorted(self.pieces.items())).encode()).hexdigest()[:32]
 
+    @functools.cached_property
+    def special_ids(self) -> Mapping[str, int]:
+        return {self.pieces[token]: token for token in self._specials if token in self.pieces}
+
+    @functools.cached_property
+    def longest_piece(self) -> int:
+        return max(map(len, self.pieces.values()), default=1)
+
+    def spell(self, token: int, first: bool = False) -> bytes:
+        """The UTF-8 that a token adds to a text, which may be part of a character.
+
+        A special token adds none. As the `first` of a text, a token may lose a leading space.
+        """
+        if (token, first) not in self._spellings:
+            self._spellings[token, first] = self._spell(token, first)
+        return self._spellings[token, first]
+
     def token_bytes(self, token: int) -> bytes:
-        """What one token spells in UTF-8, which may be part of a character. Specials included."""
-        piece = self.pieces.get(token, f"<id {token}>")
-        if token in self._added or token not in self.pieces:
-            return piece.encode()
-        if self._byte_level and _BYTES.keys() >= set(piece):
-            return bytes(map(_BYTES.__getitem__, piece))
-        if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):  # SentencePiece's fallback to bytes
+        """A token as it is shown to people: as `spell` has it, or else by name."""
+        return self.spell(token) or self.pieces.get(token, f"<id {token}>").encode()
+
+    def _spell(self, token: int, first: bool) -> bytes:
+        if token in self._specials or (piece := self.pieces.get(token)) is None:
+            return b""
+        if self._byte_level:
+            is_bytes = token not in self._added and _BYTES.keys() >= set(piece)
+            return bytes(map(_BYTES.__getitem__, piece)) if is_bytes else piece.encode()
+        if self._byte_fallback and re.fullmatch(r"<0x[0-9A-F]{2}>", piece) and piece != "<0x20>":
             return bytes.fromhex(piece[3:5])
-        return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+        before = [] if first else self._anchor
+        return self.decode([*before, token]).removeprefix(self.decode(before)).encode()
+
+    @functools.cached_property
+    def _anchor(self) -> list[int]:
+        """An ordinary token, after which a decoder shows what it does in the middle of a text."""
+        plain = (t for t, piece in self.pieces.items() if piece.isalnum() and t not in self._added)
+        return sorted(plain)[:1]
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         try:

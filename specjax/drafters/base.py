@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from specjax.arguments import check_shapes
 from specjax.processing import Policy
 from specjax.randomness import Stream
-from specjax.state import Settings
+from specjax.settings import Settings
 from specjax_models import Block, Card
 
 

@@ -12,7 +12,7 @@ from specjax_models import Block, Cache, Card, Model, prefill
 # After a fully accepted draft the cache lacks two tokens: the last draft and the bonus token.
 _WIDTH = 2
 
-_Carry = tuple[Draft, Array, Cache, Policy]
+_Carry = tuple[Draft, Cache, Policy]
 
 
 class ModelDrafter(Drafter):
@@ -32,8 +32,8 @@ class ModelDrafter(Drafter):
         limit = jnp.minimum(context.limit, model.card.context_length - context.length + 1)
 
         def advance(carry: _Carry) -> _Carry:
-            draft, text, cache, policy = carry
-            end = context.length + draft.count
+            draft, cache, policy = carry
+            text, end = policy.history.tokens, policy.history.length
             fed = jnp.where(draft.count < limit, jnp.minimum(end - cache.length, _WIDTH), 0)
             block = Block.window(text, cache.length, cache.length + fed, _WIDTH)
             features, cache = model.extend(cache, block)
@@ -49,14 +49,13 @@ class ModelDrafter(Drafter):
                 draft.count + ready,
                 jnp.asarray(draft.logits).at[rows, slot].set(q, mode="drop"),
             )
-            text = text.at[rows, end].set(token, mode="drop")
-            return draft, text, cache, policy.advance(token, ready)
+            return draft, cache, policy.advance(token, ready)
 
         shape = (len(rows), context.k)
         q = jnp.zeros((*shape, context.vocab_size))
         empty = Draft(jnp.zeros(shape, jnp.int32), jnp.zeros_like(limit), q)
-        first = (empty, context.tokens, state, context.policy)
-        draft, _, cache, _ = lax.while_loop(lambda c: jnp.any(c[0].count < limit), advance, first)
+        first = (empty, state, context.policy)
+        draft, cache, _ = lax.while_loop(lambda c: jnp.any(c[0].count < limit), advance, first)
         return draft, cache
 
     def observe(self, state: Cache, context: Context) -> Cache:

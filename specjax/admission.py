@@ -1,0 +1,99 @@
+"""Putting prompts that have been read into the finished rows of a state."""
+
+from collections.abc import Sequence
+from typing import Self, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Int, PRNGKeyArray
+
+from specjax import randomness
+from specjax.arguments import integer
+from specjax.decoder import Decoder
+from specjax.options import Sampling, known
+from specjax.origin import require_origin
+from specjax.prompts import Prompt
+from specjax.requests import make_requests
+from specjax.settings import shapes_for
+from specjax.start import Rows, keyed_start, lay_out, start
+from specjax.state import State, Status
+
+_SAMPLES = 2**31  # sample j > 0 folds this plus j into its prompt's key, far from the streams
+
+
+def admit(
+    decoder: Decoder,
+    state: State,
+    row: int,
+    prompt: Prompt,
+    key: PRNGKeyArray,
+    *,
+    max_new_tokens: int = 128,
+    temperature: float = 0.0,
+    chat: bool = True,
+    **sampling: Unpack[Sampling],
+) -> State:
+    """Puts a prompt into a finished row, where it gives the tokens that `init` would with `key`.
+
+    The other rows go on unchanged, and `state` is left intact. It grows if it lacks the room. An
+    optional setting needs a state that `init` made with that setting in some row.
+    """
+    require_origin(decoder, state)
+    if state.running[row := integer("row", row, maximum=len(state.length) - 1)]:
+        raise ValueError(f"row {row} is still running")
+    options = {"k": decoder.k, "max_new_tokens": max_new_tokens, "temperature": temperature}
+    options |= known("admit", sampling)
+    (request,) = make_requests(decoder.target.card, [prompt], options, chat=chat)
+    shapes = state.settings.shapes
+    for name, shape in shapes_for([request]).items():
+        if name not in shapes or any(map(int.__gt__, shape, shapes[name])):
+            raise ValueError(f"the state has no room for this {name}: give init one as large")
+
+    fresh = keyed_start(decoder, [request], key, shapes, least=state.tokens.shape[1])
+    larger = lay_out(decoder, [request] * len(state.length), fresh.tokens.shape[1], shapes)
+    return _place(decoder, grow(decoder, state, larger), fresh, Places.padded([row], [0], [0], 1, 0))
+
+
+class Places(struct.PyTreeNode):
+    """Row `source[i]` of a fresh state goes to `row[i]`, as that sample of its prompt."""
+
+    row: Int[np.ndarray, " n"]
+    source: Int[np.ndarray, " n"]
+    sample: Int[np.ndarray, " n"]
+
+    @classmethod
+    def padded(
+        cls, rows: Sequence[int], sources: Sequence[int], samples: Sequence[int], n: int, batch: int
+    ) -> Self:
+        columns = (rows, batch), (sources, 0), (samples, 0)
+        return cls(*(np.array([*x, *[pad] * (n - len(x))], np.int32) for x, pad in columns))
+
+
+def place_rows(decoder: Decoder, state: State, fresh: State, places: Places) -> State:
+    new = jax.tree.map(lambda leaf: leaf[places.source], fresh)
+    number = places.sample.astype(jnp.uint32) + np.uint32(_SAMPLES)
+    own = jax.random.key_data(randomness.fold_in(randomness.wrap(new.key), number))
+    new = new.replace(key=jnp.where(places.sample[:, None] > 0, own, new.key))
+    return jax.tree.map(lambda old, rows: old.at[places.row].set(rows, mode="drop"), state, new)
+
+
+_place, place = jax.jit(place_rows), jax.jit(place_rows, donate_argnames="state")
+
+
+@jax.jit
+def vacant(decoder: Decoder, fresh: State, batch: Array) -> State:
+    """A state with as many finished rows as `batch` is long."""
+    state = jax.tree.map(lambda leaf: jnp.repeat(leaf[:1], len(batch), axis=0), fresh)
+    return state.replace(status=jnp.full_like(state.status, Status.LENGTH))
+
+
+def grow(decoder: Decoder, state: State, larger: Rows) -> State:
+    """Pads every leaf with zeros, to the shape it would have if the state had begun as `larger`."""
+
+    def pad(leaf: Array, like: jax.ShapeDtypeStruct) -> Array:
+        widths = [(0, new - old) for old, new in zip(leaf.shape, like.shape, strict=True)]
+        return leaf if leaf.shape == like.shape else jnp.pad(leaf, widths)
+
+    return jax.tree.map(pad, state, jax.eval_shape(start, decoder, larger))

@@ -1,0 +1,128 @@
+"""Output that follows a JSON schema or a regular expression, through llguidance.
+
+The round asks the host which tokens may follow a text. The answer depends on that text alone: a row's
+matcher is only a cache, which is rolled back to where it agrees with the text.
+"""
+
+import functools
+import json
+import os
+import threading
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int, UInt8
+
+from specjax.history import History
+from specjax_models import Card
+
+MAX_SOURCE_BYTES = 2**20
+
+# Any spelling of the text is allowed, and not only the one that the tokenizer would choose.
+_PREAMBLE = '%llguidance {"no_forcing": true}\nstart: '
+# Free white space lets a model fill its budget with nothing.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+@functools.lru_cache(maxsize=256)
+def source(card: Card, json_schema: str | None, regex: str | None) -> bytes:
+    """A grammar that is known to compile."""
+    name = "json_schema" if json_schema else "regex"
+    if json_schema and regex:
+        raise ValueError("give a prompt a json_schema or a regex, not both")
+    if len((json_schema or regex or "").encode()) > MAX_SOURCE_BYTES:
+        raise ValueError(f"{name} is longer than {MAX_SOURCE_BYTES:,} bytes")
+    if not any(0 <= token < card.vocab_size for token in card.eos_ids):
+        raise ValueError(f"{name} needs a target with an EOS token, to end the text with")
+    if json_schema:
+        schema = json.loads(json_schema)
+        own = schema.get("x-guidance")
+        schema["x-guidance"] = _LAYOUT if own is None else own
+        text = f"{_PREAMBLE}%json {json.dumps(schema)}"
+    else:
+        text = f"{_PREAMBLE}/{_llguidance().regex_to_lark(regex, '')}/"
+    if error := _Grammar(card, text).error:
+        raise ValueError(f"{name} is not valid or not supported: {' '.join(error.split()):.400}")
+    return text.encode()
+
+
+def allowed(
+    sources: Int[Array, "batch source"], history: History, card: Card
+) -> Bool[Array, "batch vocab"]:
+    """The tokens that may come next. A row without a grammar allows all."""
+    batch, size = len(sources), card.vocab_size
+    packed = jax.pure_callback(
+        functools.partial(_masks, card),
+        jax.ShapeDtypeStruct((batch, -(-size // 8)), jnp.uint8),
+        *(sources, history.tokens, history.prompt_length, history.length),
+        vmap_method="broadcast_all",
+    )
+    return jnp.unpackbits(packed, axis=1, count=size, bitorder="little").astype(bool)
+
+
+def _masks(card: Card, *arrays: Any) -> UInt8[np.ndarray, "*rows bytes"]:
+    sources, tokens, starts, ends = map(np.asarray, arrays)
+    masks = np.full((*ends.shape, -(-card.vocab_size // 8)), 255, np.uint8)
+    for at in map(tuple, np.argwhere(sources[..., 0] >= 0)):
+        grammar = _compiled(card, sources[at].tobytes())
+        if (mask := grammar.after(at[-1], tokens[at][starts[at] : ends[at]].tolist())) is not None:
+            masks[at] = np.frombuffer(mask, np.uint8, masks.shape[-1])
+    return masks
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(card: Card, padded: bytes) -> "_Grammar":
+    values = np.frombuffer(padded, np.int16)
+    return _Grammar(card, values[values >= 0].astype(np.uint8).tobytes().decode())
+
+
+class _Grammar:
+    def __init__(self, card: Card, text: str) -> None:
+        self._root = _llguidance().LLMatcher(_vocabulary(card), text, log_level=0)
+        self._root.deep_copy().compute_bitmask()
+        self.error: str = self._root.get_error()
+        self._card, self._lock = card, threading.Lock()
+        self._rows: dict[int, tuple[Any, list[int]]] = {}
+
+    def after(self, row: int, output: list[int]) -> bytes | None:
+        """None if `output` has ended or broken the grammar, so that nothing is drawn after it."""
+        if not all(0 <= t < self._card.vocab_size and t not in self._card.eos_ids for t in output):
+            return None
+        with self._lock:
+            matcher, taken = self._rows.pop(row, None) or (self._root.deep_copy(), [])
+            shared = len(os.path.commonprefix([taken, output]))  # type: ignore[type-var]
+            if shared < len(taken):
+                matcher.rollback(len(taken) - shared)
+            reached = shared + matcher.try_consume_tokens(output[shared:])
+            mask = matcher.compute_bitmask() if reached == len(output) else None
+            if matcher.is_error():  # a limit of llguidance: nothing is allowed, which is reported
+                return bytes(-(-self._card.vocab_size // 8))
+            self._rows[row] = matcher, output[:reached]
+            return mask
+
+
+@functools.lru_cache(maxsize=8)
+def _vocabulary(card: Card) -> Any:
+    eos_ids = [token for token in card.eos_ids if 0 <= token < card.vocab_size]
+    spelled = [b"" if t in eos_ids else card.tokenizer.spell(t) for t in range(card.vocab_size)]
+
+    class Vocabulary:
+        eos_token_id, bos_token_id = eos_ids[0], None
+        tokens = tuple(text or b"\xff<%d>" % token for token, text in enumerate(spelled))
+        special_token_ids = tuple(token for token, text in enumerate(spelled) if not text)
+
+        def __call__(self, text: bytes) -> list[int]:
+            return []  # only forcing would encode text
+
+    llguidance = _llguidance()
+    return llguidance.LLTokenizer(llguidance.TokenizerWrapper(Vocabulary()), eos_token=eos_ids)
+
+
+def _llguidance() -> Any:
+    try:
+        import llguidance
+    except ImportError as error:
+        raise ValueError('json_schema and regex need: pip install "specjax[grammar]"') from error
+    return llguidance

@@ -1,0 +1,96 @@
+"""Building a result on the host, from the logs of the rounds that its row ran."""
+
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+
+from specjax.decoder import Decoder
+from specjax.log import RoundInfo
+from specjax.manifest import Manifest
+from specjax.profiling import Clock
+from specjax.requests import Request
+from specjax.results import Result, Stats
+from specjax.state import Status, Tally
+from specjax.text import Text
+from specjax.trace import TraceWriter
+from specjax_models import Card
+
+
+class Recorder:
+    """One sample: of the request at `prompt`, and at `index` among the results."""
+
+    def __init__(
+        self, card: Card, request: Request, manifest: Manifest, prompt: int, index: int, began: Clock
+    ) -> None:
+        self.request, self.prompt, self.index, self.began = request, prompt, index, began
+        self.tokens: list[int] = []
+        self.trace = TraceWriter(card.tokenizer, len(request.tokens))
+        ends = (*card.eos_ids, *(request.stop_token_ids or ()))
+        self._text, self._manifest = Text(card.tokenizer, request.stops, ends), manifest
+        self._pieces: list[str] = []
+        self._logprobs: tuple[list[float], list[float]] = ([], [])
+
+    def add(self, infos: RoundInfo | None, row: int, *, final: bool) -> str:
+        """`infos` holds NumPy arrays of [rounds, batch, ...]. Returns the text that is now sure."""
+        new = []
+        if infos is not None:
+            published = infos.tokens[:, row] >= 0
+            new = infos.tokens[:, row][published].tolist()
+            columns = infos.logprobs, infos.sampling_logprobs
+            for values, column in zip(self._logprobs, columns, strict=True):
+                values += column[:, row][published].tolist()
+            self.trace.add(infos, row)
+        self.tokens += new
+        self._pieces.append(self._text.add(new, final=final))
+        return self._pieces[-1]
+
+    def result(self, status: Status, stats: Stats, *, exact: bool, logprobs: bool) -> Result:
+        return Result(
+            text="".join(self._pieces),
+            tokens=self.tokens,
+            finish_reason="stop" if status == Status.STOP else "length",
+            exact=exact,
+            logprobs=self._logprobs[0] if logprobs else None,
+            sampling_logprobs=self._logprobs[1] if logprobs else None,
+            stats=stats,
+            trace=self.trace.trace(),
+            manifest=self._manifest,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Totals:
+    """A decoder's statistics."""
+
+    decoder: Decoder
+
+    def stats(self, recorder: Recorder, tally: Tally, row: int, spent: Clock) -> Stats:
+        tokens, rounds = len(recorder.tokens), len(recorder.trace.rounds)
+        proposed = int(tally.proposed[row])
+        accepted, tested = (np.asarray(x[row]).tolist() for x in (tally.accepted, tally.tested))
+        shares = [a / n if n else None for a, n in zip(accepted, tested, strict=True)]
+        unfed = self.decoder.layout.retained if tokens else 0  # the last token's pass never runs
+        return Stats(
+            new_tokens=tokens,
+            rounds=rounds,
+            proposed=proposed,
+            accepted=sum(accepted),
+            acceptance_by_position=shares[: recorder.request.k],
+            provisional_kv_bytes=self._slot_bytes * (proposed + rounds - unfed),
+            committed_kv_bytes=self._slot_bytes * (tokens - unfed),
+            seconds=spent.seconds,
+            compile_seconds=spent.compile_seconds,
+            profile=spent.profile,
+        )
+
+    @functools.cached_property
+    def _slot_bytes(self) -> int:
+        """By how much a row's cache grows with one more slot."""
+
+        def size(capacity: int) -> int:
+            cache = jax.eval_shape(functools.partial(self.decoder.target.empty_cache, 1, capacity))
+            return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(cache))
+
+        return size(2) - size(1)

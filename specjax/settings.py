@@ -1,0 +1,125 @@
+"""Each row's settings, as arrays."""
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Float, Int
+
+if TYPE_CHECKING:
+    from specjax.requests import Request
+
+#: The shape of one row, for each optional setting that is present.
+Shapes = Mapping[str, tuple[int, ...]]
+
+PADDING = -1
+
+
+def _optional(dtype: type, off: float, *least: int) -> Any:
+    """`off` changes nothing, and pads a list. `least` is a list's smallest shape."""
+    return struct.field(default=None, metadata={"dtype": dtype, "off": off, "least": least})
+
+
+class Settings(struct.PyTreeNode):
+    """What may differ between rows. These are leaves, so changing a value compiles nothing.
+
+    A setting that no row uses is None, and costs nothing.
+
+    Attributes:
+        draft_temperature: Like the next two, negative where the draft follows the target.
+        stop_bytes: Each stop string's UTF-8, backwards.
+        grammar: The UTF-8 of an llguidance grammar, so that a state is whole without a registry.
+    """
+
+    temperature: Float[Array, " batch"]
+    max_new_tokens: Int[Array, " batch"]
+    k: Int[Array, " batch"]
+    top_k: Int[Array, " batch"] | None = _optional(np.int32, 0)
+    top_p: Float[Array, " batch"] | None = _optional(np.float32, 1)
+    min_p: Float[Array, " batch"] | None = _optional(np.float32, 0)
+    draft_temperature: Float[Array, " batch"] | None = _optional(np.float32, -1)
+    draft_top_k: Int[Array, " batch"] | None = _optional(np.int32, -1)
+    draft_top_p: Float[Array, " batch"] | None = _optional(np.float32, -1)
+    repetition_penalty: Float[Array, " batch"] | None = _optional(np.float32, 1)
+    presence_penalty: Float[Array, " batch"] | None = _optional(np.float32, 0)
+    frequency_penalty: Float[Array, " batch"] | None = _optional(np.float32, 0)
+    no_repeat_ngram_size: Int[Array, " batch"] | None = _optional(np.int32, 0)
+    min_new_tokens: Int[Array, " batch"] | None = _optional(np.int32, 0)
+    bias_ids: Int[Array, "batch biases"] | None = _optional(np.int32, PADDING, 32)
+    bias_values: Float[Array, "batch biases"] | None = _optional(np.float32, 0, 32)
+    stop_token_ids: Int[Array, "batch ids"] | None = _optional(np.int32, PADDING, 16)
+    stop_bytes: Int[Array, "batch stops bytes"] | None = _optional(np.int16, PADDING, 4, 32)
+    grammar: Int[Array, "batch source"] | None = _optional(np.int16, PADDING, 1024)
+
+    @classmethod
+    def of(cls, requests: Sequence["Request"], shapes: Shapes) -> Self:
+        def column(name: str, dtype: type) -> Any:
+            return np.array([getattr(request, name) for request in requests], dtype)
+
+        optional = {}
+        for name, shape in shapes.items():
+            optional[name] = np.full((len(requests), *shape), _OFF[name], OPTIONAL[name]["dtype"])
+            for row, request in enumerate(requests):
+                if (value := getattr(request, name)) is not None:
+                    _fill(optional[name], row, value)
+        always = {name: column(name, np.int32) for name in ("max_new_tokens", "k")}
+        return cls(temperature=column("temperature", np.float32), **always, **optional)
+
+    @property
+    def shapes(self) -> Shapes:
+        present = {name: getattr(self, name) for name in OPTIONAL}
+        return {name: leaf.shape[1:] for name, leaf in present.items() if leaf is not None}
+
+    def for_draft(self) -> Self:
+        changes = {}
+        for name in "temperature", "top_k", "top_p":
+            if (own := getattr(self, f"draft_{name}")) is not None:
+                usual = getattr(self, name)
+                changes[name] = jnp.where(own >= 0, own, _OFF[name] if usual is None else usual)
+        return self.replace(**changes)
+
+    def described(self, row: int) -> tuple[str, ...]:
+        """The optional settings that a row uses, whatever its neighbours use."""
+        found = []
+        for name in self.shapes:
+            values = np.asarray(getattr(self, name)[row])
+            if (used := values != _OFF[name]).any():
+                content = repr((np.argwhere(used).tolist(), values[used].tolist()))
+                digest = hashlib.sha256(content.encode()).hexdigest()[:32]
+                found.append(f"{name}#{digest}" if values.ndim else f"{name}={values!s}")
+        return tuple(found)
+
+
+OPTIONAL = {f.name: f.metadata for f in dataclasses.fields(Settings) if "off" in f.metadata}
+_OFF = {name: metadata["off"] for name, metadata in OPTIONAL.items()}
+
+
+def shapes_for(requests: Sequence["Request"]) -> Shapes:
+    """The settings that any of them uses. Lists get a power of two, so that few shapes occur."""
+    shapes = {}
+    for name, metadata in OPTIONAL.items():
+        values = (getattr(request, name) for request in requests)
+        if used := {_shape(v) for v in values if v is not None and v != _OFF[name]}:
+            needed = map(max, zip(metadata["least"], *used, strict=True))
+            shapes[name] = tuple(1 << (size - 1).bit_length() for size in needed)
+    return shapes
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    if not isinstance(value, tuple | bytes):
+        return ()
+    return (len(value), max(map(len, value))) if isinstance(value[0], bytes) else (len(value),)
+
+
+def _fill(array: np.ndarray, index: int, value: Any) -> None:
+    if array.ndim == 1:
+        array[index] = value
+    elif array.ndim == 2:
+        array[index, : len(value)] = list(value)
+    else:
+        for position, item in enumerate(value):
+            _fill(array[index], position, item)

@@ -1,0 +1,34 @@
+"""From published tokens to text that will not be taken back."""
+
+import codecs
+from collections.abc import Collection, Iterable, Sequence
+
+from specjax_models.tokenizer import Tokenizer
+
+
+class Text:
+    """Holds back half a character, and whatever could be the start of a stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[bytes], ends: Collection[int]) -> None:
+        self._spell, self._stops, self._ends = tokenizer.spell, stops, ends
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._held, self._first = b"", True
+
+    def add(self, tokens: Iterable[int], *, final: bool) -> str:
+        """The text that has become certain. A token that completes a stop string is the last."""
+        held = self._held
+        for token in tokens:
+            if token not in self._ends and self._spell(token):
+                held += self._spell(token, self._first)
+                self._first = False
+        if found := [at for stop in self._stops if (at := held.find(stop)) >= 0]:
+            held = held[: min(found)]
+        certain = len(held) if final else self._certain(held)
+        self._held = held[certain:]
+        return self._decoder.decode(held[:certain], final)
+
+    def _certain(self, held: bytes) -> int:
+        reach = max(map(len, self._stops), default=0)
+        starts = range(max(0, len(held) - reach), len(held))
+        open_ = (at for at in starts if any(stop.startswith(held[at:]) for stop in self._stops))
+        return next(open_, len(held))
