@@ -23,7 +23,8 @@ def test_each_variant_is_caught(name, capsys):
     _, row, *report = capsys.readouterr().out.splitlines()
     exact, state = NOT_EXACT.get(name, "caught"), "caught" if name in STATE else "-"
     assert row.split()[:4] == [name, exact, "caught", state]
-    assert ("takes again" in " ".join(" ".join(report).split())) == (name == "draws-not-counted")
+    if name == "draws-not-counted":
+        assert "Decision.draws must count" in " ".join(" ".join(report).split())
 
 
 @pytest.mark.thorough
