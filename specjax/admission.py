@@ -53,7 +53,9 @@ def admit(
 
     fresh = keyed_start(decoder, [request], key, shapes, least=state.tokens.shape[1])
     larger = lay_out(decoder, [request] * len(state.length), fresh.tokens.shape[1], shapes)
-    return _place(decoder, grow(decoder, state, larger), fresh, Places.padded([row], [0], [0], 1, 0))
+    return _place(
+        decoder, grow(decoder, state, larger), fresh, Places.padded([row], [0], [0], 1, 0)
+    )
 
 
 class Places(struct.PyTreeNode):

@@ -1,8 +1,8 @@
 """Checks on the numbers that users pass in, and on the arrays that their plug-ins give."""
 
 import numbers
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np

@@ -119,8 +119,8 @@ def stream(
 ) -> TextStream:
     """One prompt's text as it is published. The pieces join to what `generate` gives.
 
-    No piece holds half a character, or text that turns out to begin a stop string. A round runs only
-    when a piece is asked for. The keywords are those of `generate`.
+    No piece holds half a character, or text that turns out to begin a stop string. A round runs
+    only when a piece is asked for. The keywords are those of `generate`.
     """
     options = {"k": k, "max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
     options |= known("stream", sampling)

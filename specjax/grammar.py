@@ -1,12 +1,13 @@
 """Output that follows a JSON schema or a regular expression, through llguidance.
 
-The round asks the host which tokens may follow a text. The answer depends on that text alone: a row's
-matcher is only a cache, which is rolled back to where it agrees with the text.
+The round asks the host which tokens may follow a text. The answer depends on that text alone: a
+row's matcher is only a cache, which is rolled back to where it agrees with the text.
 """
 
 import functools
+import itertools
 import json
-import os
+import operator
 import threading
 from typing import Any
 
@@ -43,7 +44,7 @@ def source(card: Card, json_schema: str | None, regex: str | None) -> bytes:
         text = f"{_PREAMBLE}%json {json.dumps(schema)}"
     else:
         text = f"{_PREAMBLE}/{_llguidance().regex_to_lark(regex, '')}/"
-    if error := _Grammar(card, text).error:
+    if error := Grammar(card, text).error:
         raise ValueError(f"{name} is not valid or not supported: {' '.join(error.split()):.400}")
     return text.encode()
 
@@ -73,15 +74,16 @@ def _masks(card: Card, *arrays: Any) -> UInt8[np.ndarray, "*rows bytes"]:
 
 
 @functools.lru_cache(maxsize=64)
-def _compiled(card: Card, padded: bytes) -> "_Grammar":
+def _compiled(card: Card, padded: bytes) -> "Grammar":
     values = np.frombuffer(padded, np.int16)
-    return _Grammar(card, values[values >= 0].astype(np.uint8).tobytes().decode())
+    return Grammar(card, values[values >= 0].astype(np.uint8).tobytes().decode())
 
 
-class _Grammar:
+class Grammar:
+    """A compiled grammar, with a matcher for each row that has asked."""
+
     def __init__(self, card: Card, text: str) -> None:
         self._root = _llguidance().LLMatcher(_vocabulary(card), text, log_level=0)
-        self._root.deep_copy().compute_bitmask()
         self.error: str = self._root.get_error()
         self._card, self._lock = card, threading.Lock()
         self._rows: dict[int, tuple[Any, list[int]]] = {}
@@ -91,8 +93,10 @@ class _Grammar:
         if not all(0 <= t < self._card.vocab_size and t not in self._card.eos_ids for t in output):
             return None
         with self._lock:
-            matcher, taken = self._rows.pop(row, None) or (self._root.deep_copy(), [])
-            shared = len(os.path.commonprefix([taken, output]))  # type: ignore[type-var]
+            matcher, taken = (
+                self._rows.pop(row) if row in self._rows else (self._root.deep_copy(), [])
+            )
+            shared = sum(itertools.takewhile(bool, map(operator.eq, taken, output)))
             if shared < len(taken):
                 matcher.rollback(len(taken) - shared)
             reached = shared + matcher.try_consume_tokens(output[shared:])

@@ -12,7 +12,6 @@ from specjax.drafters.base import probability
 from specjax.rules import Decision
 from specjax.scores import Scores
 from specjax.stopping import Outcome, counted
-from specjax_models import Block
 
 
 class Verdict(enum.IntEnum):

@@ -129,7 +129,9 @@ def manifests_of(decoder: Decoder, state: State, rows: Iterable[int]) -> list[Ma
     left = (s.prompt_length + s.settings.max_new_tokens - s.length) * s.running
 
     def manifest(row: int) -> Manifest:
-        length, cached, k, remaining = (int(x[row]) for x in (s.length, s.cache, s.settings.k, left))
+        length, cached, k, remaining = (
+            int(x[row]) for x in (s.length, s.cache, s.settings.k, left)
+        )
         return Manifest(
             **shared,
             schedule=f"fixed(k={k})",

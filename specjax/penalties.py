@@ -65,4 +65,6 @@ def _completions(
         recent = jnp.take_along_axis(text, history.length[:, None] - back, axis=1, mode="clip")
         return same & ((jnp.roll(text, back, axis=1) == recent) | (back >= size[:, None]))
 
-    return lax.fori_loop(1, size.max(), compare, history.since(start + size - 1) & (size > 0)[:, None])
+    return lax.fori_loop(
+        1, size.max(), compare, history.since(start + size - 1) & (size > 0)[:, None]
+    )

@@ -1,6 +1,6 @@
 """A progress bar for many results."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 
 import rich.console
 import rich.progress
@@ -8,7 +8,7 @@ import rich.progress
 from specjax.scheduling import Update
 
 
-def counting(updates: Iterable[Update], total: int, *, show: bool) -> Iterator[Update]:
+def counting(updates: Iterable[Update], total: int, *, show: bool) -> Generator[Update, None, None]:
     """Passes the updates on. The bar is on standard error, and never goes into a log."""
     console = rich.console.Console(stderr=True)
     if not (show and total > 1 and (console.is_terminal or console.is_jupyter)):
@@ -20,7 +20,9 @@ def counting(updates: Iterable[Update], total: int, *, show: bool) -> Iterator[U
         rich.progress.MofNCompleteColumn(),
         rich.progress.TimeRemainingColumn(),
     )
-    with rich.progress.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+    with rich.progress.Progress(
+        *columns, console=console, transient=True, redirect_stdout=False
+    ) as bar:
         task = bar.add_task("", total=total)
         for update in updates:
             bar.advance(task, update.result is not None)

@@ -10,7 +10,11 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 
 def encode_all(
-    card: Card, prompts: Prompt | Iterable[Prompt], *, chat: bool, labels: Sequence[str] | None = None
+    card: Card,
+    prompts: Prompt | Iterable[Prompt],
+    *,
+    chat: bool,
+    labels: Sequence[str] | None = None,
 ) -> list[list[int]]:
     """A bare string, list of ids or list of messages is one prompt."""
     many = plain(prompts)

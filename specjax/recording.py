@@ -22,7 +22,13 @@ class Recorder:
     """One sample: of the request at `prompt`, and at `index` among the results."""
 
     def __init__(
-        self, card: Card, request: Request, manifest: Manifest, prompt: int, index: int, began: Clock
+        self,
+        card: Card,
+        request: Request,
+        manifest: Manifest,
+        prompt: int,
+        index: int,
+        began: Clock,
     ) -> None:
         self.request, self.prompt, self.index, self.began = request, prompt, index, began
         self.tokens: list[int] = []

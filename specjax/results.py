@@ -1,19 +1,11 @@
 """What `generate` returns."""
 
 import dataclasses
-import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal
 
-import jax
-
-from specjax.decoder import Decoder
-from specjax.log import RoundInfo
 from specjax.manifest import Manifest
 from specjax.profiling import Profile
-from specjax.state import State, Status
-from specjax.trace import Trace, traces
-from specjax_models import Card, Model
+from specjax.trace import Trace
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -6,8 +6,6 @@ call these same stages one at a time.
 
 import jax
 import jax.numpy as jnp
-from flax import struct
-from jaxtyping import Array, Bool, Float
 
 from specjax.decoder import Decoder
 from specjax.drafters import Draft
@@ -18,7 +16,6 @@ from specjax.rules import Decision
 from specjax.scores import Scores
 from specjax.state import State
 from specjax.stopping import stop
-from specjax_models import Block
 
 
 @jax.jit

@@ -154,7 +154,9 @@ class Run:
             self._state, info = timed_step(self._programs, state)
             return jax.tree.map(lambda x: np.asarray(x)[None], info)
         limit, floor = 1 if self._streaming else _LOG_ROUNDS, max(0, running.sum() - self._group)
-        self._state, infos, done = self._programs.call(loop, state, np.int32(limit), np.int32(floor))
+        self._state, infos, done = self._programs.call(
+            loop, state, np.int32(limit), np.int32(floor)
+        )
         rounds = int(done)
         return jax.tree.map(lambda x: x[:rounds], jax.device_get(infos))
 
@@ -213,7 +215,9 @@ def loop(
     def going(carry: tuple[State, RoundInfo, Array]) -> Bool[Array, ""]:
         state, _, done = carry
         needed = state.length + jnp.minimum(decoder.k + 1, state.remaining)
-        return (state.running.sum() > floor) & (needed <= state.tokens.shape[1]).all() & (done < limit)
+        return (
+            (state.running.sum() > floor) & (needed <= state.tokens.shape[1]).all() & (done < limit)
+        )
 
     def advance(carry: tuple[State, RoundInfo, Array]) -> tuple[State, RoundInfo, Array]:
         state, infos, done = carry

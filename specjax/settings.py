@@ -60,7 +60,7 @@ class Settings(struct.PyTreeNode):
         def column(name: str, dtype: type) -> Any:
             return np.array([getattr(request, name) for request in requests], dtype)
 
-        optional = {}
+        optional: dict[str, Any] = {}
         for name, shape in shapes.items():
             optional[name] = np.full((len(requests), *shape), _OFF[name], OPTIONAL[name]["dtype"])
             for row, request in enumerate(requests):
@@ -110,9 +110,9 @@ def shapes_for(requests: Sequence["Request"]) -> Shapes:
 
 
 def _shape(value: Any) -> tuple[int, ...]:
-    if not isinstance(value, tuple | bytes):
-        return ()
-    return (len(value), max(map(len, value))) if isinstance(value[0], bytes) else (len(value),)
+    if isinstance(value, tuple) and isinstance(value[0], bytes):
+        return len(value), max(map(len, value))
+    return (len(value),) if isinstance(value, tuple | bytes) else ()
 
 
 def _fill(array: np.ndarray, index: int, value: Any) -> None:

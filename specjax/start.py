@@ -12,10 +12,10 @@ from jaxtyping import Array, Int, PRNGKeyArray, UInt32
 from specjax import randomness
 from specjax.arguments import check_rows
 from specjax.decoder import Decoder, checked_decoder
+from specjax.options import Sampling, known
 from specjax.origin import origin_of
 from specjax.prompts import Prompt
 from specjax.requests import Request, make_requests
-from specjax.options import Sampling, known
 from specjax.settings import Settings, Shapes, shapes_for
 from specjax.state import State, Status, Tally
 from specjax_models import prefill
@@ -41,7 +41,9 @@ def init(
     """
     card = checked_decoder(decoder).target.card
     options = {"k": decoder.k, "max_new_tokens": max_new_tokens, "temperature": temperature}
-    if not (requests := make_requests(card, prompts, options | dict(known("init", sampling)), chat=chat)):
+    if not (
+        requests := make_requests(card, prompts, options | dict(known("init", sampling)), chat=chat)
+    ):
         raise ValueError("init needs at least one prompt")
     return keyed_start(decoder, requests, key, shapes_for(requests))
 

@@ -96,12 +96,12 @@ class State(struct.PyTreeNode):
         return [tokens[start:end].tolist() for tokens, start, end in rows]
 
     def raise_on_bad_logits(self) -> None:
-        for row in np.flatnonzero(np.asarray(self.status) == Status.BAD_LOGITS):
+        for row in np.flatnonzero(np.asarray(self.status) == Status.BAD_LOGITS).tolist():
             raise bad_logits(row, len(self.output()[row]))
 
 
 def bad_logits(prompt: int, published: int) -> FloatingPointError:
     return FloatingPointError(
-        f"the target's logits are NaN or infinite for prompt {prompt + 1}, or its settings rule out "
-        f"every token, in the round after {published} new tokens"
+        f"the target's logits are NaN or infinite for prompt {prompt + 1}, or its settings rule "
+        f"out every token, in the round after {published} new tokens"
     )

@@ -24,7 +24,9 @@ def completed(
 
     def one_row(stops: Array, old: Array, is_output: Array, new: Array) -> Bool[Array, " n"]:
         tokens = jnp.clip(jnp.concatenate([old, new]), 0, card.vocab_size - 1)
-        counts = jnp.concatenate([is_output, jnp.ones_like(new, bool)]) & ~jnp.asarray(silent)[tokens]
+        counts = (
+            jnp.concatenate([is_output, jnp.ones_like(new, bool)]) & ~jnp.asarray(silent)[tokens]
+        )
         entry = jnp.where(counts.cumsum() == 1, card.vocab_size, 0) + tokens
         size = jnp.where(counts, jnp.asarray(sizes)[entry], 0)
         end = size.cumsum()

@@ -33,7 +33,9 @@ def truncate(logits: Rows, settings: Settings) -> Rows:
     return logits
 
 
-def _nucleus(logits: Rows, spare: Float[Array, "batch *rows 1"]) -> Bool[Array, "batch *rows vocab"]:
+def _nucleus(
+    logits: Rows, spare: Float[Array, "batch *rows 1"]
+) -> Bool[Array, "batch *rows vocab"]:
     """Drops the worst tokens while their mass is within `spare`; of equal ones, low ids first."""
     distance, mass = _distance(logits), jax.nn.softmax(logits)
     reach = _reach(distance, mass, spare)

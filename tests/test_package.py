@@ -23,8 +23,8 @@ def test_the_public_names():
         *("AcceptanceRule", "Block", "CheckpointError", "Context", "Decision", "Decoder", "Draft"),
         *("Drafter", "Journal", "LogitsProcessor", "Manifest", "Model", "Report", "Result"),
         *("RoundInfo", "SpeculativeCommit", "State", "Stats", "Trace", "Transaction"),
-        *("check", "coupling", "errors", "generate", "init", "load", "resume", "save", "step"),
-        "visibility",
+        *("admit", "check", "coupling", "errors", "generate", "init", "load", "resume", "save"),
+        *("step", "stream", "visibility"),
     ]
 
 
@@ -32,12 +32,17 @@ SIGNATURES = {
     sj.load: "(source, *, dtype=None, quantize=None, backend='auto', revision=None, progress=True)",
     sj.generate: "(target, prompts, *, draft=None, k=4, rule='token', layout='replay_frontier', "
     "processors=(), draft_processors=None, max_new_tokens=128, temperature=0.0, seed=0, "
-    "chat=True, batch_size=8, profile=False)",
+    "n=1, chat=True, logprobs=False, batch_size=8, profile=False, progress=True, **sampling)",
+    sj.stream: "(target, prompt, *, draft=None, k=4, rule='token', layout='replay_frontier', "
+    "processors=(), draft_processors=None, max_new_tokens=128, temperature=0.0, seed=0, "
+    "chat=True, logprobs=False, profile=False, **sampling)",
+    sj.admit: "(decoder, state, row, prompt, key, *, max_new_tokens=128, temperature=0.0, "
+    "chat=True, **sampling)",
     sj.Decoder: "(target, *, draft=None, k=4, rule='token', layout='replay_frontier', "
     "processors=(), draft_processors=None)",
     sj.check: "(draft=None, *, rule='token', processors=(), draft_processors=None, step=None, k=4, "
     "layout=None, temperature=(0.75, 0.0, 1.5), vocab_size=None, samples=None, seed=0, "
-    "target=None, prompts=None, max_new_tokens=32, strict=False, quiet=False)",
+    "target=None, prompts=None, max_new_tokens=32, strict=False, quiet=False, **sampling)",
     sj.save: "(path, decoder, state)",
     sj.resume: "(path, decoder)",
     sj.Journal: "(decoder, state, *, request_ids=None)",
@@ -46,7 +51,8 @@ SIGNATURES = {
     sj.visibility: "(query_positions, key_positions, *, query_requests=None, key_requests=None)",
     sj.LogitsProcessor.process: "(self, state, logits)",
     sj.LogitsProcessor.advance: "(self, state, token)",
-    sj.init: "(decoder, prompts, key, *, max_new_tokens=128, temperature=0.0, chat=True)",
+    sj.init: "(decoder, prompts, key, *, max_new_tokens=128, temperature=0.0, chat=True, "
+    "**sampling)",
     sj.step: "(decoder, state)",
     sj.Draft: "(tokens, count, logits=None, parents=None)",
     sj.Decision: "(accepted, token, draws, path=None, from_residual=None)",
@@ -54,10 +60,10 @@ SIGNATURES = {
     sj.AcceptanceRule.decide: "(self, p, draft, acceptance, terminal)",
 }
 FIELDS = {
-    sj.Result: "text tokens finish_reason exact stats trace manifest",
+    sj.Result: "text tokens finish_reason exact logprobs sampling_logprobs stats trace manifest",
     sj.Stats: "new_tokens rounds proposed accepted acceptance_by_position provisional_kv_bytes "
     "committed_kv_bytes seconds compile_seconds profile",
-    sj.RoundInfo: "tokens count proposed accepted status log",
+    sj.RoundInfo: "tokens count proposed accepted status logprobs sampling_logprobs log",
     sj.Context: "tokens length prompt_length settings limit k vocab_size policy",
     sj.SpeculativeCommit: "request_id round_id expected_generation layout accepted_draft_count "
     "terminal_kind emitted_token_ids committed_kv_token_ids discarded_kv_token_ids rng_before "
@@ -72,6 +78,11 @@ FIELDS = {
 
 
 def test_the_public_signatures_and_fields():
+    assert " ".join(sj.options.Sampling.__annotations__) == (
+        "logit_bias repetition_penalty presence_penalty frequency_penalty no_repeat_ngram_size "
+        "min_new_tokens json_schema regex top_k top_p min_p draft_temperature draft_top_k "
+        "draft_top_p stop stop_token_ids"
+    )
     assert {function: signature(function) for function in SIGNATURES} == SIGNATURES
     assert {c: " ".join(f.name for f in dataclasses.fields(c)) for c in FIELDS} == FIELDS
 

@@ -13,6 +13,7 @@ from specjax.checker.report import Finding
 from specjax.decoder import Decoder
 from specjax.log import RoundInfo
 from specjax.requests import Request
+from specjax.settings import shapes_for
 from specjax.start import capacity_for, lay_out, start
 from specjax.state import State, Status
 
@@ -32,7 +33,8 @@ class Bench:
     def first(self) -> State:
         """The state after the prompts, on the host, with one row for each request."""
         longest = max(len(r.tokens) + r.max_new_tokens for r in self.requests)
-        rows = lay_out(self.decoder, self.requests, capacity_for(self.decoder, longest))
+        capacity, shapes = capacity_for(self.decoder, longest), shapes_for(self.requests)
+        rows = lay_out(self.decoder, self.requests, capacity, shapes)
         return jax.device_get(start(self.decoder, rows))
 
     def rows(self, requests: Int[np.ndarray, " n"], rng: np.random.Generator) -> State:

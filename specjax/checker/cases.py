@@ -13,20 +13,25 @@ _GREEDY_PROMPTS = 8  # each has a single text, so one would cover little
 
 
 def toy_requests(
-    rng: np.random.Generator, vocab_size: int, k: int, temperatures: Sequence[float]
+    rng: np.random.Generator, vocab_size: int, like: Request, temperatures: Sequence[float]
 ) -> list[Request]:
     """The first is the main one. The others vary its k, budget, prompt and temperature."""
 
     def prompt() -> list[int]:  # it repeats itself, so that a drafter that looks back finds a match
         return np.resize(rng.integers(vocab_size - 1, size=5), 13).tolist()
 
-    main = Request(prompt(), k, max(5, k + 1), temperatures[0])
+    k = like.k
+    usual = dataclasses.replace(like, max_new_tokens=max(5, k + 1))
+    main = dataclasses.replace(usual, tokens=prompt(), temperature=temperatures[0])
     requests = [main, dataclasses.replace(main, tokens=main.tokens[:1])]
     requests += [dataclasses.replace(main, k=fewer) for fewer in range(1, min(k, 5))]
     requests += [dataclasses.replace(main, max_new_tokens=budget) for budget in (1, 2, 3)]
     for index, temperature in enumerate(temperatures):
         count = _GREEDY_PROMPTS if temperature == 0 else min(index, 1)
-        requests += [Request(prompt(), k, main.max_new_tokens, temperature) for _ in range(count)]
+        requests += [
+            dataclasses.replace(usual, tokens=prompt(), temperature=temperature)
+            for _ in range(count)
+        ]
     return requests
 
 

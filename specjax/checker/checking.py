@@ -1,7 +1,7 @@
 """`check` and its arguments."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 from specjax import arguments
 from specjax import round as stages
@@ -11,9 +11,10 @@ from specjax.checker.report import Report
 from specjax.checker.subject import AnyDraft, Subject, built
 from specjax.decoder import checked_target
 from specjax.layouts import LAYOUTS, layout_named
+from specjax.options import Sampling, known, per_prompt
 from specjax.processing import LogitsProcessor
 from specjax.prompts import Prompt
-from specjax.requests import Options, Request, make_requests
+from specjax.requests import Request, make_requests
 from specjax.rules import AcceptanceRule
 from specjax_models import Model
 
@@ -44,6 +45,7 @@ def check(
     max_new_tokens: int = 32,
     strict: bool = False,
     quiet: bool = False,
+    **sampling: Unpack[Sampling],
 ) -> Report:
     """Runs a drafter, a rule and processors through the real round, and prints what it finds.
 
@@ -66,6 +68,7 @@ def check(
         target: A real model, to run on `prompts` for up to `max_new_tokens`.
         strict: Whether it is a failure if the exact check is skipped or falls back to float32.
         quiet: Whether to leave the printing to the caller.
+        **sampling: As in `generate`. The toy's tokens spell "a", "b", "c" and so on.
     """
     subject = Subject(
         draft=draft,
@@ -74,6 +77,7 @@ def check(
         draft_processors=_instances(draft_processors),
         k=arguments.integer("k", k, minimum=1, maximum=MAX_K),
         step=stages.step if step is None else step,
+        sampling=known("check", sampling),
     )
     if not callable(subject.step):
         raise TypeError(f"step must be a function of a decoder and a state, not {step!r:.60}")
@@ -90,7 +94,7 @@ def check(
         samples=samples,
         seed=arguments.integer("seed", seed, maximum=arguments.MAX_SEED),
         target=target,
-        real_requests=_real_requests(target, prompts, subject.k, max_new_tokens),
+        real_requests=_real_requests(target, prompts, subject, max_new_tokens),
         strict=strict,
     )
     findings = plan.run(list(LAYOUTS) if layout is None else [layout_named(layout).name])
@@ -111,11 +115,11 @@ def _temperatures(given: Any) -> list[float]:
     values = arguments.plain(given)
     if not (values := values if arguments.is_list(values) else [values]):
         raise ValueError("temperature needs at least one value")
-    return [arguments.real("temperature", t, maximum=arguments.MAX_TEMPERATURE) for t in values]
+    return per_prompt({"temperature": values}, len(values))["temperature"]
 
 
 def _real_requests(
-    target: Model | None, prompts: Prompt | Iterable[Prompt] | None, k: int, budget: int
+    target: Model | None, prompts: Prompt | Iterable[Prompt] | None, subject: Subject, budget: int
 ) -> list[Request]:
     budget = arguments.integer("max_new_tokens", budget, minimum=1)
     if target is None:
@@ -123,7 +127,8 @@ def _real_requests(
             raise ValueError("prompts need a target: the toy model makes its own")
         return []
     card = checked_target(target).card
-    options = Options(k=k, max_new_tokens=budget, temperature=0.0, seed=0, chat=True)
-    if not (requests := make_requests(card, PROMPTS if prompts is None else prompts, options)):
+    options = {"k": subject.k, "max_new_tokens": budget, **subject.sampling}
+    prompts = PROMPTS if prompts is None else prompts
+    if not (requests := make_requests(card, prompts, options, chat=True)):
         raise ValueError("the check of a target needs at least one prompt")
     return requests

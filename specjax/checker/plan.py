@@ -6,6 +6,7 @@ import sysconfig
 import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,8 +19,8 @@ from specjax.checker.invariants import check_state
 from specjax.checker.report import Finding
 from specjax.checker.statistical import check_statistical
 from specjax.checker.subject import Rote, Subject
-from specjax.checker.toy import toy_pair
-from specjax.requests import Request
+from specjax.checker.toy import toy_card, toy_pair
+from specjax.requests import Request, make_requests
 from specjax.round import step
 from specjax_models import Model
 from specjax_models.backends import Backend
@@ -44,6 +45,8 @@ class Plan:
 
     def run(self, layouts: Sequence[str]) -> list[Finding]:
         findings = []
+        pair = toy_pair(np.random.default_rng(0), NARROW, [0], 0, zeros=False)
+        self.subject.around_toy(pair, layouts[0])  # a bad argument is not the toy's fault
         for layout in layouts:
             own, served = self._on_toy(layout)
             if served and layout == layouts[0] and all(f.status != "failed" for f in own):
@@ -56,19 +59,21 @@ class Plan:
     def _on_toy(self, layout: str) -> tuple[list[Finding], bool]:
         """The findings, and whether the toy could stand in for a target."""
         rng = np.random.default_rng(self.seed)
-        bench, enumerated = self._benches(self.subject, self.vocab_size or NARROW, layout, rng)
+        size = self.vocab_size or NARROW
+        name = toy_card(size).name
 
         def unserved(cause: str) -> tuple[list[Finding], bool]:
             summary = f"the toy cannot stand in for the target: {cause}"
-            return [self._judged(bench.finding("exact", None, summary))], False
+            return [self._judged(_skipped("exact", name, layout, summary))], False
 
         try:
+            bench, enumerated = self._benches(self.subject, size, layout, rng)
             statistical = self._sample(bench, self.samples or TOY_SAMPLES, rng)
         except _UNSERVED as error:
             if self.target is not None:
                 return unserved(_cause(error))
             error.add_note(
-                f"It was raised{_place(error)} on the checker's {bench.decoder.target.card.name}. "
+                f"It was raised{_place(error)} on the checker's {name}. "
                 "If the code needs other tokens, give vocab_size or a real target."
             )
             raise
@@ -90,14 +95,15 @@ class Plan:
             rote = dataclasses.replace(subject, draft=Rote())
             trials.append((rote, self.vocab_size or NARROW, " with point-mass drafts"))
         for each, size, remark in trials:
-            bench, enumerated = self._benches(each, size, layout, rng)
+            name = toy_card(size).name
             try:
+                bench, enumerated = self._benches(each, size, layout, rng)
                 found = [self._sample(bench, -(-(samples or TOY_SAMPLES) // 10), rng)]
                 found += [check_exact(enumerated)] if enumerated else []
             except _UNSERVED as error:
-                found = [bench.finding("statistical", None, f"it does not run: {_cause(error)}")]
+                found = [_skipped("statistical", name, layout, f"it does not run: {_cause(error)}")]
             if found[0].figures.get("proposed") == 0:
-                found = [bench.finding("statistical", None, "nothing was drafted")]
+                found = [_skipped("statistical", name, layout, "nothing was drafted")]
             yield from (dataclasses.replace(f, model=f.model + remark) for f in reversed(found))
 
     def _on_target(self, target: Model, layout: str, *, statistical: bool) -> Iterator[Finding]:
@@ -117,9 +123,11 @@ class Plan:
         self, subject: Subject, size: int, layout: str, rng: np.random.Generator
     ) -> tuple[Bench, Bench | None]:
         """One to sample, and one to enumerate if the vocabulary allows it."""
-        requests = toy_requests(rng, size, subject.k, self.temperatures)
+        options = {"k": subject.k, "max_new_tokens": 1, **subject.sampling}
+        (like,) = make_requests(toy_card(size), [0], options, chat=False)
+        requests = toy_requests(rng, size, like, self.temperatures)
         # A processor could rule out all that a row with zeros has left.
-        zeros = not subject.processors and not subject.draft_processors
+        zeros = not (subject.processors or subject.draft_processors or subject.sampling)
         pair = toy_pair(rng, size, requests[0].tokens, requests[0].max_new_tokens, zeros=zeros)
         batch = min(2048, 2**18 // size)
         bench = Bench(subject.around_toy(pair, layout), _jit(subject.step), requests, batch)
@@ -137,6 +145,10 @@ class Plan:
         if self.strict and exact.figures.get("tolerance") != TOLERANCE:
             return dataclasses.replace(exact, status="failed")
         return exact
+
+
+def _skipped(check: Any, model: str, layout: str, summary: str) -> Finding:
+    return Finding(check=check, model=model, layout=layout, status="skipped", summary=summary)
 
 
 def _enumerate(bench: Bench, enumerated: Bench | None) -> Finding:

@@ -13,12 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from specjax.checker import plain
 from specjax.checker.report import Counterexample
 from specjax.checker.toy import Toy
 from specjax.decoder import Decoder
 from specjax.drafters import Context
+from specjax.history import History
 from specjax.processing import LogitsProcessor, Policy
 from specjax.requests import Request
+from specjax.settings import shapes_for
 from specjax.start import capacity_for, lay_out
 from specjax_models import Block, Cache, Model, prefill
 
@@ -67,11 +70,11 @@ class Reference:
         self._target, self._processors = decoder.target, decoder.processors
         self._request, self._width = request, width
         capacity = capacity_for(decoder, len(request.tokens) + width)
-        rows = lay_out(decoder, [request], capacity)
+        rows = lay_out(decoder, [request], capacity, shapes_for([request]))
         limit: Any = np.minimum(rows.settings.k, rows.settings.max_new_tokens)
-        sizes, plain = (decoder.k, self._target.card.vocab_size), Policy((), (), rows.settings)
-        text = (rows.tokens, rows.length, rows.length)
-        self._prompt = Context(*text, rows.settings, limit, *sizes, plain)
+        text, card = (rows.tokens, rows.length, rows.length), self._target.card
+        policy = Policy((), (), rows.settings, History(*text), card)
+        self._prompt = Context(*text, rows.settings, limit, decoder.k, card.vocab_size, policy)
         if not isinstance(self._target, Toy):
             self._cache = _prefill(self._target, rows.tokens, rows.length - 1)
 
@@ -103,7 +106,8 @@ class Reference:
         ]
 
     def logits(self, outputs: Sequence[Tokens]) -> Iterable[Float[np.ndarray, " vocab"]]:
-        """The next token's logits after each output, with the processors and no temperature."""
+        """The next token's logits after each output, with all that comes before the temperature."""
+        card = self._target.card
         for first in range(0, len(outputs), _BATCH):
             some = outputs[first : first + _BATCH]
             padded = np.full((_BATCH, self._width), -1, np.int32)
@@ -114,13 +118,14 @@ class Reference:
                 logits: Any = np.array([self._target.after(text) for text in texts])
             else:
                 logits = _score(self._target, self._cache, self._request.tokens[-1], padded)
+            pairs = zip(np.asarray(logits), [*some, *[()] * _BATCH], strict=False)
+            logits = np.array([plain.penalised(row, self._request, o, card) for row, o in pairs])
             if self._processors:
                 logits = _replay(self._processors, self._prompt, padded, logits)
             yield from np.asarray(logits, np.float64)[: len(some)]
 
     def _goes_on(self, tokens: Tokens) -> bool:
-        within = len(tokens) < self._request.max_new_tokens
-        return within and tokens[-1] not in self._target.card.eos_ids
+        return not plain.has_ended(self._request, tokens, self._target.card)
 
     def _probabilities(
         self, output: Tokens, logits: Float[np.ndarray, " vocab"]
@@ -130,10 +135,7 @@ class Reference:
                 f"after the output {list(output)}, the processed logits of the "
                 f"{self._target.card.name} hold NaN or rule out all {len(logits)} tokens"
             )
-        if (temperature := float(np.float32(self._request.temperature))) == 0:
-            return (np.arange(len(logits)) == logits.argmax()).astype(np.float64)
-        weights = np.exp((logits - logits.max()) / temperature)
-        return weights / weights.sum()
+        return plain.probabilities(logits, self._request)
 
 
 _prefill = jax.jit(prefill)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -29,6 +29,7 @@ class Subject:
     draft_processors: Sequence[LogitsProcessor] | None
     k: int
     step: Step
+    sampling: Mapping[str, Any]
 
     def around_toy(self, pair: Sequence[Model], layout: str) -> Decoder:
         """The toy draft takes the place of every model that the drafter has or asks for.
@@ -55,6 +56,7 @@ class Subject:
             f"the {self.rule} rule" if isinstance(self.rule, str) else describe(self.rule),
             *(describe(each) for each in self.processors),
             *(f"{describe(each)} for the draft" for each in self.draft_processors or ()),
+            *(f"{name}={value!r}" for name, value in self.sampling.items()),
             *([] if self.step is step else [f"the round {describe(self.step)}"]),
         ]
         return ", ".join(part if len(part) <= 80 else f"{part:.77}..." for part in parts)

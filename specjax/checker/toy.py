@@ -87,11 +87,15 @@ def toy_pair(
     p[_row(prompt)] = -1.6 * np.arange(vocab_size) / vocab_size
     q[_row(prompt)] = np.roll(p[_row(prompt)], vocab_size // 2)
 
-    context_length = max(32, len(prompt) + room)
-    name, eos_ids = f"{vocab_size}-token toy", (vocab_size - 1,)
-    card = Card(name, vocab_size, context_length, eos_ids, _tokenizer(vocab_size))
+    card = toy_card(vocab_size, max(32, len(prompt) + room))
     backend = choose("xla" if jax.default_backend() == "cpu" else "auto")
     return Toy(p, card, backend), Toy(q, card, backend)
+
+
+def toy_card(vocab_size: int, context_length: int = 32) -> Card:
+    """Its tokens spell "a", "b", "c" and so on."""
+    name, eos_ids = f"{vocab_size}-token toy", (vocab_size - 1,)
+    return Card(name, vocab_size, context_length, eos_ids, _tokenizer(vocab_size))
 
 
 def _committed(cache: ToyCache) -> Bool[Array, "batch capacity"]:
@@ -123,4 +127,5 @@ def _scramble(x: Any) -> Any:
 @functools.cache
 def _tokenizer(vocab_size: int) -> Tokenizer:
     vocab = {chr(ord("a") + token): token for token in range(vocab_size)}
-    return Tokenizer({"version": "1.0", "model": {"type": "BPE", "vocab": vocab, "merges": []}})
+    model = {"type": "BPE", "vocab": vocab, "merges": []}
+    return Tokenizer({"version": "1.0", "model": model, "decoder": {"type": "Fuse"}})

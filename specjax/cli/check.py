@@ -6,7 +6,7 @@ from typing import Any
 
 from specjax.checker import check
 from specjax.checker.subject import built
-from specjax.cli import plug_ins, terminal
+from specjax.cli import plug_ins, sampling, terminal
 from specjax.cli.prompt_file import read_prompts
 from specjax.drafters import Drafter
 from specjax.layouts import LAYOUTS
@@ -51,11 +51,12 @@ def add_command(commands: Any) -> None:
     add("--target", metavar="ID", help="a hub id or a folder, to check on a real model too")
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--prompt", metavar="TEXT", help="for the target")
-    source.add_argument("--prompts", metavar="FILE", type=Path, help="a .jsonl or .txt file")
+    source.add_argument("--prompts", metavar="FILE", type=Path, help="JSON, CSV, TSV or text")
     setting("--max-new-tokens", "for each of those prompts")
     add("--dtype", choices=loading.DTYPES, help="of the weights (default: each checkpoint's)")
     add("--quantize-draft", choices=loading.QUANTIZATIONS, help="the draft model's weights")
     add("--backend", choices=backends.NAMES, default="auto", metavar="NAME", help="%(choices)s")
+    sampling.add_flags(parser)
 
 
 def run(a: argparse.Namespace) -> int:
@@ -64,7 +65,7 @@ def run(a: argparse.Namespace) -> int:
         raise ValueError(f"--draft {a.draft} is not a module:name, and a model needs a --target")
     if a.quantize_draft and not is_model:
         raise ValueError("--quantize-draft needs a model as the --draft")
-    options = _plug_ins(a, is_model)
+    options = _plug_ins(a, is_model) | sampling.keywords(a)
     names = ("k", "layout", "temperature", "vocab_size", "samples", "seed", "max_new_tokens")
     options |= {name: value for name in names if (value := getattr(a, name)) is not None}
     options["prompts"] = a.prompt if a.prompts is None else read_prompts(a.prompts)

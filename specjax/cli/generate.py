@@ -1,26 +1,32 @@
 """`specjax generate`."""
 
 import argparse
+import collections
+import contextlib
 import dataclasses
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from specjax import generation
 from specjax.arguments import integer
-from specjax.cli import terminal
-from specjax.cli.prompt_file import read_prompts
+from specjax.cli import sampling, terminal
+from specjax.cli.prompt_file import read_numbered
 from specjax.decoder import Decoder
 from specjax.drafters.model import check_token_mapping
 from specjax.layouts import LAYOUTS
-from specjax.requests import Options, Request, make_requests
-from specjax.results import Result, Stats, text_of
-from specjax.state import State
+from specjax.profiling import Clock
+from specjax.progress import counting
+from specjax.requests import Request, make_requests
+from specjax.results import Result, Stats
+from specjax.scheduling import Run, Update, in_order
 from specjax_models import backends, loading
 
 JSON_FORMAT_VERSION = 1
+
+_COUNTS = ("new_tokens", "rounds", "proposed", "accepted")
 
 
 def add_command(commands: Any) -> None:
@@ -40,11 +46,12 @@ def add_command(commands: Any) -> None:
     add("--draft", metavar="ID", help="a smaller model with the same tokenizer (default: none)")
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", metavar="TEXT", help="one prompt, whose text is streamed")
-    source.add_argument("--prompts", metavar="FILE", type=Path, help="a .jsonl or .txt file")
+    source.add_argument("--prompts", metavar="FILE", type=Path, help="JSON, CSV, TSV or text")
     setting("--k", int, "N", "drafts per round")
     setting("--max-new-tokens", int, "N", "the most tokens for each prompt")
     setting("--temperature", float, "T", "0 is greedy")
     setting("--seed", int, "S", "for sampling")
+    setting("--n", int, "N", "samples of each prompt")
     setting("--batch-size", int, "N", "prompts in flight")
     add("--layout", choices=LAYOUTS, default=defaults["layout"], metavar="NAME", help="%(choices)s")
     add("--no-chat", action="store_true", help="skip the checkpoint's chat template")
@@ -55,32 +62,44 @@ def add_command(commands: Any) -> None:
     add("--draft-revision", metavar="REV", help="the draft's")
     add("--trace", action="store_true", help="show each round's drafts and their verdicts")
     add("--profile", action="store_true", help="time drafting, verifying and the rest apart")
-    add("--json", action="store_true", help="print one JSON object per prompt and nothing else")
+    add("--json", action="store_true", help="print one JSON object per result and nothing else")
+    add("--logprobs", action="store_true", help="put each token's log-probabilities in the JSON")
+    sampling.add_flags(parser)
 
 
-def run(arguments: argparse.Namespace) -> int:
-    decoder, requests = _prepare(arguments)
-    card, text = decoder.target.card, terminal.GrowingText()
-    streaming = len(requests) == 1 and not arguments.json
+def run(a: argparse.Namespace) -> int:
+    decoder, requests = _prepare(a)
+    streaming = len(requests) == a.n == 1 and not a.json
+    flags = {"logprobs": a.logprobs, "profile": a.profile, "streaming": streaming}
+    decoding = Run(decoder, requests, batch_size=a.batch_size, **flags)
+    totals: collections.Counter[str] = collections.Counter()
 
-    def stream(state: State) -> None:
-        text.update(text_of(card, state.output()[0]))
+    def write(index: int, result: Result) -> None:
+        if a.json:
+            terminal.write(_json(result, divmod(index, a.n), a.trace) + "\n")
+        else:
+            terminal.write("\n" if streaming else f"[{index + 1}] {result.text}\n\n")
+        if a.trace and not a.json:
+            terminal.show(result.trace)
+        totals.update({name: getattr(result.stats, name) for name in _COUNTS})
 
-    options = {"profile": arguments.profile, "on_round": stream if streaming else None}
-    batches: list[list[Stats]] = []
-    for results in generation.run(decoder, requests, arguments.batch_size, **options):
-        for index, result in enumerate(results, start=len(batches) * arguments.batch_size + 1):
-            if arguments.json:
-                terminal.write(_json(result, arguments.trace) + "\n")
-            elif streaming:
-                text.update(result.text + "\n", final=True)
-            else:
-                terminal.write(f"[{index}] {result.text}\n\n")
-            if arguments.trace and not arguments.json:
-                terminal.show(result.trace)
-        batches.append([result.stats for result in results])
-    print(_summary(batches, decoder.target.backend.name), file=sys.stderr)
+    updates = counting(decoding, decoding.total, show=not sys.stdout.isatty())
+    early: dict[int, Result] = {}
+    try:
+        with contextlib.closing(updates):
+            for index, result in in_order(map(_echo, updates) if streaming else updates, early):
+                write(index, result)
+    except (KeyboardInterrupt, FloatingPointError):
+        for index in sorted(early):  # they were waiting for one that will now never finish
+            write(index, early[index])
+        raise
+    print(_summary(totals, decoding.clock, decoder.target.backend.name), file=sys.stderr)
     return 0
+
+
+def _echo(update: Update) -> Update:
+    terminal.write(update.text)
+    return update
 
 
 def _prepare(a: argparse.Namespace) -> tuple[Decoder, list[Request]]:
@@ -88,16 +107,16 @@ def _prepare(a: argparse.Namespace) -> tuple[Decoder, list[Request]]:
     integer("batch_size", a.batch_size, minimum=1)
     if a.draft is None and (a.quantize_draft or a.draft_revision):
         raise ValueError("--quantize-draft and --draft-revision need a --draft")
-    prompts = [a.prompt] if a.prompts is None else read_prompts(a.prompts)
-    options = Options(
-        k=a.k,
-        max_new_tokens=a.max_new_tokens,
-        temperature=a.temperature,
-        seed=a.seed,
-        chat=not a.no_chat,
-    )
-    target = loading.Checkpoint(a.target, a.revision)
-    requests = make_requests(target.card, prompts, options)
+    if a.logprobs and not a.json:
+        raise ValueError("--logprobs needs --json")
+    numbered = [(0, a.prompt)] if a.prompts is None else read_numbered(a.prompts)
+    labels = a.prompts and [f"{a.prompts}, line {line}" for line, _ in numbered]
+    options = {
+        name: getattr(a, name) for name in ("k", "max_new_tokens", "temperature", "seed", "n")
+    }
+    options |= sampling.keywords(a)
+    target, prompts = loading.Checkpoint(a.target, a.revision), [prompt for _, prompt in numbered]
+    requests = make_requests(target.card, prompts, options, chat=not a.no_chat, labels=labels)
     draft = None if a.draft is None else loading.Checkpoint(a.draft, a.draft_revision)
     if draft:
         check_token_mapping(target.card, draft.card)
@@ -112,29 +131,27 @@ def _prepare(a: argparse.Namespace) -> tuple[Decoder, list[Request]]:
     return decoder, requests
 
 
-def _json(result: Result, with_trace: bool) -> str:
+def _json(result: Result, place: tuple[int, int], with_trace: bool) -> str:
     derived = [name for name, member in vars(Stats).items() if isinstance(member, property)]
     stats = dataclasses.asdict(result.stats) | {key: getattr(result.stats, key) for key in derived}
     record = {name: getattr(result, name) for name in ("text", "tokens", "finish_reason")}
+    if result.logprobs is not None:
+        record |= {"logprobs": result.logprobs, "sampling_logprobs": result.sampling_logprobs}
+    record["prompt_index"], record["sample_index"] = place
     record |= {"stats": stats, "manifest": result.manifest.to_dict()}
     if with_trace:
         record["trace"] = [dataclasses.asdict(round_) for round_ in result.trace]
     return json.dumps({**record, "format_version": JSON_FORMAT_VERSION})
 
 
-def _summary(batches: Sequence[Sequence[Stats]], backend: str) -> str:
-    tokens, rounds, proposed, accepted = (
-        sum(getattr(stats, name) for batch in batches for stats in batch)
-        for name in ("new_tokens", "rounds", "proposed", "accepted")
-    )
-    timed = [batch[0] for batch in batches]  # the rows of a batch share its times
-    seconds, compiling = sum(s.seconds for s in timed), sum(s.compile_seconds for s in timed)
+def _summary(totals: Mapping[str, int], clock: Clock, backend: str) -> str:
+    tokens, rounds, proposed, accepted = (totals[name] for name in _COUNTS)
     acceptance = f"{accepted / proposed:.0%}" if proposed else "n/a"
     line = (
-        f"{tokens} tokens, {tokens / (seconds or 1):.1f} tokens/s, "
+        f"{tokens} tokens, {tokens / (clock.seconds or 1):.1f} tokens/s, "
         f"{tokens / (rounds or 1):.2f} tokens/round, acceptance {acceptance} "
-        f"({backend}; {compiling:.1f} s of compilation left out)"
+        f"({backend}; {clock.compile_seconds:.1f} s of compilation left out)"
     )
-    if profiles := [dataclasses.asdict(stats.profile) for stats in timed if stats.profile]:
-        line += "\n" + ", ".join(f"{n} {sum(p[n] for p in profiles):.2f} s" for n in profiles[0])
+    if clock.profile:
+        line += "\n" + ", ".join(f"{name} {t:.2f} s" for name, t in vars(clock.profile).items())
     return line

@@ -34,16 +34,3 @@ def _send(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
     sys.stdout.flush()
-
-
-class GrowingText:
-    """Writes what is new in a text that is decoded again after every round."""
-
-    def __init__(self) -> None:
-        self._written = 0
-
-    def update(self, text: str, *, final: bool = False) -> None:
-        if not final:  # a character whose last bytes are still to come decodes as U+FFFD
-            text = text.rstrip("\ufffd")
-        write(text[self._written :])
-        self._written = max(self._written, len(text))

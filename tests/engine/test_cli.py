@@ -35,7 +35,7 @@ def test_json_has_the_results_of_generate_and_nothing_else(cli, tiny, folder, tm
     options = {"temperature": 0.9, "seed": 5, "max_new_tokens": 9, "chat": False}
     expected = sj.generate(tiny(), prompts, draft=tiny(noise=0.05), **options)
     assert status == 0
-    for line, result in zip(out.splitlines(), expected, strict=True):
+    for index, (line, result) in enumerate(zip(out.splitlines(), expected, strict=True)):
         record = json.loads(line)
         stats = record.pop("stats")
         assert sj.Manifest.from_dict(record.pop("manifest")) == result.manifest
@@ -43,6 +43,8 @@ def test_json_has_the_results_of_generate_and_nothing_else(cli, tiny, folder, tm
             "text": result.text,
             "tokens": result.tokens,
             "finish_reason": "length",
+            "prompt_index": index,
+            "sample_index": 0,
             "format_version": 1,
         }
         assert (stats["rounds"], stats["accepted"]) == (result.stats.rounds, result.stats.accepted)

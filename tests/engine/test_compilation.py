@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import specjax as sj
-from specjax import generation
+from specjax import scheduling
 from tests.checkpoints import llama, write
 
 
@@ -64,10 +64,10 @@ def test_only_text_that_outgrows_the_cache_compiles_and_only_once(table):
 
 
 def test_a_batch_takes_two_calls_to_the_device(tiny, monkeypatch):
-    calls, call = [], generation.Programs.call
-    monkeypatch.setattr(generation.Programs, "call", lambda *a: calls.append(a[1]) or call(*a))
+    calls, call = [], scheduling.Programs.call
+    monkeypatch.setattr(scheduling.Programs, "call", lambda *a: calls.append(a[1]) or call(*a))
     (result,) = sj.generate(tiny(), [1], draft=tiny(noise=0.05), max_new_tokens=100)
-    assert result.stats.rounds > 20 and calls == [generation.start, generation._loop]
+    assert result.stats.rounds > 20 and calls == [scheduling.start, scheduling.loop]
 
 
 @pytest.mark.native
@@ -78,7 +78,11 @@ def test_the_loop_copies_neither_the_cache_nor_the_weights(tmp_path, k):
         model = sj.load(write(tmp_path, config), dtype="bfloat16")
         decoder = sj.Decoder(model, draft=model, k=k)
         state = sj.init(decoder, [1], jax.random.key(0), max_new_tokens=4000)
-        memory = generation._loop.lower(decoder, state, np.int32(1)).compile().memory_analysis()
+        memory = (
+            scheduling.loop.lower(decoder, state, np.int32(1), np.int32(0))
+            .compile()
+            .memory_analysis()
+        )
     assert state.cache.keys.nbytes < model.embedding.weight.nbytes
     assert memory.temp_size_in_bytes < state.cache.keys.nbytes
     assert memory.alias_size_in_bytes >= 2 * state.cache.keys.nbytes
