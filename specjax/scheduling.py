@@ -168,7 +168,7 @@ class Run:
             if status[row] == Status.BAD_LOGITS:
                 failure = bad_logits(recorder.prompt, len(state.output()[row]))
                 continue
-            result, finished = None, status[row] != Status.RUNNING
+            result, finished = None, bool(status[row] != Status.RUNNING)
             text = recorder.add(infos, row, final=finished)
             if finished:
                 stats = self._totals.stats(recorder, tally, row, now - recorder.began)

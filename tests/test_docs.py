@@ -22,7 +22,9 @@ def blocks(page):
     return re.findall(r"```(\w+)\n(.*?)```", read(page), re.S)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/round.md", "docs/state.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/round.md", "docs/settings.md", "docs/state.md"]
+)
 def test_the_python_in_the_docs_runs(page, tiny, monkeypatch, capsys):
     target, draft = tiny(), tiny(noise=0.05)
     monkeypatch.setattr(sj, "load", lambda name, **_: draft if "135M" in name else target)

@@ -112,14 +112,14 @@ class Tokenizer:
             return bytes(map(_BYTES.__getitem__, piece)) if is_bytes else piece.encode()
         if self._byte_fallback and re.fullmatch(r"<0x[0-9A-F]{2}>", piece) and piece != "<0x20>":
             return bytes.fromhex(piece[3:5])
-        before = [] if first else self._anchor
-        return self.decode([*before, token]).removeprefix(self.decode(before)).encode()
+        before, text = ([], "") if first else self._anchor
+        return self.decode([*before, token]).removeprefix(text).encode()
 
     @functools.cached_property
-    def _anchor(self) -> list[int]:
+    def _anchor(self) -> tuple[list[int], str]:
         """An ordinary token, after which a decoder shows what it does in the middle of a text."""
         plain = (t for t, piece in self.pieces.items() if piece.isalnum() and t not in self._added)
-        return sorted(plain)[:1]
+        return (tokens := sorted(plain)[:1]), self.decode(tokens)
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         try:

@@ -20,7 +20,7 @@ SCHEMA = {
     "required": ["name", "age", "tags"],
     "additionalProperties": False,
 }
-PATTERN = r"\d{2}/[a-f]+( é)?"
+PATTERN = r"[0-9]{2}/[a-f]+( é)?"
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""Fixed references: what transformers says, from `make.py`, and saved states, from `saved.py`."""
+"""Fixed references: what transformers says, and saved states. The scripts beside them write them."""
 
 import json
 from pathlib import Path

@@ -26,6 +26,7 @@ def decoder(target, draft):
 
 def midway(decoder):
     options = {"temperature": 1.0, "max_new_tokens": [14, 3, 0]}
+    options |= {"top_p": [0.9, None, None], "stop": "never", "logit_bias": {7: 1.0}}
     state = sj.init(decoder, ["one", "two", "three"], jax.random.key(1), **options)
     return sj.step(decoder, state)[0]
 
