@@ -44,12 +44,19 @@ class Backend:
         values: Float[Array, "batch layers kv_heads capacity dim"],
         lengths: Int[Array, " batch"],
         visible: Bool[Array, "batch width span"],
-        layer: Int[Array, ""],
+        layer: Int[Array, ""] | int,
+        *,
+        starts: Int[Array, "batch width"] | None = None,
+        bias: Float[Array, "#batch width heads capacity"] | None = None,
     ) -> Float[Array, "batch width heads dim"]:
-        arguments = (queries, keys, values, lengths, visible)
-        if self.native:
-            return ops.attention(*arguments, layer=layer, variant=self.native)
-        return specjax_kernels.verification_attention(*arguments, layer=layer, backend=self.kernels)
+        kernel = (
+            functools.partial(ops.attention, variant=self.native)
+            if self.native
+            else functools.partial(specjax_kernels.verification_attention, backend=self.kernels)
+        )
+        return kernel(
+            queries, keys, values, lengths, visible, layer=layer, starts=starts, bias=bias
+        )
 
 
 def choose(name: str) -> Backend:

@@ -30,14 +30,27 @@ def make_case(lengths, width, heads, kv_heads, dim, capacity, tree=False, earlie
     return queries.astype(np.float32), keys, values, np.array(lengths, np.int32), visible
 
 
-def one_query_at_a_time(queries, keys, values, lengths, visible):
+def narrow(inputs, window, bias_rows):
+    """A window that moves with the query, and biases. The slots before the window become NaN."""
+    queries, keys, values, lengths, _ = inputs
+    starts = lengths[:, None] + np.arange(queries.shape[1], dtype=np.int32)[::-1] - window
+    for row, start in enumerate(np.clip(starts.min(axis=1), 0, lengths)):
+        keys[row, :, :, :start] = values[row, :, :, :start] = np.nan
+    shape = (bias_rows, *queries.shape[1:3], keys.shape[3])
+    bias = np.random.default_rng(1).normal(size=shape).astype(np.float32) if bias_rows else None
+    return {"starts": starts, "bias": bias}
+
+
+def one_query_at_a_time(queries, keys, values, lengths, visible, starts=None, bias=None):
     output = np.zeros(queries.shape)
     group = queries.shape[2] // keys.shape[2]
     for row, i, head in np.ndindex(queries.shape[:3]):
-        slots = [*range(lengths[row]), *(lengths[row] + np.flatnonzero(visible[row, i]))]
+        first = 0 if starts is None else max(0, starts[row, i])
+        slots = [*range(first, lengths[row]), *(lengths[row] + np.flatnonzero(visible[row, i]))]
         if slots:
             k, v = (np.float64(cache[row, LAYER, head // group, slots]) for cache in (keys, values))
-            weights = np.exp(k @ np.float64(queries[row, i, head]))
+            added = 0 if bias is None else bias[row % len(bias), i, head, slots]
+            weights = np.exp(k @ np.float64(queries[row, i, head]) + added)
             output[row, i, head] = weights @ v / weights.sum()
     return output
 
@@ -56,6 +69,14 @@ CASES = {
     ),
     "several query tiles": dict(lengths=[2], width=70, heads=4, kv_heads=1, dim=8, capacity=80),
 }
+NARROWED = [  # a case, its window, and the rows of its bias
+    ("several blocks", 70, 3),
+    ("odd sizes", 2, 1),
+    pytest.param("several blocks", 600, 0, marks=pytest.mark.thorough),
+    pytest.param("plain decoding", 0, 0, marks=pytest.mark.thorough),
+    pytest.param("tree of two words", 20, 0, marks=pytest.mark.thorough),
+    pytest.param("several query tiles", 69, 1, marks=pytest.mark.thorough),
+]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -64,6 +85,16 @@ def test_matches_a_float64_loop(backend, case):
     inputs = make_case(**CASES[case])
     attend = jax.jit(functools.partial(verification_attention, layer=LAYER, backend=backend))
     np.testing.assert_allclose(attend(*inputs), one_query_at_a_time(*inputs), atol=5e-6)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("case", "window", "bias_rows"), NARROWED)
+def test_windows_and_biases_match_a_float64_loop(backend, case, window, bias_rows):
+    inputs = make_case(**CASES[case])
+    options = narrow(inputs, window, bias_rows)
+    attend = jax.jit(functools.partial(verification_attention, layer=LAYER, backend=backend))
+    expected = one_query_at_a_time(*inputs, **options)
+    np.testing.assert_allclose(attend(*inputs, **options), expected, atol=5e-6)
 
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])

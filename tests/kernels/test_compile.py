@@ -42,11 +42,18 @@ H100 = {
 }
 
 
-def attention(batch, width, heads, kv_heads, dim, capacity, dtype):
+def attention(batch, width, heads, kv_heads, dim, capacity, dtype, window=False, bias=False):
     cache = shape((batch, 4, kv_heads, capacity, dim), dtype)
     queries, visible = shape((batch, width, heads, dim), "float32"), (batch, width, width)
     arguments = (queries, cache, cache, shape((batch,), "int32"), shape(visible, bool))
-    return functools.partial(verification_attention, layer=2), arguments
+    starts = shape((batch, width), "int32") if window else None
+    biases = shape((1, width, heads, capacity), "float32") if bias else None
+
+    def attend(starts, bias, *arguments, backend):
+        options = {"starts": starts, "bias": bias, "backend": backend}
+        return verification_attention(*arguments, layer=2, **options)
+
+    return attend, (starts, biases, *arguments)
 
 
 def residual(batch, vocab, dense):
@@ -66,6 +73,11 @@ CASES = {
     "GPT-2 in float32": attention(2, 8, 12, 12, 64, 1024, "float32"),
     "wide heads in float32": attention(1, 256, 8, 2, 256, 1024, "float32"),
     "odd attention": attention(3, 5, 6, 2, 10, 601, "float32"),
+    "Mistral 7B, k = 4": attention(8, 5, 32, 8, 128, 8192, "bfloat16", window=True),
+    "Gemma 3 4B, prefill": attention(1, 256, 8, 4, 256, 4096, "bfloat16", window=True),
+    "T5's encoder": attention(2, 256, 12, 12, 64, 1024, "float32", bias=True),
+    "T5's decoder": attention(8, 5, 64, 64, 64, 256, "bfloat16", window=True, bias=True),
+    "odd window and bias": attention(3, 5, 6, 2, 10, 601, "float32", window=True, bias=True),
     "GPT-2's vocabulary": residual(1, 50_257, dense=True),
     "256k tokens": residual(16, 262_144, dense=True),
     "a point mass": residual(11, 128_256, dense=False),

@@ -11,7 +11,14 @@ import numpy as np
 import pytest
 
 from specjax_models.native import build, machine, ops
-from tests.kernels.test_attention import CASES, LAYER, make_case, one_query_at_a_time
+from tests.kernels.test_attention import (
+    CASES,
+    LAYER,
+    NARROWED,
+    make_case,
+    narrow,
+    one_query_at_a_time,
+)
 
 pytestmark = pytest.mark.native
 
@@ -76,6 +83,14 @@ def test_attention_matches_a_float64_loop(variant, case):
     np.testing.assert_allclose(actual, live * one_query_at_a_time(*inputs), atol=5e-6)
 
 
+@pytest.mark.parametrize(("case", "window", "bias_rows"), NARROWED)
+def test_windows_and_biases_match_a_float64_loop(variant, case, window, bias_rows):
+    inputs = make_case(**CASES[case])
+    options, live = narrow(inputs, window, bias_rows), inputs[-1].any(axis=-1)[:, :, None, None]
+    actual = ops.attention(*inputs, layer=LAYER, variant=variant, **options)
+    np.testing.assert_allclose(actual, live * one_query_at_a_time(*inputs, **options), atol=5e-6)
+
+
 def test_calls_from_several_threads_do_not_mix():
     build.register(variant := VARIANTS[1])
     x, _, packed = problem(variant, np.float32, 1001)
@@ -93,6 +108,10 @@ def test_arguments_that_would_read_out_of_bounds_are_refused():
         matmul(variant, x, packed, 45, layer=2)
     with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="do not fit"):
         matmul(variant, x, packed, 100)
+    inputs = make_case(**CASES["odd sizes"])
+    for name, value in narrow(inputs, 2, 3).items():
+        with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="do not fit"):
+            np.asarray(ops.attention(*inputs, layer=LAYER, variant=variant, **{name: value[:2]}))
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")

@@ -26,38 +26,41 @@ inline float Dot(const float* a, const float* b, int64_t size) {
   return sum;
 }
 
-// output[0, Vectors * kLanes) = the sum of weights[s] * values[offsets[s] + ...]
+// output[0, Vectors * kLanes) = the sum of weights[s] * values[slots[s] * dim + ...]
 template <int Vectors>
-void Mix(const std::vector<float>& weights, const std::vector<int64_t>& offsets,
-         const float* values, float* output) {
+void Mix(const std::vector<float>& weights, const int64_t* slots, int64_t dim, const float* values,
+         float* output) {
   Floats sums[Vectors] = {};
-  for (size_t s = 0; s < offsets.size(); ++s) {
+  for (size_t s = 0; s < weights.size(); ++s) {
 #pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) {
-      sums[v] = MultiplyAdd(Load(values + offsets[s] + v * kLanes), weights[s], sums[v]);
+      sums[v] = MultiplyAdd(Load(values + slots[s] * dim + v * kLanes), weights[s], sums[v]);
     }
   }
   for (int v = 0; v < Vectors; ++v) Store(output + v * kLanes, sums[v]);
 }
 
-// `offsets` locates each visible slot in `keys` and `values`.
-inline void Attend(const float* query, const float* keys, const float* values,
-                   const std::vector<int64_t>& offsets, int64_t dim, float* output) {
-  std::vector<float> weights(offsets.size());
+// `slots` lists the `count` visible ones. `bias` has a number for every slot, or is null.
+inline void Attend(const float* query, const float* keys, const float* values, const float* bias,
+                   const int64_t* slots, int64_t count, int64_t dim, float* output) {
+  std::vector<float> weights(count);
   float peak = -INFINITY, total = 0;
-  for (size_t s = 0; s < offsets.size(); ++s) {
-    weights[s] = Dot(query, keys + offsets[s], dim);
+  for (int64_t s = 0; s < count; ++s) {
+    weights[s] = Dot(query, keys + slots[s] * dim, dim);
+    if (bias) weights[s] += bias[slots[s]];
     peak = std::max(peak, weights[s]);
   }
   for (float& weight : weights) total += weight = std::exp(weight - peak);
   for (float& weight : weights) weight /= total;
 
   int64_t d = 0;
-  for (; d + 4 * kLanes <= dim; d += 4 * kLanes) Mix<4>(weights, offsets, values + d, output + d);
-  for (; d + kLanes <= dim; d += kLanes) Mix<1>(weights, offsets, values + d, output + d);
+  for (; d + 4 * kLanes <= dim; d += 4 * kLanes) {
+    Mix<4>(weights, slots, dim, values + d, output + d);
+  }
+  for (; d + kLanes <= dim; d += kLanes) Mix<1>(weights, slots, dim, values + d, output + d);
   for (; d < dim; ++d) {
     output[d] = 0;
-    for (size_t s = 0; s < offsets.size(); ++s) output[d] += weights[s] * values[offsets[s] + d];
+    for (int64_t s = 0; s < count; ++s) output[d] += weights[s] * values[slots[s] * dim + d];
   }
 }
 

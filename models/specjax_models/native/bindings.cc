@@ -1,4 +1,6 @@
 // The CPU kernels as XLA FFI handlers. `ops.py` documents their arguments.
+#include <numeric>
+
 #include "attention.h"
 #include "matmul.h"
 #include "xla/ffi/api/ffi.h"
@@ -65,14 +67,18 @@ ffi::Error MatmulHandler(ffi::BufferR2<ffi::F32> x, ffi::BufferR1<ffi::PRED> liv
 ffi::Error AttentionHandler(ffi::BufferR4<ffi::F32> queries, CacheBuffer keys,
                             CacheBuffer values, ffi::BufferR1<ffi::S32> lengths,
                             ffi::BufferR3<ffi::PRED> visible, ffi::BufferR0<ffi::S32> layer,
+                            ffi::BufferR2<ffi::S32> starts, ffi::BufferR4<ffi::F32> bias,
                             ffi::ResultBufferR4<ffi::F32> output) {
   const auto q = queries.dimensions(), cache = keys.dimensions();
   const int64_t batch = q[0], width = q[1], heads = q[2], dim = q[3];
   const int64_t layers = cache[1], kv_heads = cache[2], capacity = cache[3];
   const int64_t span = visible.dimensions()[2], group = heads / kv_heads;
+  const int64_t start_count = starts.element_count(), bias_count = bias.element_count();
+  const int64_t row_biases = width * heads * capacity;
   if (cache[0] != batch || cache[4] != dim || values.element_count() != keys.element_count() ||
       lengths.dimensions()[0] != batch || visible.dimensions()[0] != batch ||
-      visible.dimensions()[1] != width) {
+      visible.dimensions()[1] != width || (start_count && start_count != batch * width) ||
+      (bias_count && bias_count != row_biases && bias_count != batch * row_biases)) {
     return ffi::Error::InvalidArgument("the queries, the cache and the mask do not fit together");
   }
   if (auto error = CheckLayer(*layer.typed_data(), layers); error.failure()) return error;
@@ -82,20 +88,29 @@ ffi::Error AttentionHandler(ffi::BufferR4<ffi::F32> queries, CacheBuffer keys,
     const int64_t length = std::clamp<int64_t>(lengths.typed_data()[row], 0, capacity);
     const int64_t base =
         ((row * layers + *layer.typed_data()) * kv_heads + head / group) * capacity * dim;
-    std::vector<int64_t> offsets(length);
-    for (int64_t slot = 0; slot < length; ++slot) offsets[slot] = base + slot * dim;
+    const auto start = [&](int64_t i) -> int64_t {
+      return start_count ? std::clamp<int64_t>(starts.typed_data()[i], 0, length) : 0;
+    };
+    int64_t begin = length;
+    for (int64_t i = row * width; i < (row + 1) * width; ++i) begin = std::min(begin, start(i));
+    const size_t committed = length - begin;
+    std::vector<int64_t> slots(committed);
+    std::iota(slots.begin(), slots.end(), begin);
     for (int64_t i = row * width; i < (row + 1) * width; ++i) {
-      offsets.resize(length);
+      slots.resize(committed);
       for (int64_t j = 0; j < std::min(span, capacity - length); ++j) {
-        if (visible.typed_data()[i * span + j]) offsets.push_back(base + (length + j) * dim);
+        if (visible.typed_data()[i * span + j]) slots.push_back(length + j);
       }
-      const int64_t at = (i * heads + head) * dim;
-      if (offsets.size() == static_cast<size_t>(length)) {  // padding: it does not even see itself
-        std::fill_n(output->typed_data() + at, dim, 0.0f);
-      } else {
-        Attend(queries.typed_data() + at, keys.typed_data(), values.typed_data(), offsets, dim,
-               output->typed_data() + at);
+      const int64_t line = i * heads + head, skipped = start(i) - begin;
+      if (slots.size() == committed) {  // padding: it does not even see itself
+        std::fill_n(output->typed_data() + line * dim, dim, 0.0f);
+        continue;
       }
+      // The remainder lets all rows share the biases of one.
+      const float* biases = bias_count ? bias.typed_data() + line * capacity % bias_count : nullptr;
+      Attend(queries.typed_data() + line * dim, keys.typed_data() + base,
+             values.typed_data() + base, biases, slots.data() + skipped, slots.size() - skipped,
+             dim, output->typed_data() + line * dim);
     }
   });
   return ffi::Error::Success();
@@ -127,6 +142,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_attention, specjax::AttentionHandler,
                                   .Arg<ffi::BufferR1<ffi::S32>>()
                                   .Arg<ffi::BufferR3<ffi::PRED>>()
                                   .Arg<ffi::BufferR0<ffi::S32>>()
+                                  .Arg<ffi::BufferR2<ffi::S32>>()
+                                  .Arg<ffi::BufferR4<ffi::F32>>()
                                   .Ret<ffi::BufferR4<ffi::F32>>());
 
 #pragma GCC visibility pop

@@ -69,6 +69,8 @@ def attention(
     visible: Bool[Array, "batch width span"],
     *,
     layer: Int[Array, ""] | int,
+    starts: Int[Array, "batch width"] | None = None,
+    bias: Float[Array, "#batch width heads capacity"] | None = None,
     variant: Variant,
 ) -> Float[Array, "batch width heads dim"]:
     """`specjax_kernels.verification_attention`, for a float32 cache.
@@ -80,4 +82,6 @@ def attention(
         jax.ShapeDtypeStruct(queries.shape, jnp.float32),
         vmap_method="sequential",
     )
-    return call(queries, keys, values, lengths, visible, jnp.int32(layer))
+    starts = jnp.zeros((0, 0), jnp.int32) if starts is None else starts.astype(jnp.int32)
+    bias = jnp.zeros((0, 0, 0, 0), jnp.float32) if bias is None else bias
+    return call(queries, keys, values, lengths, visible, jnp.int32(layer), starts, bias)

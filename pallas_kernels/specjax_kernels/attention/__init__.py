@@ -15,6 +15,8 @@ def verification_attention(
     visible: Bool[Array, "batch width span"],
     *,
     layer: Int[Array, ""] | int = 0,
+    starts: Int[Array, "batch width"] | None = None,
+    bias: Float[Array, "#batch width heads capacity"] | None = None,
     backend: str = "xla",
 ) -> Float[Array, "batch width heads dim"]:
     """Softmax attention of each row's queries over one layer of that row's cache.
@@ -24,6 +26,10 @@ def verification_attention(
     `visible[b, i, j]`: a triangle for a chain, the ancestors for a tree. Slots past the last
     visible one may hold anything, NaN included. A query that sees nothing gives zeros.
 
+    With `starts`, query `i` skips the committed slots before `starts[b, i]`, as under a sliding
+    window, and those that all of a row's queries skip may hold anything too. `bias` is added to
+    the score of each slot.
+
     The queries arrive already scaled. The cache arrives whole, with the index of a layer, because
     slicing the layer out would copy it. Products take the cache's dtype; sums and the result are
     float32.
@@ -31,7 +37,12 @@ def verification_attention(
     kernel, interpret = backends.parse(backend)
     if queries.shape[2] % keys.shape[2]:
         raise ValueError(f"{queries.shape[2]} query heads cannot share {keys.shape[2]} K/V heads")
-    arguments = (queries.astype(keys.dtype), keys, values, lengths, visible, jnp.int32(layer))
+    if starts is not None:
+        starts = jnp.clip(starts, 0, lengths[:, None]).astype(jnp.int32)
+    if bias is not None:
+        bias = jnp.broadcast_to(bias, (*queries.shape[:3], keys.shape[3]))
+    queries = queries.astype(keys.dtype)
+    arguments = (queries, keys, values, lengths, visible, jnp.int32(layer), starts, bias)
     if kernel == "tpu":
         from specjax_kernels.attention import tpu
 

@@ -12,6 +12,8 @@ def attend(
     lengths: Int[Array, " batch"],
     visible: Bool[Array, "batch width span"],
     layer: Int[Array, ""],
+    starts: Int[Array, "batch width"] | None,
+    bias: Float[Array, "batch width heads capacity"] | None,
 ) -> Float[Array, "batch width heads dim"]:
     batch, width, _, dim = queries.shape
     kv_heads, capacity = keys.shape[2:4]
@@ -19,9 +21,13 @@ def attend(
     span = visible.shape[-1]
     provisional = jnp.take_along_axis(visible, jnp.clip(offset, 0, span - 1), axis=-1)
     seen = (offset < 0) | ((offset < span) & provisional)
+    if starts is not None:
+        seen &= jnp.arange(capacity)[None, None, :] >= starts[:, :, None]
 
     grouped = queries.reshape(batch, width, kv_heads, -1, dim)
     scores = _product("bwhgd,bhcd->bhgwc", grouped, keys[:, layer])
+    if bias is not None:
+        scores += bias.reshape(batch, width, kv_heads, -1, capacity).transpose(0, 2, 3, 1, 4)
     mask = seen[:, None, None]  # a finite floor keeps NaN out of a query that sees nothing
     weights = mask * jax.nn.softmax(jnp.where(mask, scores, jnp.finfo(scores.dtype).min))
     # A weight of zero does not silence a stale NaN.

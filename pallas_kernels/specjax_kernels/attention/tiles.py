@@ -35,14 +35,23 @@ def absorb(
     values: Float[Array, "slots dim"],
     first_offset: Int[Array, ""],
     words: Sequence[Int[Array, "lines 1"]],
+    earliest: Int[Array, "lines 1"] | None,
+    bias: Float[Array, "lines slots"] | None,
 ) -> Partial:
-    """Adds a block of slots, of which the first lies `first_offset` past the committed length."""
+    """Adds a block of slots, of which the first lies `first_offset` past the committed length.
+
+    `earliest` is the offset of the first slot that each line sees.
+    """
     scores = _product(queries, keys, contract=1)
+    if bias is not None:
+        scores += bias
     offset = first_offset + lax.broadcasted_iota(jnp.int32, scores.shape, 1)
     word = jnp.where(offset < 0, jnp.int32(-1), jnp.int32(0))
     for index, bits in enumerate(words):
         word = jnp.where(offset >> 5 == index, bits, word)
     seen = (word >> (offset & 31)) & 1 == 1
+    if earliest is not None:
+        seen &= offset >= earliest
 
     peak = jnp.maximum(partial.peak, jnp.where(seen, scores, FLOOR).max(axis=1, keepdims=True))
     weights = jnp.where(seen, jnp.exp(scores - peak), 0.0)
@@ -58,31 +67,42 @@ def normalise(output: Float[Array, "*lines dim"], total: Float[Array, "*lines 1"
     return output / jnp.where(total == 0, 1.0, total)
 
 
-def live_ends(
-    lengths: Int[Array, " batch"], visible: Bool[Array, "batch width span"], capacity: int
-) -> Int[Array, " batch"]:
-    """One past the last slot that any of a row's queries sees."""
+def live_range(
+    lengths: Int[Array, " batch"],
+    visible: Bool[Array, "batch width span"],
+    starts: Int[Array, "batch width"] | None,
+    capacity: int,
+) -> tuple[Int[Array, " batch"], Int[Array, " batch"]]:
+    """The first slot that any of a row's queries sees, and one past the last."""
+    begins = jnp.zeros_like(lengths) if starts is None else starts.min(axis=1)
     ends = jnp.where(visible, jnp.arange(1, visible.shape[-1] + 1)[None, None, :], 0)
-    return jnp.minimum(lengths + ends.max(axis=(1, 2)), capacity).astype(jnp.int32)
+    return begins, jnp.minimum(lengths + ends.max(axis=(1, 2)), capacity).astype(jnp.int32)
 
 
 def to_lines(
-    queries: Float[Array, "batch width heads dim"],
-    visible: Bool[Array, "batch width span"],
-    kv_heads: int,
-    tile: int,
-) -> tuple[Float[Array, "batch kv_heads lines dim"], Int[Array, "batch words lines 1"]]:
-    """The queries as whole tiles of lines, and what each line sees as bits in 32-bit words."""
-    batch, width, heads, dim = queries.shape
-    group = heads // kv_heads
-    padding = ((0, 0), (0, 0), (0, -(width * group) % tile), (0, 0))
-    lines = queries.reshape(batch, width, kv_heads, group, dim).swapaxes(1, 2)
-    lines = lines.reshape(batch, kv_heads, width * group, dim)
+    heads: Float[Array, "batch width heads size"], kv_heads: int, tile: int
+) -> Float[Array, "batch kv_heads lines size"]:
+    """Queries or biases as whole tiles of lines."""
+    batch, width, _, size = heads.shape
+    lines = heads.reshape(batch, width, kv_heads, -1, size).swapaxes(1, 2)
+    return _pad_lines(lines.reshape(batch, kv_heads, -1, size), tile)
 
+
+def to_words(
+    visible: Bool[Array, "batch width span"], group: int, tile: int
+) -> Int[Array, "batch words lines 1"]:
+    """The provisional slots that each line sees, as bits in 32-bit words."""
     bits = jnp.pad(visible, ((0, 0), (0, 0), (0, -visible.shape[-1] % 32))).astype(jnp.int32)
-    bits = bits.reshape(batch, width, -1, 32) << jnp.arange(32, dtype=jnp.int32)[None, None, None]
-    words = jnp.repeat(bits.sum(axis=-1, dtype=jnp.int32), group, axis=1).swapaxes(1, 2)
-    return jnp.pad(lines, padding), jnp.pad(words[..., None], padding)
+    bits = bits.reshape(*visible.shape[:2], -1, 32)
+    bits <<= jnp.arange(32, dtype=jnp.int32)[None, None, None]
+    return to_columns(bits.sum(axis=-1, dtype=jnp.int32), group, tile)
+
+
+def to_columns(
+    numbers: Int[Array, "batch width count"], group: int, tile: int
+) -> Int[Array, "batch count lines 1"]:
+    """Numbers that belong to a query, for each of its `group` lines."""
+    return _pad_lines(jnp.repeat(numbers, group, axis=1).swapaxes(1, 2)[..., None], tile)
 
 
 def from_lines(
@@ -92,6 +112,10 @@ def from_lines(
     kv_heads = lines.shape[1]
     lines = lines[:, :, : width * heads // kv_heads, :dim]
     return lines.reshape(batch, kv_heads, width, -1, dim).swapaxes(1, 2).reshape(shape)
+
+
+def _pad_lines(x: Array, tile: int) -> Array:
+    return jnp.pad(x, ((0, 0), (0, 0), (0, -x.shape[2] % tile), (0, 0)))
 
 
 def _product(a: Float[Array, "m k"], b: Float[Array, "_ _"], contract: int) -> Float[Array, "m n"]:

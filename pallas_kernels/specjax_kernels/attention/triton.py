@@ -25,6 +25,8 @@ def attend(
     lengths: Int[Array, " batch"],
     visible: Bool[Array, "batch width span"],
     layer: Int[Array, ""],
+    starts: Int[Array, "batch width"] | None,
+    bias: Float[Array, "batch width heads capacity"] | None,
     *,
     interpret: bool,
 ) -> Float[Array, "batch width heads dim"]:
@@ -32,7 +34,13 @@ def attend(
     _, layers, kv_heads, capacity, _ = keys.shape
     tile = min(MAX_LINES, _legal(width * heads // kv_heads))
     slots = min(128, _legal(BLOCK_BYTES // (_legal(dim) * keys.dtype.itemsize)))
-    lines, words = tiles.to_lines(queries, visible, kv_heads, tile)
+    lines = tiles.to_lines(queries, kv_heads, tile)
+    words = tiles.to_words(visible, heads // kv_heads, tile)
+    bounds = tiles.live_range(lengths, visible, starts, capacity)
+    if starts is not None:
+        starts = tiles.to_columns(starts[..., None], heads // kv_heads, tile)
+    if bias is not None:
+        bias = tiles.to_lines(bias, kv_heads, tile)
     lines = jnp.pad(lines, ((0, 0), (0, 0), (0, 0), (0, _legal(dim) - dim)))
     tile_count = lines.shape[2] // tile
     splits = min(pl.cdiv(PROGRAMS, batch * kv_heads * tile_count), pl.cdiv(capacity, slots))
@@ -43,16 +51,19 @@ def attend(
     cache_spec = pl.BlockSpec(
         (None, layers, None, capacity, dim), lambda i, h, t: (i // splits, 0, h, 0, 0)
     )
+    start_spec = pl.BlockSpec((None, None, tile, 1), lambda i, h, t: (i // splits, 0, t, 0))
+    bias_spec = pl.BlockSpec((None, None, tile, capacity), lambda i, h, t: (i // splits, h, t, 0))
     sizes = (1, 1, _legal(dim))
     partials = pl.pallas_call(
         functools.partial(_kernel, slots=slots, splits=splits),
         grid=(batch * splits, kv_heads, tile_count),
         in_specs=[
-            row_spec,
-            row_spec,
+            *[row_spec] * 3,
             pl.BlockSpec((None,), lambda *_: (0,)),
             pl.BlockSpec((None, None, tile, _legal(dim)), lambda i, h, t: (i // splits, h, t, 0)),
             pl.BlockSpec((None, words.shape[1], tile, 1), lambda i, h, t: (i // splits, 0, t, 0)),
+            None if starts is None else start_spec,
+            None if bias is None else bias_spec,
             cache_spec,
             cache_spec,
         ],
@@ -63,7 +74,7 @@ def attend(
         compiler_params=pltriton.CompilerParams(num_warps=4, num_stages=2),
         interpret=interpret,
         name="verification_attention",
-    )(lengths, tiles.live_ends(lengths, visible, capacity), layer[None], lines, words, keys, values)
+    )(lengths, *bounds, layer[None], lines, words, starts, bias, keys, values)
 
     peak, total, output = (x.reshape(batch, splits, *x.shape[1:]) for x in partials)
     weight = jnp.exp(peak - peak.max(axis=1, keepdims=True))
@@ -72,22 +83,31 @@ def attend(
 
 
 def _kernel(*refs: Any, slots: int, splits: int) -> None:
-    length, end, layer, queries = (ref[...] for ref in refs[:4])
-    words, keys, values, *outputs = refs[4:]
+    length, begin, end, layer, queries = (ref[...] for ref in refs[:5])
+    words, starts, bias, keys, values, *outputs = refs[5:]
+    earliest = None if starts is None else starts[...] - length
     bits = [words[i] for i in range(words.shape[0])]
     column = jnp.arange(queries.shape[1])[None, :]
 
     def absorb(block: Int[Array, ""], partial: tiles.Partial) -> tiles.Partial:
         slot = block * slots + jnp.arange(slots)[:, None]
         live = (slot < end) & (column < keys.shape[-1])
+        if starts is not None:
+            live &= slot >= begin
         live_keys, live_values = (
             pltriton.load(ref.at[layer, slot, column], mask=live, other=0) for ref in (keys, values)
         )
-        return tiles.absorb(partial, queries, live_keys, live_values, block * slots - length, bits)
+        inputs = (queries, live_keys, live_values, block * slots - length, bits, earliest)
+        return tiles.absorb(partial, *inputs, None if bias is None else load_bias(block))
 
-    blocks = pl.cdiv(end, jnp.int32(slots))
-    share = pl.cdiv(blocks, jnp.int32(splits))
-    first = pl.program_id(0) % splits * share
+    def load_bias(block: Int[Array, ""]) -> Float[Array, "lines slots"]:
+        line, slot = jnp.arange(len(queries))[:, None], block * slots + jnp.arange(slots)[None, :]
+        live = jnp.broadcast_to(slot < end, (len(queries), slots))
+        return pltriton.load(bias.at[line, slot], mask=live, other=0)
+
+    skipped, blocks = lax.div(begin, jnp.int32(slots)), pl.cdiv(end, jnp.int32(slots))
+    share = pl.cdiv(blocks - skipped, jnp.int32(splits))
+    first = skipped + pl.program_id(0) % splits * share
     stop = jnp.minimum(first + share, blocks)
     partial = lax.fori_loop(first, stop, absorb, tiles.empty(*queries.shape))
     for ref, value in zip(outputs, partial, strict=True):
