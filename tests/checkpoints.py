@@ -43,6 +43,26 @@ def gpt2(**changes):
     } | changes
 
 
+def gemma(**changes):
+    special = {"model_type": "gemma3_text", "head_dim": 8, "query_pre_attn_scalar": 24}
+    return llama(**special | {"sliding_window": 4, "rope_local_base_freq": 50} | changes)
+
+
+def t5(**changes):
+    return {
+        "model_type": "t5",
+        "vocab_size": 258,
+        "d_model": 22,
+        "d_kv": 5,
+        "d_ff": 30,
+        "num_heads": 3,
+        "num_layers": 2,
+        "decoder_start_token_id": 0,
+        "eos_token_id": None,
+    } | changes
+
+
+FULL, SLIDING = "full_attention", "sliding_attention"
 LLAMA3_SCALING = {
     "rope_type": "llama3",
     "factor": 32.0,
@@ -71,10 +91,68 @@ CONFIGS = {
     ),
     "three-tokens": llama(vocab_size=3, max_position_embeddings=8, tie_word_embeddings=False),
 }
+FAMILIES = {
+    "qwen2": llama(
+        model_type="qwen2", use_sliding_window=True, sliding_window=4, max_window_layers=1
+    ),
+    "qwen3": llama(model_type="qwen3", head_dim=10, attention_bias=True, sliding_window=4),
+    "mistral": llama(model_type="mistral", sliding_window=5, tie_word_embeddings=False),
+    "gemma3": gemma(
+        num_hidden_layers=3,
+        sliding_window_pattern=2,
+        rope_scaling={"rope_type": "linear", "factor": 8.0},
+        final_logit_softcapping=6.0,
+    ),
+    "t5": t5(),
+    "flan-t5": t5(
+        feed_forward_proj="gated-gelu",
+        tie_word_embeddings=False,
+        num_layers=3,
+        num_decoder_layers=2,
+        relative_attention_num_buckets=8,
+        relative_attention_max_distance=20,
+        decoder_start_token_id=7,
+    ),
+    "llama3": llama(rope_scaling=LLAMA3_SCALING, original_max_position_embeddings=200),
+    "qwen3-windows": llama(
+        model_type="qwen3",
+        head_dim=10,
+        use_sliding_window=True,
+        sliding_window=1,
+        layer_types=[SLIDING, FULL],
+    ),
+    "mistral-alternating": llama(
+        model_type="mistral", head_dim=6, sliding_window=66, layer_types=[FULL, SLIDING]
+    ),
+    "gemma3-with-vision": {
+        "model_type": "gemma3",
+        "eos_token_id": None,
+        "mm_tokens_per_image": 1,
+        "text_config": gemma(
+            attention_bias=True,
+            layer_types=[FULL, SLIDING],
+            rope_parameters={
+                FULL: LLAMA3_SCALING | {"rope_theta": 900},
+                SLIDING: {"rope_theta": 9},
+            },
+        ),
+        "vision_config": {
+            "hidden_size": 4,
+            "intermediate_size": 4,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 1,
+            "image_size": 16,
+        },
+    },
+}
+CONFIGS |= FAMILIES
 
 
 def shapes(config):
     """The tensors that transformers expects for a config."""
+    kind = config["model_type"]
+    if kind == "gemma3":
+        return {f"language_model.{k}": v for k, v in shapes(config["text_config"]).items()}
     vocab, found = config["vocab_size"], {}
 
     def add(module, *shape, bias=None):
@@ -82,7 +160,7 @@ def shapes(config):
         if bias:
             found[f"{module}.bias"] = (bias,)
 
-    if config["model_type"] == "gpt2":
+    if kind == "gpt2":
         width, inner = config["n_embd"], config.get("n_inner", 4 * config["n_embd"])
         add("transformer.wte", vocab, width)
         add("transformer.wpe", config["n_positions"], width)
@@ -97,6 +175,9 @@ def shapes(config):
                 ("mlp.c_proj", inner, width),
             ]:
                 add(f"transformer.h.{i}.{name}", inputs, outputs, bias=outputs)
+    elif kind == "t5":
+        width = config["d_model"]
+        found |= t5_shapes(config)
     else:
         width, inner = config["hidden_size"], config["intermediate_size"]
         dim = config.get("head_dim", width // config["num_attention_heads"])
@@ -116,10 +197,34 @@ def shapes(config):
                 ("mlp.down", width, inner),
             ]:
                 biased = config.get("mlp_bias" if "mlp" in name else "attention_bias")
+                biased = name[-2:] in (".q", ".k", ".v") if kind == "qwen2" else biased
                 add(f"model.layers.{i}.{name}_proj", outputs, inputs, bias=biased and outputs)
+            for part in "qk" if kind in ("qwen3", "gemma3_text") else ():
+                add(f"model.layers.{i}.self_attn.{part}_norm", dim)
+            for place in ("pre", "post") if kind == "gemma3_text" else ():
+                add(f"model.layers.{i}.{place}_feedforward_layernorm", width)
     if not config.get("tie_word_embeddings", True):
         add("lm_head", vocab, width)
     return found
+
+
+def t5_shapes(config):
+    width, inner, hidden = config["d_model"], config["num_heads"] * config["d_kv"], config["d_ff"]
+    ups = ["wi_0", "wi_1"] if "gated" in config.get("feed_forward_proj", "") else ["wi"]
+    attention = dict.fromkeys("qkv", (inner, width)) | {"o": (width, inner)}
+    mlp = dict.fromkeys(ups, (hidden, width)) | {"wo": (width, hidden)}
+    found = {"shared": (config["vocab_size"], width)}
+    for half, cross in ("encoder", {}), ("decoder", {"EncDecAttention": attention}):
+        table = (config.get("relative_attention_num_buckets", 32), config["num_heads"])
+        found[f"{half}.block.0.layer.0.SelfAttention.relative_attention_bias"] = table
+        found[f"{half}.final_layer_norm"] = (width,)
+        parts = {"SelfAttention": attention, **cross, "DenseReluDense": mlp}
+        for i in range(config.get(f"num_{half}_layers", config["num_layers"])):
+            for j, (part, matrices) in enumerate(parts.items()):
+                layer = f"{half}.block.{i}.layer.{j}"
+                found[f"{layer}.layer_norm"] = (width,)
+                found |= {f"{layer}.{part}.{name}": shape for name, shape in matrices.items()}
+    return {f"{module}.weight": shape for module, shape in found.items()}
 
 
 def random_tensors(config, seed=0, noise=0.0):
@@ -130,7 +235,17 @@ def random_tensors(config, seed=0, noise=0.0):
         values = rng.standard_normal(shape) + noise * other.standard_normal(shape)
         is_norm = len(shape) == 1 and name.endswith("weight")
         tensors[name] = (is_norm + 0.25 * values).astype(np.float32)
+        if config["model_type"].startswith(("gemma", "t5")):
+            tensors[name] = livelier(name, tensors[name], offset=config["model_type"] != "t5")
     return tensors
+
+
+def livelier(name, values, offset):
+    """Left as they are, a random Gemma and a random T5 repeat one token whatever they read."""
+    if name.endswith(("model.norm.weight", "decoder.final_layer_norm.weight")):
+        values = 4 * (values - 1)
+    values = values * (8 if name == "shared.weight" else 1)
+    return values - (offset and "norm" in name)
 
 
 def byte_tokenizer():

@@ -4,6 +4,7 @@ from typing import Self
 
 import jax.numpy as jnp
 from flax import struct
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from specjax_models.contract import Block
@@ -16,9 +17,15 @@ class KVCache(struct.PyTreeNode):
     values: Float[Array, "batch layers kv_heads capacity dim"]
     length: Int[Array, " batch"]
 
+    @staticmethod
+    def empty(shape: tuple[int, ...], dtype: DTypeLike) -> "KVCache":
+        return KVCache(
+            jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), jnp.zeros(shape[0], "int32")
+        )
+
     def write(
         self,
-        layer: Int[Array, ""],
+        layer: Int[Array, ""] | int,
         block: Block,
         keys: Float[Array, "batch width kv_heads dim"],
         values: Float[Array, "batch width kv_heads dim"],

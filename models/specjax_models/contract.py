@@ -1,6 +1,6 @@
 """What the round asks of a model."""
 
-from typing import Any, Protocol, Self, runtime_checkable
+from typing import Any, Protocol, Self, cast, runtime_checkable
 
 import jax.numpy as jnp
 from flax import struct
@@ -114,6 +114,13 @@ class Model(Protocol):
         """
 
 
+class Encoding(Model, Protocol):
+    """A model whose card has a `decoder_start_id`. Its source takes the first slots of a row."""
+
+    def encode(self, text: Int[Array, "batch capacity"], source: Int[Array, " batch"]) -> Cache:
+        """A cache as large as `text`, in which `text[:source]` of each row is committed."""
+
+
 def prefill(
     model: Model,
     text: Int[Array, "batch capacity"],
@@ -130,4 +137,9 @@ def prefill(
         _, extended = model.extend(cache, Block.window(text, cache.length, end, width))
         return model.commit(extended, jnp.minimum(cache.length + width, end))
 
-    return lax.while_loop(lambda c: jnp.any(c.length < end), chunk, model.empty_cache(*text.shape))
+    if model.card.decoder_start_id is None:
+        first = model.empty_cache(*text.shape)
+    else:
+        source = end if prompt_length is None else jnp.minimum(prompt_length - 1, end)
+        first = cast(Encoding, model).encode(text, source.astype(jnp.int32))
+    return lax.while_loop(lambda c: jnp.any(c.length < end), chunk, first)

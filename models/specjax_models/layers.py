@@ -1,7 +1,10 @@
-"""Linear maps and norms, each holding the parameters of all of a model's layers as one stack.
+"""Activations, linear maps and norms. The parameters of all of a model's layers are one stack.
 
 A model is then one loop over a layer index, which compiles once however deep the model is.
 """
+
+import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +15,16 @@ from specjax_models.backends import Backend
 from specjax_models.native import ops
 
 Layer = Int[Array, ""] | int
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+    "relu": jax.nn.relu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_new": jax.nn.gelu,
+    "gelu_fast": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+}
 
 
 class Linear(nnx.Module):
@@ -82,6 +95,12 @@ class Norm(nnx.Module):
             x = x - x.mean(axis=-1, keepdims=True)
         x = x * jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + self.epsilon)
         return _affine(x, self.scale, self.bias, layer)
+
+
+def activate(up: Float[Array, "*rows _"], name: str, width: int) -> Float[Array, "*rows width"]:
+    """The hidden layer of an MLP. Where `up` is twice as wide, its first half gates the second."""
+    hidden = ACTIVATIONS[name](up[..., :width])
+    return hidden if up.shape[-1] == width else hidden * up[..., width:]
 
 
 def _affine(x: Array, scale: nnx.Param | None, bias: nnx.Param | None, layer: Layer) -> Array:

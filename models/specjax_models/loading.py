@@ -13,6 +13,7 @@ import rich.progress
 
 from specjax_models import backends, identity
 from specjax_models.card import Card
+from specjax_models.encoder_decoder import EncoderDecoder
 from specjax_models.families import FAMILIES
 from specjax_models.families.base import Config
 from specjax_models.files import CheckpointError, Files
@@ -33,8 +34,10 @@ def load(
     backend: str = "auto",
     revision: str | None = None,
     progress: bool = True,
-) -> Transformer:
-    """Loads a Llama or GPT-2 checkpoint with its tokenizer, chat template and EOS ids.
+) -> Transformer | EncoderDecoder:
+    """Loads a checkpoint with its tokenizer, chat template and EOS ids.
+
+    It may be a Llama, Qwen2, Qwen3, Mistral, Gemma 3, GPT-2 or T5.
 
     Args:
         source: A Hugging Face Hub id, or a folder with config.json, tokenizer.json and weights in
@@ -64,34 +67,43 @@ class Checkpoint:
         name = os.fspath(source)
         with _naming(name):
             self._files = files = Files(source, revision)
-            self._config = config = Config(files.json("config.json", required=True))
-            kind = config.fields.get("model_type")
+            self._fields = fields = files.json("config.json", required=True)
+            kind = fields.get("model_type")
             if not isinstance(kind, str) or kind not in FAMILIES:
-                supported = " and ".join(FAMILIES)
+                supported = ", ".join(FAMILIES)
                 raise CheckpointError(
                     f"unsupported architecture {kind!r}; {supported} are supported"
                 )
-            if config.table("quantization_config"):
-                raise CheckpointError("checkpoints with a quantization_config are not supported")
             self._family = FAMILIES[kind]
+            config = Config({**self._family.defaults, **fields})
+            config.refuse("quantization_config", "per_layer_config")
+            config.choice("is_causal", True, [True])
             self._architecture = a = self._family.architecture(config)
-            eos_ids = _eos_ids(files, config)
-            self.card = Card(name, a.vocab_size, a.context_length, eos_ids, Tokenizer.read(files))
+            # Later sources win, and a null defers to the earlier ones.
+            sources = (config.table("text_config"), fields, files.json("generation_config.json"))
+            given = {k: v for source in sources for k, v in source.items() if v is not None}
+            ids = Config({**config.fields, **given})
+            start_id = _start_id(ids, a.vocab_size) if a.encoder else None
+            tokenizer = Tokenizer.read(files)
+            self.card = Card(
+                name, a.vocab_size, a.context_length, _eos_ids(ids), tokenizer, start_id
+            )
 
     def load(
         self, *, dtype: str | None, quantize: str | None, backend: str, progress: bool
-    ) -> Transformer:
+    ) -> Transformer | EncoderDecoder:
         chosen, a = backends.choose(backend), self._architecture
         with _naming(self.card.name):
-            tensors = Tensors(self._files, self._family.prefix)
+            tensors = Tensors(self._files, self._family.prefixes)
             with _progress_bar(self.card.name, tensors.total_bytes, progress) as advance:
                 weights = StoredWeights(
                     tensors, self._family, a, chosen, dtype, quantize is not None, advance
                 )
-                model = Transformer(a, weights, card=self.card, backend=chosen)
+                build = EncoderDecoder if a.encoder else Transformer
+                model = build(a, weights, card=self.card, backend=chosen)
         model.card = dataclasses.replace(
             self.card,
-            revision=identity.checkpoint_revision(self._config.fields, weights.digests),
+            revision=identity.checkpoint_revision(self._fields, weights.digests),
             dtype=weights.matrix_dtype,
             loaded=tuple(map(identity.array_digest, jax.tree.leaves(model))),
         )
@@ -110,10 +122,17 @@ def _check_options(dtype: str | None, quantize: str | None, backend: str) -> Non
             raise ValueError(f"unknown {name} {value!r}; choose from {listed}")
 
 
-def _eos_ids(files: Files, config: Config) -> tuple[int, ...]:
-    found = files.json("generation_config.json").get("eos_token_id")
-    if found is None:
-        found = config.fields.get("eos_token_id")
+def _start_id(config: Config, vocab_size: int) -> int:
+    """T5 starts from its padding token, where a checkpoint does not say."""
+    keys = ("decoder_start_token_id", "bos_token_id", "pad_token_id")
+    key = next((key for key in keys if config.fields.get(key) is not None), keys[0])
+    if (token := config.index(key)) >= vocab_size:
+        raise CheckpointError(f"{key} = {token} is outside the vocabulary of {vocab_size}")
+    return token
+
+
+def _eos_ids(config: Config) -> tuple[int, ...]:
+    found = config.fields.get("eos_token_id")
     ids = [] if found is None else found if isinstance(found, list) else [found]
     if not all(type(token) is int and abs(token) < 2**31 for token in ids):
         raise CheckpointError(f"eos_token_id must be a token id or a list of them, not {found!r}")

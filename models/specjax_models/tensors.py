@@ -1,7 +1,8 @@
 """The tensors of a checkpoint, read one at a time from one safetensors file or from shards."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,9 @@ _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float
 
 
 class Tensors:
-    """Names are looked up with and without `prefix`. Only what an index assigns is read."""
+    """Names are looked up without their `prefixes`. Only what an index assigns is read."""
 
-    def __init__(self, files: Files, prefix: str) -> None:
+    def __init__(self, files: Files, prefixes: Sequence[str]) -> None:
         shards = files.json(_INDEX).get("weight_map", {})
         if not isinstance(shards, dict) or not all(isinstance(s, str) for s in shards.values()):
             raise CheckpointError(f"the weight_map of {_INDEX} does not map tensors to files")
@@ -27,7 +28,10 @@ class Tensors:
             with _open(files.weights(_SINGLE)) as file:
                 shards = dict.fromkeys(file.keys(), _SINGLE)
         paths = {shard: files.weights(shard) for shard in sorted(set(shards.values()))}
-        self._places = {n.removeprefix(prefix): (paths[shard], n) for n, shard in shards.items()}
+        self._places = {
+            functools.reduce(str.removeprefix, prefixes, name): (paths[shard], name)
+            for name, shard in shards.items()
+        }
         self.total_bytes = sum(path.stat().st_size for path in paths.values())
 
     def __contains__(self, name: str) -> bool:

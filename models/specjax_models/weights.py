@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int8
 
+from specjax_models.architecture import Architecture
 from specjax_models.backends import Backend
 from specjax_models.families.base import Family
 from specjax_models.files import CheckpointError
@@ -20,7 +21,6 @@ from specjax_models.identity import array_digest, to_device
 from specjax_models.layers import Linear, Norm
 from specjax_models.native import ops
 from specjax_models.tensors import Tensors
-from specjax_models.transformer import Architecture
 
 _PIECE_ROWS = 256  # whole panels, and few enough for the CPU's cache
 _READERS = 2  # layers in flight
@@ -29,7 +29,7 @@ _ALIGNMENT = 64  # at which XLA adopts a host buffer rather than copying it
 
 @dataclasses.dataclass(frozen=True)
 class StoredWeights:
-    """Implements `transformer.Weights`. `dtype` None keeps the checkpoint's."""
+    """Implements `architecture.Weights`. `dtype` None keeps the checkpoint's."""
 
     tensors: Tensors
     family: Family
@@ -42,7 +42,7 @@ class StoredWeights:
 
     @property
     def matrix_dtype(self) -> str:
-        first = self._modules("qkv")[0][0]
+        first = self._modules("cross.kv" if self.architecture.encoder else "qkv")[0][0]
         return "int8" if self.quantize else self._float_dtype(f"{first}.weight").name
 
     def linear(self, role: str, inputs: int, *outputs: int, bias: bool = False) -> Linear:
@@ -53,7 +53,7 @@ class StoredWeights:
         for modules in layers:  # before anything of a size that config.json claims is allocated
             self._check(modules, "weight", shapes)
 
-        quantize = self.quantize and role != "positions"
+        quantize = self.quantize and not role.endswith("positions")
         dtype = np.dtype(np.int8) if quantize else self._float_dtype(f"{layers[0][0]}.weight")
         variant = self.backend.native
 
@@ -85,10 +85,11 @@ class StoredWeights:
             backend=self.backend,
         )
 
-    def norm(self, role: str) -> Norm:
+    def norm(self, role: str, width: int) -> Norm:
         a = self.architecture
-        bias = self._vectors(role, "bias", [a.width]) if a.layer_norm else None
-        return Norm(self._vectors(role, "weight", [a.width]), bias, epsilon=a.norm_epsilon)
+        bias = self._vectors(role, "bias", [width]) if a.layer_norm else None
+        scale = self._vectors(role, "weight", [width], a.norm_offset)
+        return Norm(scale, bias, epsilon=a.norm_epsilon)
 
     def has_own_head(self) -> bool:
         """As in transformers, a stored head that differs from the embedding overrides a tie."""
@@ -101,12 +102,14 @@ class StoredWeights:
 
     def _modules(self, role: str) -> list[Sequence[str]]:
         """The stored modules of a role, layer by layer."""
-        names = self.family.modules[role]
+        a, names = self.architecture, self.family.modules[role]
         if self._is_layered(role):
-            return [[name.format(i) for name in names] for i in range(self.architecture.layers)]
-        tied = role == "embedding" and self.architecture.tied_head
-        if tied and f"{names[0]}.weight" not in self.tensors:  # saved under its other name
-            return self._modules("head")
+            layers = a.encoder.layers if a.encoder and role.startswith("encoder.") else a.layers
+            return [[name.format(i) for name in names] for i in range(layers)]
+        if role == "embedding":  # a shared tensor may be saved under any of its names
+            head = self.family.modules["head"] if a.tied_head else ()
+            known = (*names, *self.family.embedding_copies, *head)
+            return [[next((name for name in known if f"{name}.weight" in self.tensors), names[0])]]
         return [names]
 
     def _is_layered(self, role: str) -> bool:
@@ -116,13 +119,16 @@ class StoredWeights:
         stored = self.tensors.describe(name)[1]
         return jnp.dtype(self.dtype or (stored if stored == jnp.bfloat16 else "float32"))
 
-    def _vectors(self, role: str, kind: str, sizes: Sequence[int]) -> Float[Array, "layers size"]:
+    def _vectors(
+        self, role: str, kind: str, sizes: Sequence[int], offset: float = 0.0
+    ) -> Float[Array, "layers size"]:
         """Biases and norms are rounded like the other weights, and then kept in float32."""
         layers = self._modules(role)
         for modules in layers:
             self._check(modules, kind, [(size,) for size in sizes])
         stack = np.stack([self._read(modules, kind) for modules in layers])
-        return jnp.asarray(stack.astype(self.dtype or stack.dtype).astype(np.float32))
+        stack = stack.astype(self.dtype or stack.dtype).astype(np.float32)
+        return jnp.asarray(stack + offset if offset else stack)
 
     def _check(self, modules: Sequence[str], kind: str, shapes: Sequence[tuple[int, ...]]) -> None:
         for module, expected in zip(modules, shapes, strict=True):

@@ -76,6 +76,8 @@ def tiny(folder):
     prompts = [rng.randint(258, size=size).tolist() for size in (1, 5, 17, 70)]
     golden = {"text": text, "prompts": prompts, "logits": {}, "greedy": {}}
     for name, config in checkpoints.CONFIGS.items():
+        if name in checkpoints.FAMILIES:  # those are for make_families.py
+            continue
         model = load(checkpoints.write_chat(folder / name, config))
         if name == "three-tokens":
             golden["joint"] = joint_law(model, [0, 2], length=4, temperature=1.5)

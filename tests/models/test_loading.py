@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 
 import specjax as sj
 from specjax_models.families.base import Config
-from specjax_models.families.llama import rotary_frequencies
+from specjax_models.families.positions import rotary_frequencies
 from tests.checkpoints import LLAMA3_SCALING, gpt2, llama, random_tensors, shapes, write
 
 EMBEDDING = "model.embed_tokens.weight"

@@ -1,6 +1,16 @@
 """The families of checkpoints that load, by the `model_type` of their config.json."""
 
-from specjax_models.families import gpt2, llama
+from specjax_models.families import gemma, gpt2, llama, mistral, qwen, t5
 from specjax_models.families.base import Family
 
-FAMILIES: dict[str, Family] = {"gpt2": gpt2.FAMILY, "llama": llama.FAMILY}
+FAMILIES: dict[str, Family] = {
+    "gemma3": gemma.WITH_VISION,
+    "gemma3_text": gemma.FAMILY,
+    "gpt2": gpt2.FAMILY,
+    "llama": llama.FAMILY,
+    "ministral": mistral.FAMILY,  # what transformers saves a Mistral with layer_types as
+    "mistral": mistral.FAMILY,
+    "qwen2": qwen.QWEN2,
+    "qwen3": qwen.QWEN3,
+    "t5": t5.FAMILY,
+}

@@ -5,18 +5,21 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from specjax_models.architecture import Architecture
 from specjax_models.files import CheckpointError
-from specjax_models.transformer import Architecture
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """The fields of config.json. A null counts as absent, and a bad value is named."""
+    """The fields of config.json. A null gives the method's `default`, and a bad value is named."""
 
     fields: Mapping[str, Any]
 
     def size(self, key: str, default: int | None = None) -> int:
         return self._get(key, default, "a positive integer", lambda v: type(v) is int and v > 0)
+
+    def index(self, key: str, default: int | None = None) -> int:
+        return self._get(key, default, "an integer from 0", lambda v: type(v) is int and v >= 0)
 
     def number(self, key: str, default: float | None = None) -> float:
         def valid(value: Any) -> bool:
@@ -34,6 +37,12 @@ class Config:
         listed = " or ".join(map(repr, supported))
         return self._get(key, default, listed, lambda v: v in list(supported))
 
+    def refuse(self, *keys: str) -> None:
+        """Options that would change the logits, and are not implemented."""
+        for key in keys:
+            if self.fields.get(key) not in (None, {}):
+                raise CheckpointError(f"config.json has {key}, which is not supported")
+
     def _get(self, key: str, default: Any, wanted: str, valid: Callable[[Any], bool]) -> Any:
         value = default if self.fields.get(key) is None else self.fields[key]
         if value is None:
@@ -47,11 +56,13 @@ class Config:
 class Family:
     """`modules` names the stored modules behind each role, with `{}` for a layer's index.
 
-    Names may or may not begin with `prefix`. With `transposed`, the layers' matrices are stored
-    as [inputs, outputs].
+    Names may begin with any of `prefixes`, in their order. With `transposed`, the layers' matrices
+    are stored as [inputs, outputs]. `defaults` stand in for absent fields, but not for null ones.
     """
 
     architecture: Callable[[Config], Architecture]
+    defaults: Mapping[str, Any]
     modules: Mapping[str, tuple[str, ...]]
-    prefix: str
+    prefixes: tuple[str, ...] = ()
+    embedding_copies: tuple[str, ...] = ()  # other names under which it may be saved
     transposed: bool = False

@@ -1,8 +1,9 @@
 """GPT-2: learned positions, layer norm and biases."""
 
+from specjax_models.architecture import Architecture
 from specjax_models.families.base import Config, Family
 from specjax_models.files import CheckpointError
-from specjax_models.transformer import ACTIVATIONS, Architecture
+from specjax_models.layers import ACTIVATIONS
 
 
 def architecture(config: Config) -> Architecture:
@@ -25,16 +26,23 @@ def architecture(config: Config) -> Architecture:
         gated_mlp=False,
         norm_epsilon=config.number("layer_norm_epsilon", 1e-5),
         layer_norm=True,
-        attention_bias=True,
+        qkv_bias=True,
+        out_bias=True,
         mlp_bias=True,
         query_scales=tuple(scale / (i + 1) if by_depth else scale for i in range(layers)),
-        rotary_frequencies=None,
         tied_head=config.flag("tie_word_embeddings", True),
     )
 
 
 FAMILY = Family(
     architecture,
+    defaults={
+        "vocab_size": 50_257,
+        "n_embd": 768,
+        "n_layer": 12,
+        "n_head": 12,
+        "eos_token_id": 50_256,
+    },
     modules={
         "embedding": ("wte",),
         "positions": ("wpe",),
@@ -47,6 +55,6 @@ FAMILY = Family(
         "final_norm": ("ln_f",),
         "head": ("lm_head",),
     },
-    prefix="transformer.",
+    prefixes=("transformer.",),
     transposed=True,
 )

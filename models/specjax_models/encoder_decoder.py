@@ -1,0 +1,203 @@
+"""T5: an encoder-decoder that the round drives like any decoder.
+
+A row's text is the source, the start token and the output. In each decoder layer, the source's
+slots hold the keys and values of cross-attention, and later slots those of self-attention.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from specjax_models.architecture import Architecture, Weights
+from specjax_models.backends import Backend
+from specjax_models.cache import KVCache
+from specjax_models.card import Card
+from specjax_models.contract import Block
+from specjax_models.layers import Layer, activate
+from specjax_models.relative import relative_bias
+
+Features = Float[Array, "batch width features"]
+Heads = Float[Array, "batch width heads dim"]
+Live = Bool[Array, "batch width"]
+_Carry = TypeVar("_Carry")
+_Cache = TypeVar("_Cache", bound=KVCache)
+
+
+class SourceCache(KVCache):
+    source: Int[Array, " batch"]  # the slots that the source takes
+
+
+class Attention(nnx.Module):
+    """The projections around one kind of attention. T5 does not scale its queries."""
+
+    def __init__(self, a: Architecture, weights: Weights, role: str) -> None:
+        self.heads, inner = a.heads, a.heads * a.head_dim
+        self.norm = weights.norm(f"{role}.norm", a.width)
+        self.q = weights.linear(f"{role}.q", a.width, inner)
+        self.kv = weights.linear(f"{role}.kv", a.width, inner, inner)
+        self.out = weights.linear(f"{role}.out", inner, a.width)
+
+    def keys_and_values(self, x: Features, live: Live, layer: Layer) -> list[Heads]:
+        heads = self.kv(x, live, layer).reshape(*live.shape, 2 * self.heads, -1)
+        return jnp.split(heads, 2, axis=2)
+
+    def __call__(
+        self, x: Features, live: Live, layer: Layer, mix: Callable[[Heads], Heads]
+    ) -> Features:
+        queries = self.q(self.norm(x, layer), live, layer).reshape(*live.shape, self.heads, -1)
+        return x + self.out(mix(queries).reshape(*live.shape, -1), live, layer)
+
+
+class Stack(nnx.Module):
+    """What the encoder and the decoder each have."""
+
+    def __init__(self, a: Architecture, weights: Weights, role: str, buckets: int) -> None:
+        self.activation, self.mlp_width = a.activation, a.mlp_width
+        self.positions = weights.linear(f"{role}.positions", a.heads, buckets)
+        self.attention = Attention(a, weights, f"{role}.attention")
+        self.mlp_norm = weights.norm(f"{role}.mlp_norm", a.width)
+        self.up = weights.linear(
+            f"{role}.{'gated_up' if a.gated_mlp else 'up'}", a.width, *a.up_widths
+        )
+        self.down = weights.linear(f"{role}.down", a.mlp_width, a.width)
+        self.final_norm = weights.norm(f"{role}.final_norm", a.width)
+
+    def store(self, cache: _Cache, at: Layer, block: Block, x: Features, layer: Layer) -> _Cache:
+        """Writes the block's keys and values for self-attention in layer `at` of the cache."""
+        normed = self.attention.norm(x, layer)
+        return cache.write(at, block, *self.attention.keys_and_values(normed, block.live, layer))
+
+    def mlp(self, x: Features, live: Live, layer: Layer) -> Features:
+        up = self.up(self.mlp_norm(x, layer), live, layer)
+        return x + self.down(activate(up, self.activation, self.mlp_width), live, layer)
+
+
+class EncoderDecoder(nnx.Module):
+    """Implements `specjax_models.Model`, with the `encode` that `prefill` calls first."""
+
+    def __init__(
+        self, architecture: Architecture, weights: Weights, *, card: Card, backend: Backend
+    ) -> None:
+        assert architecture.encoder
+        self.architecture = a = architecture
+        self.encoding = architecture.encoder
+        self.card = card
+        self.backend = backend
+        self.embedding = weights.linear("embedding", a.width, a.vocab_size)
+        self.encoder = Stack(a, weights, "encoder", self.encoding.buckets)
+        self.decoder = Stack(a, weights, "decoder", self.encoding.buckets)
+        self.cross = Attention(a, weights, "cross")
+        self.head = (
+            weights.linear("head", a.width, a.vocab_size) if weights.has_own_head() else None
+        )
+
+    def empty_cache(self, batch: int, capacity: int) -> SourceCache:
+        cache = self._buffers(batch, self.architecture.layers, capacity)
+        return SourceCache(cache.keys, cache.values, cache.length, jnp.zeros(batch, "int32"))
+
+    def encode(
+        self, text: Int[Array, "batch capacity"], source: Int[Array, " batch"]
+    ) -> SourceCache:
+        """A cache that holds `text[:source]`. It goes in chunks, up to the longest source."""
+        width = min(self.backend.prefill_width, text.shape[1])
+
+        def each_chunk(body: Callable[[_Carry, Block, Array], _Carry], carry: _Carry) -> _Carry:
+            def chunk(index: Int[Array, ""], carry: _Carry) -> _Carry:
+                start = jnp.full_like(source, index * width)
+                block = Block.window(text, start, source, width)
+                return body(carry, block, start[0] + jnp.arange(width, dtype=jnp.int32))
+
+            return lax.fori_loop(0, -(-source.max() // width), chunk, carry)
+
+        def layer(index: Int[Array, ""], carry: tuple[Array, KVCache]) -> tuple[Array, KVCache]:
+            def store(seen: KVCache, block: Block, slots: Array) -> KVCache:
+                return self.encoder.store(_at(seen, slots[0]), 0, block, x[:, slots], index)
+
+            def update(x: Array, block: Block, slots: Array) -> Array:
+                offsets = jnp.arange(text.shape[1])[None, None, :] - slots[None, :, None]
+                bias = relative_bias(self.encoder.positions, offsets, self.encoding, causal=False)
+                mix = self._over_source(seen, 0, source, block.live, bias)
+                part = self.encoder.attention(x[:, slots], block.live, index, mix)
+                return x.at[:, slots].set(self.encoder.mlp(part, block.live, index), mode="drop")
+
+            x, seen = carry
+            seen = each_chunk(store, seen)
+            return each_chunk(update, x), seen
+
+        def project(cache: SourceCache, block: Block, slots: Array) -> SourceCache:
+            def write(index: Int[Array, ""], cache: SourceCache) -> SourceCache:
+                heads = self.cross.keys_and_values(encoded, block.live, index)
+                return cache.write(index, block, *heads)
+
+            encoded = self.encoder.final_norm(x[:, slots])
+            return lax.fori_loop(0, self.architecture.layers, write, _at(cache, slots[0]))
+
+        first = self.embedding.lookup(text), self._buffers(len(text), 1, text.shape[1])
+        x, _ = lax.fori_loop(0, self.encoding.layers, layer, first)
+        cache = each_chunk(project, self.empty_cache(*text.shape))
+        return cache.replace(length=source, source=source)
+
+    def extend(self, cache: SourceCache, block: Block) -> tuple[Features, SourceCache]:
+        live, decoder = block.live, self.decoder
+        offsets = _slot_depths(cache, block)[:, None, :] - block.depth[:, :, None]
+        bias = relative_bias(decoder.positions, offsets, self.encoding, causal=True)
+        starts = jnp.broadcast_to(cache.source[:, None], live.shape)
+
+        def layer(index: Array, carry: tuple[Array, SourceCache]) -> tuple[Array, SourceCache]:
+            def mix(queries: Heads) -> Heads:
+                own = (cache.keys, cache.values, cache.length, block.visible, index)
+                return self.backend.attend(queries, *own, starts=starts, bias=bias)
+
+            x, cache = carry
+            cache = decoder.store(cache, index, block, x, index)
+            x = decoder.attention(x, live, index, mix)
+            x = self.cross(x, live, index, self._over_source(cache, index, cache.source, live))
+            return decoder.mlp(x, live, index), cache
+
+        x = self.embedding.lookup(block.tokens)
+        x, cache = lax.fori_loop(0, self.architecture.layers, layer, (x, cache))
+        return decoder.final_norm(x) * self.architecture.feature_scale, cache
+
+    def logits(
+        self, features: Float[Array, "*rows features"], live: Bool[Array, "*rows"]
+    ) -> Float[Array, "*rows vocab"]:
+        return (self.embedding if self.head is None else self.head)(features, live)
+
+    def commit(
+        self,
+        cache: SourceCache,
+        length: Int[Array, " batch"],
+        path: Int[Array, "batch _"] | None = None,
+    ) -> SourceCache:
+        return (cache if path is None else cache.compact(path)).replace(length=length)
+
+    def _buffers(self, batch: int, layers: int, capacity: int) -> KVCache:
+        a, dtype = self.architecture, self.backend.operand_dtype(self.cross.kv.weight.dtype)
+        return KVCache.empty((batch, layers, a.heads, capacity, a.head_dim), dtype)
+
+    def _over_source(
+        self,
+        cache: KVCache,
+        layer: Layer,
+        source: Int[Array, " batch"],
+        live: Live,
+        bias: Float[Array, "1 width heads capacity"] | None = None,
+    ) -> Callable[[Heads], Heads]:
+        """Attention to the whole source. The last slot goes as provisional, which padding skips."""
+        lengths, visible = jnp.maximum(source - 1, 0), (live & (source > 0)[:, None])[:, :, None]
+        slots = (cache.keys, cache.values, lengths, visible, layer)
+        return lambda queries: self.backend.attend(queries, *slots, bias=bias)
+
+
+def _at(cache: _Cache, slot: Int[Array, ""]) -> _Cache:
+    return cache.replace(length=jnp.full_like(cache.length, slot))
+
+
+def _slot_depths(cache: KVCache, block: Block) -> Int[Array, "batch capacity"]:
+    """Each slot's position less the committed length. In a tree, that is not its place."""
+    place = jnp.arange(cache.keys.shape[3])[None, :] - cache.length[:, None]
+    return jnp.where(place < 0, place, jnp.take_along_axis(block.depth, place, 1, mode="clip"))
