@@ -118,7 +118,7 @@ FAMILIES = {
         model_type="qwen3",
         head_dim=10,
         use_sliding_window=True,
-        sliding_window=1,
+        sliding_window=2,
         layer_types=[SLIDING, FULL],
     ),
     "mistral-alternating": llama(

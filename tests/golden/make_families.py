@@ -112,7 +112,9 @@ def real():
         golden[name] = []
         for prompt in REAL_PROMPTS:
             tokens = greedy(model, ids := tokenizer(prompt)["input_ids"], 150)
-            text = tokenizer.decode(tokens, skip_special_tokens=True)
+            text = tokenizer.decode(
+                tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            )
             golden[name].append({"prompt": prompt, "ids": ids, "tokens": tokens, "text": text})
     golden["encoded"] = {text: tokenizer(text)["input_ids"] for text in AWKWARD_TEXTS}
     return golden
