@@ -56,7 +56,8 @@ class Tokenizer:
         spelled = {k: v.get("content") if isinstance(v, dict) else v for k, v in config.items()}
         special = {k: v for k, v in spelled.items() if k.endswith("_token") and isinstance(v, str)}
         definition = files.json("tokenizer.json", required=True)
-        return cls(_with_added_tokens(definition, config), template or None, special)
+        definition = _as_its_class_splits(_with_added_tokens(definition, config), config)
+        return cls(definition, template or None, special)
 
     def encode(self, text: str) -> list[int]:
         """Raw text, with whatever the tokenizer itself adds, such as a BOS token."""
@@ -133,6 +134,16 @@ class Tokenizer:
 
     def __hash__(self) -> int:
         return hash(self._digest)
+
+
+def _as_its_class_splits(definition: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """transformers splits at white space for every T5, although FLAN-T5's file does not."""
+    own = definition.get("pre_tokenizer")
+    is_t5 = config.get("tokenizer_class") in ("T5Tokenizer", "T5TokenizerFast")
+    if not (is_t5 and isinstance(own, dict) and own.get("type") == "Metaspace"):
+        return definition
+    steps = [{"type": "WhitespaceSplit"}, own]
+    return definition | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
 
 
 def _with_added_tokens(definition: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:

@@ -75,7 +75,10 @@ def test_each_failure_is_one_line_that_names_its_cause(cli, tmp_path):
     other["model"]["vocab"] |= {"a": ord("b"), "b": ord("a")}
     for arguments, cause in [
         (["--target", "./no\x1bwhere"], "no such folder"),
-        (["--target", write(tmp_path / "a", llama(model_type="t5"), {})], "architecture 't5'"),
+        (
+            ["--target", write(tmp_path / "a", llama(model_type="mamba"), {})],
+            "architecture 'mamba'",
+        ),
         (["--draft", write(tmp_path / "b", llama(), tokenizer=other)], "different token mapping"),
         (["--prompt", "x" * 700], "context of 600"),
         (["--temperature", -1], "temperature must be"),

@@ -41,7 +41,6 @@ FAMILY = Family(
         "n_embd": 768,
         "n_layer": 12,
         "n_head": 12,
-        "eos_token_id": 50_256,
     },
     modules={
         "embedding": ("wte",),

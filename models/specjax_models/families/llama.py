@@ -54,7 +54,6 @@ FAMILY = Family(
         "num_hidden_layers": 32,
         "num_attention_heads": 32,
         "max_position_embeddings": 2048,
-        "eos_token_id": 2,
     },
     modules={
         "embedding": ("embed_tokens",),

@@ -1,4 +1,4 @@
-"""Writes what transformers gives under each setting: `python -m tests.golden.settings`.
+"""Writes what transformers gives under each setting: `python -m tests.golden.make_settings`.
 
 Needs torch and transformers, and imports nothing of specjax.
 """
