@@ -32,9 +32,8 @@ def main() -> None:
     rng = random.Random(0)
     prompts = rng.sample([ids for ids in encoded if len(ids) <= MAX_PROMPT_TOKENS], PROMPTS)
     budgets = rng.choices(BUDGETS, k=PROMPTS)
-    print(
-        f"{target.backend.name}; prompts of {min(map(len, prompts))} to {max(map(len, prompts))} tokens"
-    )
+    sizes = sorted(map(len, prompts))
+    print(f"{target.backend.name}; prompts of {sizes[0]} to {sizes[-1]} tokens")
     print("| `batch_size` | Tokens/s | Same tokens as at 1 |\n|---|---|---|")
 
     texts: dict[int, list[list[int]]] = {}

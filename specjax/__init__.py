@@ -6,7 +6,7 @@ from specjax.checker import Report, check
 from specjax.commits import SpeculativeCommit
 from specjax.decoder import Decoder
 from specjax.drafters import Context, Draft, Drafter
-from specjax.generation import generate, stream
+from specjax.generation import TextStream, generate, stream
 from specjax.log import RoundInfo
 from specjax.manifest import Manifest
 from specjax.processing import LogitsProcessor
@@ -39,6 +39,7 @@ __all__ = [
     "SpeculativeCommit",
     "State",
     "Stats",
+    "TextStream",
     "Trace",
     "Transaction",
     "admit",

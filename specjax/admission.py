@@ -1,7 +1,7 @@
 """Putting prompts that have been read into the finished rows of a state."""
 
 from collections.abc import Sequence
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from specjax.options import Sampling, known
 from specjax.origin import require_origin
 from specjax.prompts import Prompt
 from specjax.requests import make_requests
-from specjax.settings import shapes_for
+from specjax.settings import keyword, shapes_for
 from specjax.start import Rows, keyed_start, lay_out, start
 from specjax.state import State, Status
 
@@ -49,7 +49,7 @@ def admit(
     shapes = state.settings.shapes
     for name, shape in shapes_for([request]).items():
         if name not in shapes or any(map(int.__gt__, shape, shapes[name])):
-            raise ValueError(f"the state has no room for this {name}: give init one as large")
+            raise ValueError(f"the state has no room for this {keyword(name)}: give init one too")
 
     fresh = keyed_start(decoder, [request], key, shapes, least=state.tokens.shape[1])
     larger = lay_out(decoder, [request] * len(state.length), fresh.tokens.shape[1], shapes)
@@ -92,10 +92,31 @@ def vacant(decoder: Decoder, fresh: State, batch: Array) -> State:
 
 
 def grow(decoder: Decoder, state: State, larger: Rows) -> State:
-    """Pads every leaf with zeros, to the shape it would have if the state had begun as `larger`."""
+    """Pads every leaf with zeros, to the shape it would have if the state had begun as `larger`.
+
+    Processors decide the output, so where their state grows it is built again instead.
+    """
 
     def pad(leaf: Array, like: jax.ShapeDtypeStruct) -> Array:
         widths = [(0, new - old) for old, new in zip(leaf.shape, like.shape, strict=True)]
         return leaf if leaf.shape == like.shape else jnp.pad(leaf, widths)
 
-    return jax.tree.map(pad, state, jax.eval_shape(start, decoder, larger))
+    def shapes(of: State) -> list[tuple[int, ...]]:
+        return [leaf.shape for leaf in jax.tree.leaves((of.processors, of.draft_processors))]
+
+    grown = jax.tree.map(pad, state, jax.eval_shape(start, decoder, larger))
+    if shapes(grown) == shapes(state):
+        return grown
+    processors, draft_processors = _replayed(decoder, grown)
+    return grown.replace(processors=processors, draft_processors=draft_processors)
+
+
+@jax.jit
+def _replayed(decoder: Decoder, state: State) -> tuple[Any, Any]:
+    is_output = state.history.since(state.prompt_length)
+    prompts = state.replace(
+        tokens=jnp.where(is_output, 0, state.tokens), length=state.prompt_length
+    )
+    output = jnp.where(is_output, state.tokens, -1)
+    replayed = decoder.advance_processors(decoder.start_processors(prompts), output)
+    return replayed.processors, replayed.draft_processors

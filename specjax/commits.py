@@ -55,7 +55,7 @@ def commits_of(
 ) -> list[SpeculativeCommit]:
     """A record for each row that ran. A successor that does not follow its start is refused."""
     (start, successor), (block, decision, info) = ends, round_
-    successor.raise_on_bad_logits()
+    successor.raise_on_fault()
     before, after = Manifest.of(decoder, start), Manifest.of(decoder, successor)
     fed, live, path, generation, outcome = jax.device_get(
         (block.tokens, block.live, decision.nodes, start.generation, info)

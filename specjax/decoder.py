@@ -114,6 +114,15 @@ class Decoder:
             return policy
         return policy.replace(processors=self.draft_processors, states=state.draft_processors)
 
+    def start_processors(self, state: State) -> State:
+        """Both models' processors after the prompts, which must be all that `state` holds."""
+        bare = state.replace(processors=(), draft_processors=())
+        prompts = self.replace(processors=(), draft_processors=None).context(bare)
+        return state.replace(
+            processors=tuple(each.init(prompts) for each in self.processors),
+            draft_processors=tuple(each.init(prompts) for each in self.draft_processors or ()),
+        )
+
     def advance_processors(self, state: State, tokens: Int[Array, "batch n"]) -> State:
         """Both models' processors after `tokens`, of which a negative one is padding."""
         if self.draft_processors is not None:

@@ -1,10 +1,14 @@
-"""The errors of the correctness contract. Each field of a `Manifest` has its own."""
+"""The errors that specjax has its own names for. Each field of a `Manifest` has its own."""
 
 from typing import ClassVar
 
 
 class StaleGeneration(RuntimeError):
     """Another round was published after this transaction began."""
+
+
+class NoTokenAllowed(ValueError):
+    """A prompt's settings conflict: say, a grammar has ended and `min_new_tokens` bans the EOS."""
 
 
 class SaveError(ValueError):

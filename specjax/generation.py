@@ -5,6 +5,7 @@ from typing import Any, Unpack
 
 from specjax.decoder import Decoder, checked_target
 from specjax.drafters import Drafter
+from specjax.errors import NoTokenAllowed
 from specjax.options import Sampling, known
 from specjax.processing import LogitsProcessor
 from specjax.progress import counting
@@ -71,8 +72,9 @@ def generate(
 
     Raises:
         ValueError: For a bad prompt or setting, or a draft with another token mapping.
-        FloatingPointError: If the target's logits are NaN where a token was to be drawn, or the
-            settings rule out every token there.
+        FloatingPointError: If the target's logits are NaN where a token was to be drawn.
+        NoTokenAllowed: If the settings rule out every token there. Both errors have the `results`
+            so far, with None for those that are missing.
     """
     options = {"k": k, "max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
     options |= {"n": n, **known("generate", sampling)}
@@ -80,12 +82,18 @@ def generate(
     parts |= {"draft_processors": draft_processors}
     decoder, requests = _prepare(target, prompts, chat, options, parts)
     run = Run(decoder, requests, batch_size=batch_size, logprobs=logprobs, profile=profile)
-    results = {u.index: u.result for u in counting(run, run.total, show=progress) if u.result}
-    return [results[index] for index in range(run.total)]
+    results: list[Any] = [None] * run.total
+    try:
+        for update in counting(run, run.total, show=progress):
+            results[update.index] = update.result
+    except (FloatingPointError, NoTokenAllowed) as error:
+        vars(error)["results"] = results
+        raise
+    return results
 
 
 class TextStream(Iterator[str]):
-    """Pieces of text, none of them empty. `result` is None until the last has been taken."""
+    """Pieces of text, none of them empty. Once it is exhausted, `result` is the whole `Result`."""
 
     def __init__(self, run: Run) -> None:
         self.result: Result | None = None

@@ -8,6 +8,7 @@ import functools
 import itertools
 import json
 import operator
+import re
 import threading
 from typing import Any
 
@@ -38,15 +39,27 @@ def source(card: Card, json_schema: str | None, regex: str | None) -> bytes:
     if not any(0 <= token < card.vocab_size for token in card.eos_ids):
         raise ValueError(f"{name} needs a target with an EOS token, to end the text with")
     if json_schema:
-        schema = json.loads(json_schema)
-        own = schema.get("x-guidance")
-        schema["x-guidance"] = _LAYOUT if own is None else own
-        text = f"{_PREAMBLE}%json {json.dumps(schema)}"
+        schema = _unwrapped(json.loads(json_schema))
+        text = f"{_PREAMBLE}%json {json.dumps({'x-guidance': _LAYOUT} | schema)}"
+    elif re.search(r"(?<!\\)(\\\\)*\\\Z", regex or ""):
+        raise ValueError("regex is not valid: it ends in a lone backslash")
     else:
         text = f"{_PREAMBLE}/{_llguidance().regex_to_lark(regex, '')}/"
-    if error := Grammar(card, text).error:
-        raise ValueError(f"{name} is not valid or not supported: {' '.join(error.split()):.400}")
+    grammar = Grammar(card, text)
+    if grammar.error:  # the numbered lines of its message list the grammar built here
+        cause = " ".join(re.sub(r"(?m)^ *\d+ \|.*|^at \d+\(\d+\): ", "", grammar.error).split())
+        raise ValueError(f"{name} is not valid or not supported: {cause:.400}")
+    if not any(grammar.after(0, []) or b""):
+        raise ValueError(f"no text that the target can spell matches this {name}")
     return text.encode()
+
+
+def _unwrapped(schema: dict[str, Any]) -> dict[str, Any]:
+    """The schema inside OpenAI's wrappers. Read as schemas, they would allow anything."""
+    for key, others in ("json_schema", {"type"}), ("schema", {"name", "description", "strict"}):
+        if isinstance(schema.get(key), dict) and schema.keys() <= {key, *others}:
+            schema = schema[key]
+    return schema
 
 
 def allowed(
@@ -73,7 +86,7 @@ def _masks(card: Card, *arrays: Any) -> UInt8[np.ndarray, "*rows bytes"]:
     return masks
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=4096)
 def _compiled(card: Card, padded: bytes) -> "Grammar":
     values = np.frombuffer(padded, np.int16)
     return Grammar(card, values[values >= 0].astype(np.uint8).tobytes().decode())
@@ -83,7 +96,8 @@ class Grammar:
     """A compiled grammar, with a matcher for each row that has asked."""
 
     def __init__(self, card: Card, text: str) -> None:
-        self._root = _llguidance().LLMatcher(_vocabulary(card), text, log_level=0)
+        vocabulary, self._first = _vocabulary(card)
+        self._root = _llguidance().LLMatcher(vocabulary, text, log_level=0)
         self.error: str = self._root.get_error()
         self._card, self._lock = card, threading.Lock()
         self._rows: dict[int, tuple[Any, list[int]]] = {}
@@ -92,6 +106,7 @@ class Grammar:
         """None if `output` has ended or broken the grammar, so that nothing is drawn after it."""
         if not all(0 <= t < self._card.vocab_size and t not in self._card.eos_ids for t in output):
             return None
+        output = [output[0] + self._first, *output[1:]] if output else []
         with self._lock:
             matcher, taken = (
                 self._rows.pop(row) if row in self._rows else (self._root.deep_copy(), [])
@@ -104,13 +119,26 @@ class Grammar:
             if matcher.is_error():  # a limit of llguidance: nothing is allowed, which is reported
                 return bytes(-(-self._card.vocab_size // 8))
             self._rows[row] = matcher, output[:reached]
-            return mask
+        skipped = 0 if output else self._first // 8
+        return mask and mask[skipped : skipped - (-self._card.vocab_size // 8)]
 
 
 @functools.lru_cache(maxsize=8)
-def _vocabulary(card: Card) -> Any:
+def _vocabulary(card: Card) -> tuple[Any, int]:
+    """llguidance's tokenizer, and what to add to the id of a text's first token.
+
+    Where a first token loses its leading space, a second copy of the vocabulary spells it so.
+    """
     eos_ids = [token for token in card.eos_ids if 0 <= token < card.vocab_size]
-    spelled = [b"" if t in eos_ids else card.tokenizer.spell(t) for t in range(card.vocab_size)]
+    ids = range(8 * -(-card.vocab_size // 8))  # a mask of whole bytes
+    silent = {*eos_ids, *ids[card.vocab_size :]}
+    spelled, at_start = (
+        [b"" if token in silent else card.tokenizer.spell(token, first) for token in ids]
+        for first in (False, True)
+    )
+    first = 0 if at_start == spelled else len(ids)
+    if first:
+        spelled, eos_ids = spelled + at_start, eos_ids + [first + token for token in eos_ids]
 
     class Vocabulary:
         eos_token_id, bos_token_id = eos_ids[0], None
@@ -121,7 +149,8 @@ def _vocabulary(card: Card) -> Any:
             return []  # only forcing would encode text
 
     llguidance = _llguidance()
-    return llguidance.LLTokenizer(llguidance.TokenizerWrapper(Vocabulary()), eos_token=eos_ids)
+    wrapper = llguidance.TokenizerWrapper(Vocabulary())
+    return llguidance.LLTokenizer(wrapper, eos_token=eos_ids), first
 
 
 def _llguidance() -> Any:

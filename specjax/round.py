@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from specjax.decoder import Decoder
 from specjax.drafters import Draft
 from specjax.log import RoundInfo, record
-from specjax.processing import is_distribution, temper
 from specjax.randomness import Purpose, logged_uniforms
 from specjax.rules import Decision
 from specjax.scores import Scores
@@ -45,8 +44,7 @@ def verify(decoder: Decoder, state: State, draft: Draft) -> tuple[State, Scores]
     block = draft.block(state.frontier, state.running)
     raw, cache = decoder.layout.verify(decoder.target, state, block)
     logits = decoder.target_policy(state).adjust_block(raw, draft.tokens, draft.parent_nodes)
-    scores = Scores(block, raw, temper(logits, state.settings), is_distribution(logits))
-    return state.replace(cache=cache), scores
+    return state.replace(cache=cache), Scores.of(block, raw, logits, state.settings)
 
 
 def decide(
@@ -56,7 +54,7 @@ def decide(
     acceptance = decoder.stream(state, Purpose.ACCEPTANCE)
     terminal = decoder.stream(state, Purpose.TERMINAL)
     decision = decoder.rule.decide(scores.p, draft, acceptance, terminal).conformed(scores.p)
-    outcome = stop(state, scores.block, decision, scores.sound, decoder.target.card)
+    outcome = stop(state, scores.block, decision, scores.fault, decoder.target.card)
     uniforms = logged_uniforms(acceptance, decoder.k, scores.p.dtype)
     return decision, record(outcome, draft, scores, decision, uniforms)
 

@@ -24,7 +24,7 @@ from specjax.results import Result
 from specjax.round import step
 from specjax.settings import shapes_for
 from specjax.start import Rows, capacity_for, lay_out, start
-from specjax.state import State, Status, bad_logits
+from specjax.state import State, Status, fault
 
 # The cache starts with room for so many new tokens, and doubles when the text outgrows it. A large
 # budget therefore costs neither memory nor a compilation until it is used.
@@ -165,8 +165,8 @@ class Run:
         status, tally = jax.device_get((state.status, state.tally))
         updates, failure, now = [], None, self.clock
         for row, recorder in list(self._recorders.items()):
-            if status[row] == Status.BAD_LOGITS:
-                failure = bad_logits(recorder.prompt, len(state.output()[row]))
+            if status[row] >= Status.BAD_LOGITS:
+                failure = fault(status[row], recorder.prompt, len(state.output()[row]))
                 continue
             result, finished = None, bool(status[row] != Status.RUNNING)
             text = recorder.add(infos, row, final=finished)

@@ -1,7 +1,7 @@
 """Each row's settings, as arrays."""
 
+import collections
 import dataclasses
-import hashlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, Int
+
+from specjax_models.identity import text_digest
 
 if TYPE_CHECKING:
     from specjax.requests import Request
@@ -27,7 +29,8 @@ def _optional(dtype: type, off: float, *least: int) -> Any:
 class Settings(struct.PyTreeNode):
     """What may differ between rows. These are leaves, so changing a value compiles nothing.
 
-    A setting that no row uses is None, and costs nothing.
+    A setting that no row uses is None, and costs nothing. The fields from `bias_ids` on are the
+    round's own encodings, which plug-ins should not read.
 
     Attributes:
         draft_temperature: Like the next two, negative where the draft follows the target.
@@ -84,26 +87,38 @@ class Settings(struct.PyTreeNode):
 
     def described(self, row: int) -> tuple[str, ...]:
         """The optional settings that a row uses, whatever its neighbours use."""
-        found = []
+        scalars = []
+        lists: dict[str, list[Any]] = collections.defaultdict(list)
         for name in self.shapes:
             values = np.asarray(getattr(self, name)[row])
-            if (used := values != _OFF[name]).any():
-                content = repr((np.argwhere(used).tolist(), values[used].tolist()))
-                digest = hashlib.sha256(content.encode()).hexdigest()[:32]
-                found.append(f"{name}#{digest}" if values.ndim else f"{name}={values!s}")
-        return tuple(found)
+            if not (used := values != _OFF[name]).any():
+                continue
+            if values.ndim:
+                lists[keyword(name)] += [np.argwhere(used).tolist(), values[used].tolist()]
+            else:
+                scalars.append(f"{name}={values!s}")
+        return (*scalars, *(f"{name}#{text_digest(items)}" for name, items in lists.items()))
 
 
 OPTIONAL = {f.name: f.metadata for f in dataclasses.fields(Settings) if "off" in f.metadata}
 _OFF = {name: metadata["off"] for name, metadata in OPTIONAL.items()}
+_KEYWORDS = {"bias_ids": "logit_bias", "bias_values": "logit_bias", "stop_bytes": "stop"}
 
 
-def shapes_for(requests: Sequence["Request"]) -> Shapes:
-    """The settings that any of them uses. Lists get a power of two, so that few shapes occur."""
+def keyword(field: str) -> str:
+    """What users call a field."""
+    return _KEYWORDS.get(field, field)
+
+
+def shapes_for(requests: Sequence["Request"], *, reserve: bool = False) -> Shapes:
+    """The settings that any of them uses, or with `reserve` even gives a value that is off.
+
+    Lists get a power of two, so that few shapes occur.
+    """
     shapes = {}
     for name, metadata in OPTIONAL.items():
         values = (getattr(request, name) for request in requests)
-        if used := {_shape(v) for v in values if v is not None and v != _OFF[name]}:
+        if used := {_shape(v) for v in values if v is not None and (reserve or v != _OFF[name])}:
             needed = map(max, zip(metadata["least"], *used, strict=True))
             shapes[name] = tuple(1 << (size - 1).bit_length() for size in needed)
     return shapes

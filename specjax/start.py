@@ -45,7 +45,7 @@ def init(
         requests := make_requests(card, prompts, options | dict(known("init", sampling)), chat=chat)
     ):
         raise ValueError("init needs at least one prompt")
-    return keyed_start(decoder, requests, key, shapes_for(requests))
+    return keyed_start(decoder, requests, key, shapes_for(requests, reserve=True))
 
 
 def keyed_start(
@@ -112,11 +112,7 @@ def start(decoder: Decoder, rows: Rows) -> State:
         status=jnp.where(rows.settings.max_new_tokens > 0, zeros() + Status.RUNNING, Status.LENGTH),
         tally=Tally(zeros(), zeros(decoder.k), zeros(decoder.k)),
     )
-    prompts = decoder.replace(processors=(), draft_processors=None).context(state)
-    state = state.replace(
-        processors=tuple(each.init(prompts) for each in decoder.processors),
-        draft_processors=tuple(each.init(prompts) for each in decoder.draft_processors or ()),
-    )
+    state = decoder.start_processors(state)
     state = state.replace(drafter=decoder.drafter.init(decoder.context(state)))
     check_rows("a processor", (state.processors, state.draft_processors), batch)
     check_rows("the drafter", state.drafter, batch)

@@ -8,6 +8,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from specjax.errors import NoTokenAllowed
 from specjax.history import History
 from specjax.settings import Settings
 from specjax_models import Cache
@@ -18,6 +19,7 @@ class Status(enum.IntEnum):
     STOP = 1  # an EOS, a stop token or a stop string was published
     LENGTH = 2  # the budget or the context is used up
     BAD_LOGITS = 3  # the target gave no distribution at a position that was reached
+    NO_TOKEN = 4  # the settings and the processors ruled out every token there
 
 
 class Tally(struct.PyTreeNode):
@@ -95,13 +97,14 @@ class State(struct.PyTreeNode):
         rows = zip(*map(np.asarray, (self.tokens, self.prompt_length, self.length)), strict=True)
         return [tokens[start:end].tolist() for tokens, start, end in rows]
 
-    def raise_on_bad_logits(self) -> None:
-        for row in np.flatnonzero(np.asarray(self.status) == Status.BAD_LOGITS).tolist():
-            raise bad_logits(row, len(self.output()[row]))
+    def raise_on_fault(self) -> None:
+        status = np.asarray(self.status)
+        for row in np.flatnonzero(status >= Status.BAD_LOGITS).tolist():
+            raise fault(status[row], row, len(self.output()[row]))
 
 
-def bad_logits(prompt: int, published: int) -> FloatingPointError:
-    return FloatingPointError(
-        f"the target's logits are NaN or infinite for prompt {prompt + 1}, or its settings rule "
-        f"out every token, in the round after {published} new tokens"
-    )
+def fault(status: int, prompt: int, published: int) -> Exception:
+    where = f"for prompt {prompt + 1}, in the round after {published} new tokens"
+    if status == Status.NO_TOKEN:
+        return NoTokenAllowed(f"the settings and processors rule out every token {where}")
+    return FloatingPointError(f"the target's logits are NaN or infinite {where}")

@@ -25,11 +25,11 @@ def stop(
     state: State,
     block: Block,
     decision: Decision,
-    sound: Bool[Array, "batch k+1"],
+    fault: Int[Array, "batch k+1"],
     card: Card,
 ) -> Outcome:
     """Cuts the decided tokens at the first stop token or stop string, or at the budget."""
-    index, path = jnp.arange(sound.shape[1], dtype=jnp.int32)[None, :], decision.nodes
+    index, path = jnp.arange(fault.shape[1], dtype=jnp.int32)[None, :], decision.nodes
     drafts = jnp.roll(jnp.take_along_axis(block.tokens, path, axis=1), -1, axis=1)
     tokens = jnp.where(index < decision.accepted[:, None], drafts, decision.token[:, None])
 
@@ -38,13 +38,15 @@ def stop(
         is_end |= stop_strings.completed(strings, state.history, tokens, card)
     after_end = jnp.cumsum(is_end, axis=1) > is_end
     kept = (index <= decision.accepted[:, None]) & (index < state.remaining[:, None]) & ~after_end
-    faulty = (kept & ~jnp.take_along_axis(sound, path, axis=1)).any(axis=1)
+    met = jnp.where(kept, jnp.take_along_axis(fault, path, axis=1), Status.RUNNING)
+    first_fault = jnp.take_along_axis(met, (met > 0).argmax(axis=1, keepdims=True), axis=1)[:, 0]
+    faulty = first_fault != Status.RUNNING
     kept &= ~faulty[:, None]
 
     count = kept.sum(axis=1, dtype=jnp.int32)
     status = jnp.select(
         [~state.running, faulty, (kept & is_end).any(axis=1), count == state.remaining],
-        [state.status, Status.BAD_LOGITS, Status.STOP, Status.LENGTH],
+        [state.status, first_fault, Status.STOP, Status.LENGTH],
         Status.RUNNING,
     ).astype(jnp.int32)
     return Outcome(

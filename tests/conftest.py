@@ -12,10 +12,12 @@ from tests import checkpoints
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
-def pytest_configure(config):
-    # Compiling is most of the default suite's time. The other suites run what users run.
-    if "not thorough" in config.option.markexpr:
-        jax.config.update("jax_disable_most_optimizations", True)
+@pytest.fixture(autouse=True, scope="module")
+def quick_compilation(request):
+    """Compiling is most of the default suite's time, except where it draws many samples."""
+    samples_a_lot = request.path.stem in ("test_check", "test_failure_lab", "test_sampling")
+    is_default = "not thorough" in request.config.option.markexpr
+    jax.config.update("jax_disable_most_optimizations", is_default and not samples_a_lot)
 
 
 def pytest_runtest_setup(item):

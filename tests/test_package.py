@@ -22,7 +22,8 @@ def test_the_public_names():
     assert sj.__all__ == [
         *("AcceptanceRule", "Block", "CheckpointError", "Context", "Decision", "Decoder", "Draft"),
         *("Drafter", "Journal", "LogitsProcessor", "Manifest", "Model", "Report", "Result"),
-        *("RoundInfo", "SpeculativeCommit", "State", "Stats", "Trace", "Transaction"),
+        *("RoundInfo", "SpeculativeCommit", "State", "Stats", "TextStream", "Trace"),
+        "Transaction",
         *("admit", "check", "coupling", "errors", "generate", "init", "load", "resume", "save"),
         *("step", "stream", "visibility"),
     ]

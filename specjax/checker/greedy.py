@@ -19,7 +19,7 @@ def check_greedy(bench: Bench, rng: np.random.Generator) -> Finding:
     alone = Decoder(decoder.target, processors=decoder.processors)
     plain = dataclasses.replace(bench, decoder=alone, step=step)
     expected, found = (each.finish(each.rows(rows, rng)) for each in (plain, bench))
-    expected.raise_on_bad_logits()
+    expected.raise_on_fault()
 
     differences = [
         _difference(decoder, request, number, ours, theirs)

@@ -55,7 +55,7 @@ def _faults(
     tolerance: float,
 ) -> Iterator[tuple[int, str]]:
     status, length, cached = map(np.asarray, (state.status, state.length, state.cache.length))
-    for row in np.flatnonzero(status == Status.BAD_LOGITS).tolist():
+    for row in np.flatnonzero(status >= Status.BAD_LOGITS).tolist():
         yield row, "the target's processed logits are no distribution"
 
     published = ([token for token in row if token >= 0] for row in np.asarray(info.tokens).tolist())

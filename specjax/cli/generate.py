@@ -16,6 +16,7 @@ from specjax.cli import sampling, terminal
 from specjax.cli.prompt_file import read_numbered
 from specjax.decoder import Decoder
 from specjax.drafters.model import check_token_mapping
+from specjax.errors import NoTokenAllowed
 from specjax.layouts import LAYOUTS
 from specjax.profiling import Clock
 from specjax.progress import counting
@@ -89,7 +90,7 @@ def run(a: argparse.Namespace) -> int:
         with contextlib.closing(updates):
             for index, result in in_order(map(_echo, updates) if streaming else updates, early):
                 write(index, result)
-    except (KeyboardInterrupt, FloatingPointError):
+    except (KeyboardInterrupt, FloatingPointError, NoTokenAllowed):
         for index in sorted(early):  # they were waiting for one that will now never finish
             write(index, early[index])
         raise

@@ -29,7 +29,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar = "N" if kind is int else "X"
         add(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=meaning)
     add("--logit-bias", metavar="JSON", help='token ids and what to add, as in {"13": -5}')
-    add("--stop", metavar="TEXT", action="append", help="may be repeated")
+    add(
+        "--stop",
+        metavar="TEXT",
+        action="append",
+        help="may be repeated; a newline is $'\\n' in bash",
+    )
     add("--stop-token-ids", metavar="ID", type=int, action="extend", nargs="+", help="besides EOS")
     add("--json-schema", metavar="FILE", help="a file, or the schema itself")
     add("--regex", metavar="PATTERN", help="what the whole output must match")

@@ -9,6 +9,7 @@ import pytest
 import specjax as sj
 from specjax import grammar
 from tests import checkpoints
+from tests.engine.test_text import CARD
 
 SCHEMA = {
     "type": "object",
@@ -80,6 +81,8 @@ def test_a_rolled_back_matcher_allows_what_a_fresh_one_does(pair):
     ("options", "cause"),
     [
         ({"regex": "(a"}, "regex is not valid"),
+        ({"regex": "a\\"}, "lone backslash"),
+        ({"regex": r"[^\s\S]"}, "no text that the target can spell|not valid"),
         ({"regex": "a(?=b)"}, "regex is not valid or not supported"),
         ({"json_schema": "{oops"}, "not valid JSON"),
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
@@ -87,8 +90,28 @@ def test_a_rolled_back_matcher_allows_what_a_fresh_one_does(pair):
     ],
 )
 def test_a_bad_grammar_is_refused_before_anything_runs(pair, options, cause):
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises(ValueError, match=cause) as error:
         generate(pair, "a", **options)
+    assert "no_forcing" not in str(error.value)
+
+
+def test_openais_wrappers_are_taken_off(pair):
+    wrapped = {"name": "person", "strict": True, "schema": SCHEMA}
+    forms = SCHEMA, wrapped, {"type": "json_schema", "json_schema": wrapped}
+    assert len({grammar.source(pair[0].card, json.dumps(form), None) for form in forms}) == 1
+
+
+def test_a_first_token_is_matched_without_the_space_that_it_loses():
+    def allowed(regex, output):
+        compiled = grammar.Grammar(CARD, grammar.source(CARD, None, regex).decode())
+        bits = np.unpackbits(np.frombuffer(compiled.after(0, output), "u1"), bitorder="little")
+        return np.flatnonzero(bits).tolist()
+
+    a, spaced_ab, eos = 0, 7, 15
+    assert allowed("(ab)?( ab)*", []) == [a, spaced_ab, eos]
+    assert allowed("(ab)?( ab)*", [spaced_ab]) == [spaced_ab, eos]
+    with pytest.raises(ValueError, match="no text that the target can spell"):
+        allowed(" ab", [])
 
 
 def test_what_a_grammar_needs_is_named(tiny, pair, monkeypatch):

@@ -5,6 +5,7 @@ import io
 import json
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import rich.console
@@ -48,15 +49,21 @@ def test_a_finished_row_is_refilled_while_the_others_go_on(counter):
     assert [update.index for update in updates if update.result] == [1, 2, 3, 4, 0, 5]
 
 
+class NotFromThePrompt(sj.LogitsProcessor):
+    """Its state is as long as the cache, and zeros in it would ban token 0."""
+
+    def init(self, context):
+        return jnp.where(context.policy.history.since(0 * context.length), context.tokens, -1)
+
+    def process(self, state, logits):
+        return jnp.where(jax.nn.one_hot(state, 16).any(axis=1), -jnp.inf, logits)
+
+
 def test_the_cache_grows_for_a_long_prompt_beside_a_running_row(counter):
-    results = sj.generate(
-        counter,
-        [[0], [1], [2] * 300, [3]],
-        max_new_tokens=[300, 1, 2, 5],
-        n=[1, 1, 2, 1],
-        batch_size=2,
-    )
-    starts = zip([0, 1, 2, 2, 3], [300, 1, 2, 2, 5], strict=True)
+    options = {"max_new_tokens": [15, 1, 2, 5], "n": [1, 1, 2, 1], "batch_size": 2}
+    prompts, processors = [[1], [1], [2] * 300, [3]], [NotFromThePrompt()]
+    results = sj.generate(counter, prompts, processors=processors, **options)
+    starts = zip([1, 1, 2, 2, 3], [15, 1, 2, 2, 5], strict=True)
     assert [r.tokens for r in results] == [[(s + 1 + i) % 16 for i in range(n)] for s, n in starts]
 
 
@@ -96,8 +103,8 @@ def test_admit_gives_a_prompt_the_tokens_of_init_and_leaves_the_rest(tiny):
     assert finish(refilled) == [finish(state)[0], finish(alone)[0]]
     with pytest.raises(ValueError, match="row 0 is still running"):
         sj.admit(decoder, state, 0, "c", KEY)
-    with pytest.raises(ValueError, match="no room for this top_p"):
-        sj.admit(decoder, state, 1, "c", KEY, top_p=0.5)
+    with pytest.raises(ValueError, match="no room for this logit_bias"):
+        sj.admit(decoder, state, 1, "c", KEY, logit_bias={1: 2})
 
 
 def test_a_prompt_of_8000_tokens_runs_and_a_longer_one_is_refused_unread(tmp_path, monkeypatch):

@@ -174,5 +174,6 @@ def test_bad_settings_are_named(tiny, options, cause):
 
 
 def test_settings_that_leave_no_token_are_an_error(table):
-    with pytest.raises(FloatingPointError, match="prompt 2, or its settings rule out every token"):
-        sj.generate(table(counting(5)), [[0], [0]], no_repeat_ngram_size=[0, 1])
+    with pytest.raises(sj.errors.NoTokenAllowed, match="every token for prompt 2") as error:
+        sj.generate(table(counting(5)), [[0], [0]], no_repeat_ngram_size=1, max_new_tokens=[2, 9])
+    assert [result and result.tokens for result in error.value.results] == [[1, 2], None]

@@ -1,4 +1,4 @@
-"""Fixed references: what transformers says, and saved states. The scripts beside them write them."""
+"""Fixed references: what transformers says, and saved states. Scripts here write them."""
 
 import json
 from pathlib import Path
