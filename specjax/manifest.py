@@ -78,7 +78,7 @@ class Manifest:
     @classmethod
     def of(cls, decoder: Decoder, state: State) -> list["Manifest"]:
         """One manifest for each row."""
-        return manifests_of(decoder, state, range(len(state.length)))
+        return manifests_of(decoder_fields(decoder), state, range(len(state.length)))
 
     @functools.cached_property
     def digest(self) -> str:
@@ -123,8 +123,8 @@ class Manifest:
 _LARGE = dict.fromkeys(["frontier_logits", "drafter", "processors", "draft_processors", "tally"])
 
 
-def manifests_of(decoder: Decoder, state: State, rows: Iterable[int]) -> list[Manifest]:
-    shared = decoder_fields(decoder)
+def manifests_of(shared: Mapping[str, Any], state: State, rows: Iterable[int]) -> list[Manifest]:
+    """`shared` comes from `decoder_fields`."""
     s = jax.device_get(state.replace(cache=state.cache.length, **_LARGE))
     left = (s.prompt_length + s.settings.max_new_tokens - s.length) * s.running
 

@@ -15,7 +15,7 @@ from specjax.admission import Places, grow, place, vacant
 from specjax.arguments import integer
 from specjax.decoder import Decoder
 from specjax.log import RoundInfo
-from specjax.manifest import manifests_of
+from specjax.manifest import decoder_fields, manifests_of
 from specjax.profiling import Clock, timed_step
 from specjax.programs import Programs
 from specjax.recording import Recorder, Totals
@@ -74,6 +74,7 @@ class Run:
         self._group = max(1, self._size // _GROUPS)
         self._logprobs, self._profile, self._streaming = logprobs, profile, streaming
         self._programs, self._totals = Programs(decoder), Totals(decoder)
+        self._fields = decoder_fields(decoder)
         self._recorders: dict[int, Recorder] = {}  # by row
         self._state: State | None = None
         self._lot: _Lot | None = None
@@ -117,7 +118,7 @@ class Run:
             places = Places.padded(rows, sources, samples, self._group, self._size)
             self._state = self._programs.call(place, self._state, lot.state, places)
 
-        manifests = manifests_of(self._decoder, self._state, rows)
+        manifests = manifests_of(self._fields, self._state, rows)
         for row, source, manifest in zip(rows, sources, manifests, strict=True):
             prompt = lot.first + source
             request, card = self._requests[prompt], self._decoder.target.card

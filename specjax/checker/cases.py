@@ -9,6 +9,7 @@ import numpy as np
 from specjax.requests import Request
 
 MAX_TEXTS = 4096  # the enumeration takes outputs as long as keep vocab_size ** length within this
+_WIDE = 64  # from here on, a longer text is too rare for its count to show anything
 _GREEDY_PROMPTS = 8  # each has a single text, so one would cover little
 
 
@@ -21,7 +22,7 @@ def toy_requests(
         return np.resize(rng.integers(vocab_size - 1, size=5), 13).tolist()
 
     k = like.k
-    usual = dataclasses.replace(like, max_new_tokens=max(5, k + 1))
+    usual = dataclasses.replace(like, max_new_tokens=max(5, k + 1) if vocab_size < _WIDE else 3)
     main = dataclasses.replace(usual, tokens=prompt(), temperature=temperatures[0])
     requests = [main, dataclasses.replace(main, tokens=main.tokens[:1])]
     requests += [dataclasses.replace(main, k=fewer) for fewer in range(1, min(k, 5))]

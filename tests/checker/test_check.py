@@ -19,9 +19,8 @@ def statuses(report):
     return [(finding.check, finding.status) for finding in report.findings]
 
 
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in range(1, 20))]
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("seed", range(20))
 def test_the_engine_passes(seed, capsys):
     report = sj.check(seed=seed)
     toy = [(name, "passed") for name in ("exact", "statistical", "state")]

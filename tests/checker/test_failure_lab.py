@@ -8,7 +8,7 @@ STATE = {
     *("rejected-kv-committed", "processor-advanced-on-rejected"),
 }
 NOT_EXACT = {"residual-reuses-uniform": "n/a", "top-50-draft-with-uncut-q": "-"}
-QUICK = {"rejected-kv-committed", "residual-reuses-uniform"}
+QUICK = {"rejected-kv-committed"}
 
 
 @pytest.mark.parametrize(

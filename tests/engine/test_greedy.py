@@ -65,14 +65,23 @@ def test_the_cache_grows_up_to_the_end_of_the_context(tiny):
     assert (result.finish_reason, result.stats.acceptance) == ("length", 1)
 
 
-@pytest.mark.parametrize("backend", ["xla", "pallas-tpu-interpret", "pallas-triton-interpret"])
+@pytest.mark.parametrize(
+    "backend",
+    [
+        "xla",
+        pytest.param("pallas-tpu-interpret", marks=pytest.mark.thorough),
+        "pallas-triton-interpret",
+    ],
+)
 def test_every_back_end_gives_the_same_tokens(tiny, backend):
     target, draft = tiny(backend=backend), tiny(noise=NEAR, backend=backend)
     actual = tokens(target, PROMPTS[1:3], 8, draft=draft, k=2)
     assert actual == [row[:8] for row in GOLDEN["greedy"]["llama"][1:3]]
 
 
-@pytest.mark.parametrize("backend", ["auto", "pallas-triton-interpret"])
+@pytest.mark.parametrize(
+    "backend", ["auto", pytest.param("pallas-triton-interpret", marks=pytest.mark.thorough)]
+)
 def test_64_bit_mode_gives_the_same_tokens(tiny, backend):
     with jax.enable_x64(True):
         actual = tokens(tiny(backend=backend), PROMPTS[1], 8, draft=tiny(backend=backend), k=2)

@@ -54,7 +54,7 @@ def test_step_leaves_its_input_intact_and_repeats(decoder):
     assert_equal(sj.step(decoder, state), first)
 
 
-@pytest.mark.parametrize("backend", ["auto", "xla"])
+@pytest.mark.parametrize("backend", [pytest.param("auto", marks=pytest.mark.thorough), "xla"])
 def test_equal_p_and_q_make_no_nan_at_any_step(table, backend):
     model = table([0.5, 0.5, 0.0], backend)
     with jax.disable_jit(), jax.debug_nans(True):  # under jit, only outputs would be checked

@@ -57,7 +57,7 @@ def joint_p_value(tiny, **options):
     return p_value(np.ravel_multi_index(tokens.T, [3] * JOINT["length"]), JOINT["law"]), rate
 
 
-@pytest.mark.parametrize("k", [0, 1, 3])
+@pytest.mark.parametrize("k", [0, pytest.param(1, marks=pytest.mark.thorough), 3])
 def test_whole_sequences_follow_the_targets_joint_law(tiny, k):
     significance, acceptance = joint_p_value(tiny, draft=tiny("three-tokens", seed=8), k=k)
     assert significance > 1e-3
@@ -69,6 +69,7 @@ def test_a_correction_from_p_fails_the_same_test(tiny):
     assert joint_p_value(tiny, draft=draft, k=3, rule=CorrectionFromP())[0] < 1e-30
 
 
+@pytest.mark.thorough
 def test_a_point_mass_draft_keeps_the_joint_law(tiny):
     significance, acceptance = joint_p_value(tiny, draft=Always(1), k=2)
     assert significance > 1e-3 and acceptance > 0
@@ -80,7 +81,12 @@ def test_a_point_mass_draft_keeps_the_joint_law(tiny):
         ([0.2, 0.5, 0.3], [0.6, 0.35, 0.05], 0.6),
         ([0.0, 0.5, 0.5], [1.0, 0.0, 0.0], 0.0),
         ([0.5, 0.5, 0.0], [0.5, 0.5, 0.0], 1.0),
-        ([0.05] * 4 + [0.2] * 4, [0.15] * 4 + [0.18, 0.18, 0.02, 0.02], 0.6),
+        pytest.param(
+            [0.05] * 4 + [0.2] * 4,
+            [0.15] * 4 + [0.18, 0.18, 0.02, 0.02],
+            0.6,
+            marks=pytest.mark.thorough,
+        ),
         ([0.1] * 10, [0.125] * 8, 0.8),  # embeddings padded to different sizes
     ],
 )

@@ -125,7 +125,8 @@ def opened(tmp_path):
 
 @pytest.mark.parametrize("kind", GOLDEN["defaults"])
 def test_absent_fields_get_the_defaults_of_transformers(opened, kind):
-    bare, full = opened({"model_type": kind}), opened(GOLDEN["defaults"][kind])
+    guessed = {} if kind.startswith(("t5", "gemma")) else {"eos_token_id": None}  # but no EOS
+    bare, full = opened({"model_type": kind}), opened(GOLDEN["defaults"][kind] | guessed)
     assert (bare._architecture, bare.card) == (full._architecture, full.card)
 
 
