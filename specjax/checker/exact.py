@@ -11,11 +11,10 @@ import numpy as np
 from specjax.checker.bench import Bench
 from specjax.checker.enumeration import enumerate_laws
 from specjax.checker.reference import Reference, smallest
-from specjax.checker.report import Finding
+from specjax.checker.report import TOLERANCE, Finding
 from specjax.checker.script import NotEnumerable, ScriptedChance
 from specjax.randomness import Purpose
 
-TOLERANCE = 1e-12
 FLOAT32_TOLERANCE = 1e-6
 
 _OWED = {

@@ -107,8 +107,7 @@ def _slot_errors(model: Model, cache: Cache, fresh: Cache) -> Float[Array, "batc
 
 @jax.jit
 def _processors_agree(decoder: Decoder, first: State, state: State) -> Any:
-    position = jnp.arange(state.tokens.shape[1])[None, :]
-    is_new = (position >= first.length[:, None]) & (position < state.length[:, None])
+    is_new = state.history.since(first.length)
     replayed = decoder.advance_processors(first, jnp.where(is_new, state.tokens, -1))
     agree = jnp.ones(len(state.length), bool)
     for a, b in zip(*map(jax.tree.leaves, (state.processors, replayed.processors)), strict=True):

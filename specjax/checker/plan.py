@@ -13,10 +13,10 @@ import numpy as np
 
 from specjax.checker.bench import Bench, Step
 from specjax.checker.cases import enumerable, toy_requests
-from specjax.checker.exact import TOLERANCE, check_exact
+from specjax.checker.exact import check_exact
 from specjax.checker.greedy import check_greedy
 from specjax.checker.invariants import check_state
-from specjax.checker.report import Finding
+from specjax.checker.report import TOLERANCE, Finding
 from specjax.checker.statistical import check_statistical
 from specjax.checker.subject import Rote, Subject
 from specjax.checker.toy import toy_card, toy_pair

@@ -7,6 +7,8 @@ from typing import Literal
 
 from specjax.drawing import visible
 
+TOLERANCE = 1e-12  # of the exact check in float64
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Counterexample:
@@ -98,6 +100,6 @@ class Report:
             return (
                 f"PASSED, on statistical evidence alone: an error under {gap:.2g} could be missed"
             )
-        if any(f.figures.get("tolerance", 0) > 1e-12 for f in exact):
+        if any(f.figures.get("tolerance", 0) > TOLERANCE for f in exact):
             return "PASSED, to float32 rounding"
         return "PASSED"

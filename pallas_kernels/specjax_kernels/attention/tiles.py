@@ -79,6 +79,24 @@ def live_range(
     return begins, jnp.minimum(lengths + ends.max(axis=(1, 2)), capacity).astype(jnp.int32)
 
 
+def by_line(
+    queries: Float[Array, "batch width heads dim"],
+    visible: Bool[Array, "batch width span"],
+    starts: Int[Array, "batch width"] | None,
+    bias: Float[Array, "batch width heads capacity"] | None,
+    kv_heads: int,
+    tile: int,
+) -> tuple[Array, Array, Array | None, Array | None]:
+    """The same four, each laid out in whole tiles of lines."""
+    group = queries.shape[2] // kv_heads
+    return (
+        to_lines(queries, kv_heads, tile),
+        to_words(visible, group, tile),
+        None if starts is None else to_columns(starts[..., None], group, tile),
+        None if bias is None else to_lines(bias, kv_heads, tile),
+    )
+
+
 def to_lines(
     heads: Float[Array, "batch width heads size"], kv_heads: int, tile: int
 ) -> Float[Array, "batch kv_heads lines size"]:

@@ -31,13 +31,8 @@ def attend(
     kv_heads, capacity = keys.shape[2:4]
     tile = min(MAX_LINES, 16 * pl.cdiv(width * heads // kv_heads, 16))
     slots = min(MAX_SLOTS, capacity)
-    lines = tiles.to_lines(queries, kv_heads, tile)
-    words = tiles.to_words(visible, heads // kv_heads, tile)
     bounds = tiles.live_range(lengths, visible, starts, capacity)
-    if starts is not None:
-        starts = tiles.to_columns(starts[..., None], heads // kv_heads, tile)
-    if bias is not None:
-        bias = tiles.to_lines(bias, kv_heads, tile)
+    lines, words, starts, bias = tiles.by_line(queries, visible, starts, bias, kv_heads, tile)
 
     def live_block(b: Array, block: Array, scalars: tuple[Any, ...]) -> Array:
         # Outside the live part the index stays put, and a block that is there is not copied again.

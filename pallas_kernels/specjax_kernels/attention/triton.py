@@ -34,13 +34,8 @@ def attend(
     _, layers, kv_heads, capacity, _ = keys.shape
     tile = min(MAX_LINES, _legal(width * heads // kv_heads))
     slots = min(128, _legal(BLOCK_BYTES // (_legal(dim) * keys.dtype.itemsize)))
-    lines = tiles.to_lines(queries, kv_heads, tile)
-    words = tiles.to_words(visible, heads // kv_heads, tile)
     bounds = tiles.live_range(lengths, visible, starts, capacity)
-    if starts is not None:
-        starts = tiles.to_columns(starts[..., None], heads // kv_heads, tile)
-    if bias is not None:
-        bias = tiles.to_lines(bias, kv_heads, tile)
+    lines, words, starts, bias = tiles.by_line(queries, visible, starts, bias, kv_heads, tile)
     lines = jnp.pad(lines, ((0, 0), (0, 0), (0, 0), (0, _legal(dim) - dim)))
     tile_count = lines.shape[2] // tile
     splits = min(pl.cdiv(PROGRAMS, batch * kv_heads * tile_count), pl.cdiv(capacity, slots))
