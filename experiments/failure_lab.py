@@ -23,7 +23,6 @@ from specjax.randomness import Chance, Purpose, Stream
 from specjax.rules import TokenRule
 from specjax.scores import Scores
 
-Rows = Float[Array, "batch k+1 vocab"]
 Logits = Float[Array, "batch vocab"]
 Round = tuple[sj.State, sj.RoundInfo]
 
@@ -37,35 +36,47 @@ def at(rows: Any, index: Int[Array, " batch"]) -> Array:
 
 
 class CorrectionFromP(TokenRule):
-    def decide(self, p: Rows, draft: sj.Draft, acceptance: Stream, terminal: Stream) -> sj.Decision:
-        right = super().decide(p, draft, acceptance, terminal)
-        return right.replace(token=terminal.categorical(at(p, right.accepted)))
+    def decide(
+        self, scores: Scores, draft: sj.Draft, acceptance: Stream, terminal: Stream
+    ) -> sj.Decision:
+        right = super().decide(scores, draft, acceptance, terminal)
+        return right.replace(token=terminal.categorical(at(scores.p, right.accepted)))
 
 
 class CorrectionFromQ(TokenRule):
-    def decide(self, p: Rows, draft: sj.Draft, acceptance: Stream, terminal: Stream) -> sj.Decision:
-        right = super().decide(p, draft, acceptance, terminal)
+    def decide(
+        self, scores: Scores, draft: sj.Draft, acceptance: Stream, terminal: Stream
+    ) -> sj.Decision:
+        right = super().decide(scores, draft, acceptance, terminal)
         wrong = terminal.categorical(at(draft.logits, right.accepted))
         return right.replace(token=jnp.where(right.from_residual, wrong, right.token))
 
 
 class WrongCorrectionRow(TokenRule):
-    def decide(self, p: Rows, draft: sj.Draft, acceptance: Stream, terminal: Stream) -> sj.Decision:
-        right = super().decide(p, draft, acceptance, terminal)
-        wrong = terminal.residual(at(p, right.accepted + 1), at(draft.logits, right.accepted))
+    def decide(
+        self, scores: Scores, draft: sj.Draft, acceptance: Stream, terminal: Stream
+    ) -> sj.Decision:
+        right = super().decide(scores, draft, acceptance, terminal)
+        wrong = terminal.residual(
+            at(scores.p, right.accepted + 1), at(draft.logits, right.accepted)
+        )
         return right.replace(token=jnp.where(right.from_residual, wrong, right.token))
 
 
 class BonusFromQ(TokenRule):
-    def decide(self, p: Rows, draft: sj.Draft, acceptance: Stream, terminal: Stream) -> sj.Decision:
-        right = super().decide(p, draft, acceptance, terminal)
+    def decide(
+        self, scores: Scores, draft: sj.Draft, acceptance: Stream, terminal: Stream
+    ) -> sj.Decision:
+        right = super().decide(scores, draft, acceptance, terminal)
         wrong = terminal.categorical(at(draft.logits, draft.count - 1))
         return right.replace(token=jnp.where(right.from_residual, right.token, wrong))
 
 
 class UncountedDraws(TokenRule):
-    def decide(self, p: Rows, draft: sj.Draft, acceptance: Stream, terminal: Stream) -> sj.Decision:
-        right = super().decide(p, draft, acceptance, terminal)
+    def decide(
+        self, scores: Scores, draft: sj.Draft, acceptance: Stream, terminal: Stream
+    ) -> sj.Decision:
+        right = super().decide(scores, draft, acceptance, terminal)
         return right.replace(draws=0 * right.draws)
 
 
@@ -76,26 +87,30 @@ class Coins:
     bernoulli: Callable[[Float[Array, "batch k"]], Array]
 
 
-def drafted(draft: sj.Draft) -> Array:
-    return jnp.arange(draft.tokens.shape[1])[None, :] < draft.count[:, None]
-
-
 class AcceptAll(TokenRule):
-    def decide(self, p: Rows, draft: sj.Draft, acceptance: Stream, terminal: Stream) -> sj.Decision:
-        return super().decide(p, draft, Coins(lambda _: drafted(draft)), terminal)
+    def decide(
+        self, scores: Scores, draft: sj.Draft, acceptance: Stream, terminal: Stream
+    ) -> sj.Decision:
+        return super().decide(scores, draft, Coins(lambda _: draft.drafted), terminal)
 
 
 class AcceptOnConfidence(TokenRule):
-    def decide(self, p: Rows, draft: sj.Draft, acceptance: Stream, terminal: Stream) -> sj.Decision:
-        confidence = drafted(draft) * draft.probabilities(p)[1]
-        return super().decide(p, draft, Coins(lambda _: acceptance.bernoulli(confidence)), terminal)
+    def decide(
+        self, scores: Scores, draft: sj.Draft, acceptance: Stream, terminal: Stream
+    ) -> sj.Decision:
+        confidence = draft.drafted * draft.probabilities(scores.p)[1]
+        return super().decide(
+            scores, draft, Coins(lambda _: acceptance.bernoulli(confidence)), terminal
+        )
 
 
 class ReusedUniform(TokenRule):
-    def decide(self, p: Rows, draft: sj.Draft, acceptance: Stream, terminal: Stream) -> sj.Decision:
-        right = super().decide(p, draft, acceptance, terminal)
+    def decide(
+        self, scores: Scores, draft: sj.Draft, acceptance: Stream, terminal: Stream
+    ) -> sj.Decision:
+        right = super().decide(scores, draft, acceptance, terminal)
         uniform = at(acceptance.uniform(draft.tokens.shape[1]), right.accepted)
-        rows = (jax.nn.softmax(at(logits, right.accepted)) for logits in (p, draft.logits))
+        rows = (jax.nn.softmax(at(logits, right.accepted)) for logits in (scores.p, draft.logits))
         wrong = (sj.coupling.residual(*rows).cumsum(axis=1) > uniform[:, None]).argmax(axis=1)
         return right.replace(token=jnp.where(right.from_residual, wrong, right.token))
 
@@ -130,7 +145,7 @@ def finish(decoder: sj.Decoder, state: sj.State, draft: sj.Draft, scores: Scores
     decision, info = stages.decide(decoder, state, draft, scores)
     state = stages.commit_cache(decoder, state, decision, info)
     state = stages.commit_output(decoder, state, decision, info)
-    return stages.prepare(decoder, state), info
+    return stages.prepare(decoder, state, scores, decision, info), info
 
 
 def go_on_after_rejection(decoder: sj.Decoder, state: sj.State) -> Round:
@@ -210,7 +225,7 @@ def commit_rejected_kv(decoder: sj.Decoder, state: sj.State) -> Round:
     one_more = info.replace(count=info.count + (info.accepted < info.proposed))
     state = stages.commit_cache(decoder, state, decision, one_more)
     state = stages.commit_output(decoder, state, decision, info)
-    return stages.prepare(decoder, state), info
+    return stages.prepare(decoder, state, scores, decision, info), info
 
 
 class FrequencyPenalty(sj.LogitsProcessor):

@@ -8,51 +8,17 @@ docs/speed.md describes the method.
 """
 
 import argparse
-import dataclasses
 import functools
-import importlib.metadata
-import json
-import platform
-import random
-import re
-import sys
-import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from workload import Method, Run, choose_prompts, describe_machine, measure, speed
 
 import specjax as sj
 
-NEW_TOKENS = 64
-MAX_PROMPT_TOKENS = 100
-SHORT_GROUPS = ("chat", "translation", "qa", "math_reasoning")
-LONG_GROUPS = ("summarization", "rag")
 PLAIN = "specjax, plain"
-
-Method = Callable[[list[int], int], list[int]]  # prompt and budget -> new tokens
-
-
-@dataclasses.dataclass
-class Run:
-    tokens: list[int]
-    seconds: float
-
-
-def choose_prompts(path: Path, target: sj.Model, per_group: int) -> list[list[int]]:
-    """A seeded sample of short first turns, one from each group in turn."""
-    groups: dict[str, list[list[int]]] = {group: [] for group in SHORT_GROUPS}
-    with path.open(encoding="utf-8-sig") as lines:
-        for record in map(json.loads, filter(str.strip, lines)):
-            messages = [{"role": "user", "content": record["turns"][0]}]
-            ids = target.card.tokenizer.encode_chat(messages)
-            if record["category"] not in LONG_GROUPS and len(ids) < MAX_PROMPT_TOKENS:
-                groups.get(record["category"], groups["chat"]).append(ids)
-    rng = random.Random(0)
-    samples = [rng.sample(group, per_group) for group in groups.values()]
-    return [prompt for turn in zip(*samples, strict=True) for prompt in turn]
 
 
 def our_methods(target: sj.Model, draft: str) -> dict[str, Method]:
@@ -91,24 +57,6 @@ def their_methods(target: str, draft: str) -> dict[str, dict[str, Method]]:
     return kinds
 
 
-def measure(methods: dict[str, Method], prompts: list[list[int]]) -> dict[str, list[Run]]:
-    """Warms every method up, and then runs them in turn on each prompt, in a rotating order."""
-    names = list(methods)
-    for name in names:
-        methods[name](prompts[0], 2)
-    runs: dict[str, list[Run]] = {name: [] for name in names}
-    for i, prompt in enumerate(prompts):
-        for name in names[i % len(names) :] + names[: i % len(names)]:
-            began = time.perf_counter()
-            runs[name].append(Run(methods[name](prompt, NEW_TOKENS), time.perf_counter() - began))
-            print(f"prompt {i + 1}: {name}: {speed(runs[name][-1:]):.2f} tokens/s", file=sys.stderr)
-    return runs
-
-
-def speed(runs: list[Run]) -> float:
-    return sum(len(run.tokens) for run in runs) / sum(run.seconds for run in runs)
-
-
 def report(runs: dict[str, list[Run]]) -> None:
     plain = runs[PLAIN]
     assisted = [name for name in runs if name.startswith("transformers") and "plain" not in name]
@@ -120,20 +68,12 @@ def report(runs: dict[str, list[Run]]) -> None:
     for name, these in runs.items():
         pairs = list(zip(these, plain, strict=True))
         ratios = [speed([a]) / speed([b]) for a, b in pairs]
-        same = sum(a.tokens == b.tokens for a, b in pairs)
+        same = sum(a.output == b.output for a, b in pairs)
         print(
             f"| {name} | {speed(these):.2f} | {speed(these) / speed(plain):.2f} "
             f"({min(ratios):.2f} to {max(ratios):.2f}) | {speed(these) / best:.2f} "
             f"| {same} of {len(pairs)} |"
         )
-
-
-def describe_machine(target: sj.Model) -> str:
-    info = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
-    cpu = found[1] if found else platform.processor()
-    versions = [f"{p} {importlib.metadata.version(p)}" for p in ("jax", "torch", "transformers")]
-    return ", ".join([cpu, f"{torch.get_num_threads()} threads", target.backend.name, *versions])
 
 
 def main() -> None:
@@ -152,7 +92,7 @@ def main() -> None:
         fastest = max(trial, key=lambda name: speed(trial[name]))
         methods[fastest] = settings[fastest]
     runs = measure(methods, prompts)
-    print(describe_machine(target))
+    print(describe_machine(target, "torch", "transformers"))
     print(
         f"{len(prompts)} prompts of {min(map(len, prompts))} to {max(map(len, prompts))} tokens\n"
     )

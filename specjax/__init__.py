@@ -1,11 +1,14 @@
 """Exact speculative decoding in JAX. `p` is the target's distribution and `q` the draft's."""
 
-from specjax import coupling, errors
+from specjax import controllers, coupling, drafters, errors, ledger, rules, trees
 from specjax.admission import admit
 from specjax.checker import Report, check
 from specjax.commits import SpeculativeCommit
+from specjax.context import Context, Extent, Feedback
+from specjax.controllers import Controller
 from specjax.decoder import Decoder
-from specjax.drafters import Context, Draft, Drafter
+from specjax.draft import Draft
+from specjax.drafters import Drafter
 from specjax.generation import TextStream, generate, stream
 from specjax.log import RoundInfo
 from specjax.manifest import Manifest
@@ -14,6 +17,7 @@ from specjax.results import Result, Stats
 from specjax.round import step
 from specjax.rules import AcceptanceRule, Decision
 from specjax.saving import resume, save
+from specjax.scores import Scores
 from specjax.start import init
 from specjax.state import State
 from specjax.trace import Trace
@@ -25,10 +29,13 @@ __all__ = [
     "Block",
     "CheckpointError",
     "Context",
+    "Controller",
     "Decision",
     "Decoder",
     "Draft",
     "Drafter",
+    "Extent",
+    "Feedback",
     "Journal",
     "LogitsProcessor",
     "Manifest",
@@ -36,6 +43,7 @@ __all__ = [
     "Report",
     "Result",
     "RoundInfo",
+    "Scores",
     "SpeculativeCommit",
     "State",
     "Stats",
@@ -44,14 +52,19 @@ __all__ = [
     "Transaction",
     "admit",
     "check",
+    "controllers",
     "coupling",
+    "drafters",
     "errors",
     "generate",
     "init",
+    "ledger",
     "load",
     "resume",
+    "rules",
     "save",
     "step",
     "stream",
+    "trees",
     "visibility",
 ]

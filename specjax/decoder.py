@@ -6,85 +6,97 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 from jaxtyping import Array, Int
 
 from specjax import errors
-from specjax.arguments import MAX_K, integer, is_list
-from specjax.drafters import Context, Drafter, ModelDrafter, NoDrafter
+from specjax.arguments import is_list
+from specjax.context import Context, Extent, Feedback
+from specjax.controllers import Controller
+from specjax.drafters import Drafter
+from specjax.drafters.choosing import DraftLike
 from specjax.layouts import Layout, layout_named
-from specjax.processing import LogitsProcessor, Policy
+from specjax.methods import KLike, TreeLike, method_for
+from specjax.processing import LogitsProcessor, Policy, where_rows
 from specjax.randomness import Chance, Purpose, Stream
-from specjax.rules import RULES, AcceptanceRule
+from specjax.rules import AcceptanceRule
 from specjax.state import State
 from specjax_models import Model
 
-_PARTS = ("target", "drafter", "rule", "layout", "processors", "draft_processors", "chance")
+_PARTS = (
+    "target",
+    "drafter",
+    "rule",
+    "controller",
+    "layout",
+    "processors",
+    "draft_processors",
+    "chance",
+)
 
 
 @jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True, init=False, eq=False)
 class Decoder:
-    """A target, a drafter and a rule. Weights are leaves: pass it to `jax.jit` as an argument.
+    """The parts of a round. Weights are leaves: pass it to `jax.jit` as an argument.
 
-    Args:
-        target: The model whose output is wanted.
-        draft: A model with the same token mapping, a `Drafter`, or None for plain decoding.
-        k: The most drafts in a round. Without a draft it is 0.
-        rule: "token", or an `AcceptanceRule`.
-        layout: "replay_frontier" or "retained_frontier".
-        processors: `LogitsProcessor`s for the target, in order. The temperature comes after them.
-        draft_processors: The drafter's, where they are not the target's.
+    The keywords are those of `generate`, with one `k` for all rows.
     """
 
     target: Model
     drafter: Drafter
     rule: AcceptanceRule
+    controller: Controller
     layout: Layout
     processors: tuple[LogitsProcessor, ...]
     draft_processors: tuple[LogitsProcessor, ...] | None
     chance: Chance
-    k: int
+    extent: Extent
 
     def __init__(
         self,
         target: Model,
         *,
-        draft: Model | Drafter | None = None,
-        k: int = 4,
+        draft: DraftLike = None,
+        k: KLike = None,
+        tree: TreeLike = None,
         rule: str | AcceptanceRule = "token",
         layout: str = "replay_frontier",
         processors: Sequence[LogitsProcessor] = (),
         draft_processors: Sequence[LogitsProcessor] | None = None,
     ) -> None:
-        k = integer("k", k, maximum=MAX_K)
-        drafter = as_drafter(draft)
-        drafter.check(checked_target(target).card)
+        method = method_for(checked_target(target).card, draft, k, tree, rule)
         if draft_processors is not None:
             draft_processors = _processors("draft_processors", draft_processors)
-        if draft is None or k == 0:
-            drafter, draft_processors, k = NoDrafter(), None, 0
         vars(self).update(
+            vars(method),
             target=target,
-            drafter=drafter,
-            rule=_rule(rule),
+            controller=method.controller.serving(target, method.drafter),
             layout=layout_named(layout),
             processors=_processors("processors", processors),
-            draft_processors=draft_processors,
+            draft_processors=draft_processors if method.extent.width else None,
             chance=Chance(),
-            k=k,
         )
+
+    @property
+    def k(self) -> int:
+        """The width of a draft: k for a chain, all the nodes of a tree, and 0 without a drafter."""
+        return self.extent.width
 
     def replace(self, **parts: Any) -> Self:
         """A decoder with some attributes swapped. Unlike the constructor, it checks nothing."""
         if unknown := parts.keys() - set(_PARTS):
             raise TypeError(f"replace takes {', '.join(_PARTS)}, not {min(unknown)}")
-        return self.tree_unflatten(self.k, (parts.get(n, getattr(self, n)) for n in _PARTS))
+        return self.tree_unflatten(self.extent, (parts.get(n, getattr(self, n)) for n in _PARTS))
 
     def require_fit(self, state: State) -> None:
         """Raises if the shape of `state` shows that another decoder made it."""
         made = "the state was made by a decoder with"
         if (k := state.tally.tested.shape[1]) != self.k:
             raise errors.ScheduleMismatch(f"{made} k={k}, and this one has {self.k}")
+        own = jax.eval_shape(lambda controller: controller.init(1), self.controller)
+        if str(jax.tree.structure(own)) != str(jax.tree.structure(state.controller)):
+            raise errors.ScheduleMismatch(f"{made} another controller")
         if (state.frontier_logits is not None) != self.layout.retained:
             raise errors.LayoutMismatch(f"{made} another layout than {self.layout.name}")
         if len(state.processors) != len(self.processors):
@@ -97,9 +109,29 @@ class Decoder:
         # One draft fewer would fill the budget too, but the last token would then take other
         # draws, and a shorter budget would not give a prefix of a longer one's text.
         limit = jnp.minimum(state.settings.k, state.remaining)
-        sizes, policy = (self.k, self.target.card.vocab_size), self.draft_policy(state)
-        text = (state.tokens, state.length, state.prompt_length)
-        return Context(*text, state.settings, limit, *sizes, policy)
+        return Context(
+            tokens=state.tokens,
+            length=state.length,
+            prompt_length=state.prompt_length,
+            settings=state.settings,
+            limit=jnp.clip(self.controller.limit(state.controller), 0, limit).astype(jnp.int32),
+            extent=self.extent,
+            vocab_size=self.target.card.vocab_size,
+            policy=self.draft_policy(state),
+            target=self.target,
+            cache=state.cache,
+            go_on=Partial(type(self.controller).go_on, self.controller, state.controller),
+            draw=Partial(type(self.rule).draw, self.rule),
+        )
+
+    def observe(self, state: State, feedback: Feedback) -> State:
+        """Tells the controller and the drafter of a round whose tokens are in `state`."""
+        after = self.controller.observe(state.controller, feedback)
+        state = state.replace(
+            controller=where_rows(feedback.published > 0, after, state.controller)
+        )
+        drafter_state = self.drafter.observe(state.drafter, self.context(state), feedback)
+        return state.replace(drafter=drafter_state)
 
     def stream(self, state: State, purpose: Purpose) -> Stream:
         return self.chance.stream(state, purpose, self.target.backend.kernels)
@@ -129,13 +161,13 @@ class Decoder:
             state = state.replace(draft_processors=self.draft_policy(state).after(tokens).states)
         return state.replace(processors=self.target_policy(state).after(tokens).states)
 
-    def tree_flatten(self) -> tuple[list[Any], int]:
-        return [getattr(self, name) for name in _PARTS], self.k
+    def tree_flatten(self) -> tuple[list[Any], Extent]:
+        return [getattr(self, name) for name in _PARTS], self.extent
 
     @classmethod
-    def tree_unflatten(cls, k: int, parts: Iterable[object]) -> Self:
+    def tree_unflatten(cls, extent: Extent, parts: Iterable[object]) -> Self:
         decoder = object.__new__(cls)
-        vars(decoder).update(zip(_PARTS, parts, strict=True), k=k)
+        vars(decoder).update(zip(_PARTS, parts, strict=True), extent=extent)
         return decoder
 
 
@@ -149,24 +181,6 @@ def checked_target(target: Model) -> Model:
     if isinstance(target, Model):
         return target
     raise TypeError(f"target must be a model from specjax.load, not {target!r:.60}")
-
-
-def as_drafter(draft: Model | Drafter | None) -> Drafter:
-    if draft is None:
-        return NoDrafter()
-    if isinstance(draft, Drafter):
-        return draft
-    if isinstance(draft, Model):
-        return ModelDrafter(draft)
-    raise TypeError(f"draft must be a model from specjax.load or a Drafter, not {draft!r:.60}")
-
-
-def _rule(rule: str | AcceptanceRule) -> AcceptanceRule:
-    if isinstance(rule, AcceptanceRule):
-        return rule
-    if isinstance(rule, str) and rule in RULES:
-        return RULES[rule]
-    raise ValueError(f"unknown rule {rule!r}; give {', '.join(RULES)} or an AcceptanceRule")
 
 
 def _processors(name: str, given: Sequence[LogitsProcessor]) -> tuple[LogitsProcessor, ...]:

@@ -46,7 +46,7 @@ def as_text(trace: "Trace") -> rich.text.Text:
     legend = rich.text.Text(" ").join(rich.text.Text(*marked(kind, kind)) for kind in _LOOKS)
     lines = [rich.text.Text.assemble("round  new  ", legend)]
     for number, round_ in enumerate(trace, start=1):
-        tokens = (marked(kind, visible(r.text) or _PART) for kind, r in _tokens(round_))
+        tokens = (marked(kind, visible(r.text) or _PART) for kind, r in _on_one_line(round_))
         lines.append(rich.text.Text.assemble(f"{number:5}  {round_.committed:3}  ", *tokens))
     return rich.text.Text("\n").join(lines)
 
@@ -75,7 +75,7 @@ def as_html(trace: "Trace") -> str:
 
     rows = [row("round", "new", " ".join(span(kind, kind) for kind in _LOOKS))]
     for number, round_ in enumerate(trace, start=1):
-        spans = (span(kind, visible(r.text), _tooltip(kind, r)) for kind, r in _tokens(round_))
+        spans = (span(kind, visible(r.text), _tooltip(kind, r)) for kind, r in _on_one_line(round_))
         rows.append(row(number, round_.committed, "".join(spans)))
     # The classes keep MathJax away from dollar signs in the text.
     return (
@@ -94,6 +94,12 @@ def _tokens(round_: "RoundRecord") -> Iterator[tuple[str, "DraftRecord | Termina
     yield from ((draft.verdict, draft) for draft in round_.drafts)
     if round_.terminal:
         yield round_.terminal.kind, round_.terminal
+
+
+def _on_one_line(round_: "RoundRecord") -> Iterator[tuple[str, "DraftRecord | TerminalRecord"]]:
+    """A tree's discarded branches would not read as a text, so they are left out."""
+    is_chain = len({draft.parent for draft in round_.drafts}) == len(round_.drafts)
+    return (token for token in _tokens(round_) if is_chain or token[0] != "discarded")
 
 
 def _numbers(record: "DraftRecord | TerminalRecord") -> dict[str, str]:

@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
+from specjax.arguments import MAX_K, is_list, plain
 from specjax.decoder import Decoder, checked_target
-from specjax.drafters import Drafter
+from specjax.drafters.choosing import DraftLike
 from specjax.errors import NoTokenAllowed
+from specjax.methods import KLike, TreeLike
 from specjax.options import Sampling, known
 from specjax.processing import LogitsProcessor
 from specjax.progress import counting
@@ -21,8 +23,9 @@ def generate(
     target: Model,
     prompts: Prompt | Iterable[Prompt],
     *,
-    draft: Model | Drafter | None = None,
-    k: int | Sequence[int] = 4,
+    draft: DraftLike = None,
+    k: KLike | Sequence[int] = None,
+    tree: TreeLike = None,
     rule: str | AcceptanceRule = "token",
     layout: str = "replay_frontier",
     processors: Sequence[LogitsProcessor] = (),
@@ -47,9 +50,13 @@ def generate(
         target: The model whose output is wanted.
         prompts: One prompt or several. A prompt is a string, a list of token ids (used as given)
             or a list of chat messages.
-        draft: A model with the same token mapping, a `Drafter`, or None for plain decoding.
-        k: The most drafts in a round. It is ignored without a draft.
-        rule: "token", or an `AcceptanceRule`.
+        draft: A model, a `Drafter`, or "lookup", "suffix", "lookahead" or "early-exit:N". In a list
+            of those, the first that has a proposal wins. None is plain decoding.
+        k: The most drafts in a round, by default 4; in a tree, on one path, by default its depth.
+            Or a `Controller`, or "heuristic", "confidence" or "cost-aware".
+        tree: The children at each depth, such as [3, 2, 1], or a shape from `specjax.trees`. Like
+            `k`, it is ignored without a draft.
+        rule: "token", "block", "gumbel", another of `specjax.rules.RULES`, or an `AcceptanceRule`.
         layout: "replay_frontier", or "retained_frontier", which gives the same tokens with one
             more target pass a round.
         processors: `LogitsProcessor`s for the target, in order. The temperature comes after them.
@@ -71,14 +78,14 @@ def generate(
             `regex`; and the draft's own `draft_temperature`, `draft_top_k` and `draft_top_p`.
 
     Raises:
-        ValueError: For a bad prompt or setting, or a draft with another token mapping.
+        ValueError: For a bad prompt or setting, or methods that do not go together.
         FloatingPointError: If the target's logits are NaN where a token was to be drawn.
         NoTokenAllowed: If the settings rule out every token there. Both errors have the `results`
             so far, with None for those that are missing.
     """
     options = {"k": k, "max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
     options |= {"n": n, **known("generate", sampling)}
-    parts = {"draft": draft, "rule": rule, "layout": layout, "processors": processors}
+    parts = {"draft": draft, "tree": tree, "rule": rule, "layout": layout, "processors": processors}
     parts |= {"draft_processors": draft_processors}
     decoder, requests = _prepare(target, prompts, chat, options, parts)
     run = Run(decoder, requests, batch_size=batch_size, logprobs=logprobs, profile=profile)
@@ -111,8 +118,9 @@ def stream(
     target: Model,
     prompt: Prompt,
     *,
-    draft: Model | Drafter | None = None,
-    k: int = 4,
+    draft: DraftLike = None,
+    k: KLike = None,
+    tree: TreeLike = None,
     rule: str | AcceptanceRule = "token",
     layout: str = "replay_frontier",
     processors: Sequence[LogitsProcessor] = (),
@@ -132,7 +140,7 @@ def stream(
     """
     options = {"k": k, "max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
     options |= known("stream", sampling)
-    parts = {"draft": draft, "rule": rule, "layout": layout, "processors": processors}
+    parts = {"draft": draft, "tree": tree, "rule": rule, "layout": layout, "processors": processors}
     parts |= {"draft_processors": draft_processors}
     decoder, requests = _prepare(target, prompt, chat, options, parts)
     if len(requests) != 1:
@@ -148,5 +156,10 @@ def _prepare(
     options: Mapping[str, Any],
     parts: Mapping[str, Any],
 ) -> tuple[Decoder, list[Request]]:
-    requests = make_requests(checked_target(target).card, prompts, options, chat=chat)
-    return Decoder(target, k=max((request.k for request in requests), default=0), **parts), requests
+    card, k = checked_target(target).card, plain(options["k"])
+    if is_list(k):
+        requests = make_requests(card, prompts, options, chat=chat)
+        k = max((request.k for request in requests), default=0)
+    else:  # the decoder cuts it to size
+        requests = make_requests(card, prompts, {**options, "k": MAX_K}, chat=chat)
+    return Decoder(target, k=k, **parts), requests

@@ -14,6 +14,10 @@ class History(struct.PyTreeNode):
     length: Int[Array, " batch"]
     prompt_length: Int[Array, " batch"]
 
+    @property
+    def last(self) -> Int[Array, " batch"]:
+        return jnp.take_along_axis(self.tokens, self.length[:, None] - 1, axis=1, mode="clip")[:, 0]
+
     def append(self, token: Int[Array, " batch"]) -> Self:
         at = jnp.arange(len(token)), self.length
         tokens = jnp.asarray(self.tokens).at[at].set(token.astype(jnp.int32), mode="drop")

@@ -5,10 +5,10 @@ import enum
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Float, Int
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
 
-from specjax.drafters import Draft
-from specjax.drafters.base import probability
+from specjax.draft import Draft, probability
 from specjax.rules import Decision
 from specjax.scores import Scores
 from specjax.stopping import Outcome, counted
@@ -18,7 +18,7 @@ class Verdict(enum.IntEnum):
     ABSENT = 0  # not drafted, or past a stop
     ACCEPTED = 1
     REJECTED = 2
-    DISCARDED = 3  # it follows a rejected draft
+    DISCARDED = 3  # it follows a rejected draft, or an elder sibling was accepted
 
 
 class Terminal(enum.IntEnum):
@@ -37,6 +37,7 @@ class Log(struct.PyTreeNode):
     """Every draft of a round, and the token that closed it.
 
     Attributes:
+        parents: The draft that each one follows, or -1 for the frontier.
         depth: How far each draft lies past the frontier, from 1.
         p: Each draft's probability under the processed target; `q` under its drafter.
         uniform: The acceptance draw with the draft's index; -1 if the round did not use it up.
@@ -47,6 +48,7 @@ class Log(struct.PyTreeNode):
     """
 
     tokens: Int[Array, "batch k"]
+    parents: Int[Array, "batch k"]
     depth: Int[Array, "batch k"]
     p: Float[Array, "batch k"]
     q: Float[Array, "batch k"]
@@ -63,6 +65,7 @@ class RoundInfo(Outcome):
     Attributes:
         tokens: The `count` tokens that were published, and then -1.
         proposed: The drafts that were verified.
+        probes: The tokens that were scored for the drafter alone.
         accepted: The drafts that were published. Any further token is a correction or a bonus.
         status: The row's `Status` after the round.
         logprobs: Of each published token under the target's raw logits, and then 0.
@@ -73,6 +76,11 @@ class RoundInfo(Outcome):
     logprobs: Float[Array, "batch k+1"]
     sampling_logprobs: Float[Array, "batch k+1"]
     log: Log
+
+    @property
+    def rejected(self) -> Bool[Array, "*batch"]:
+        """Whether a draft failed after the accepted ones."""
+        return self.log.terminal == Terminal.CORRECTION
 
 
 def record(
@@ -87,7 +95,10 @@ def record(
     steps = jnp.where(index <= outcome.accepted[:, None], decision.nodes, 0)
     on_path = (steps[:, :, None] == index[:, None, :]).any(axis=1)
     tested = jnp.take_along_axis(on_path, draft.parent_nodes, axis=1)
-    present = counted(block, outcome.count, outcome.status)
+    if draft.parents is not None:
+        last_kept = lax.cummax(jnp.where(on_path, index, 0), axis=1)[:, :-1]
+        tested &= last_kept == draft.parent_nodes
+    present = counted(draft, block, outcome.count, outcome.status)
     verdict = jnp.select(
         [~present, on_path[:, 1:], tested],
         [Verdict.ABSENT, Verdict.ACCEPTED, Verdict.REJECTED],
@@ -105,6 +116,7 @@ def record(
     used = index[:, :-1] < decision.draws[rows, outcome.count - 1, None]
     log = Log(
         draft.tokens,
+        draft.parent_nodes - 1,
         block.depth[:, 1:],
         *draft.probabilities(p),
         uniform=jnp.where(used, uniforms, -1),

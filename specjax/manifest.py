@@ -78,7 +78,7 @@ class Manifest:
     @classmethod
     def of(cls, decoder: Decoder, state: State) -> list["Manifest"]:
         """One manifest for each row."""
-        return manifests_of(decoder_fields(decoder), state, range(len(state.length)))
+        return manifests_of(decoder, decoder_fields(decoder), state, range(len(state.length)))
 
     @functools.cached_property
     def digest(self) -> str:
@@ -120,10 +120,14 @@ class Manifest:
 
 
 # What a manifest does not need from the device.
-_LARGE = dict.fromkeys(["frontier_logits", "drafter", "processors", "draft_processors", "tally"])
+_LARGE = dict.fromkeys(
+    ["frontier_logits", "drafter", "controller", "processors", "draft_processors", "tally"]
+)
 
 
-def manifests_of(shared: Mapping[str, Any], state: State, rows: Iterable[int]) -> list[Manifest]:
+def manifests_of(
+    decoder: Decoder, shared: Mapping[str, Any], state: State, rows: Iterable[int]
+) -> list[Manifest]:
     """`shared` comes from `decoder_fields`."""
     s = jax.device_get(state.replace(cache=state.cache.length, **_LARGE))
     left = (s.prompt_length + s.settings.max_new_tokens - s.length) * s.running
@@ -134,7 +138,7 @@ def manifests_of(shared: Mapping[str, Any], state: State, rows: Iterable[int]) -
         )
         return Manifest(
             **shared,
-            schedule=f"fixed(k={k})",
+            schedule=decoder.controller.schedule(k),
             temperature=float(str(s.settings.temperature[row])),  # 0.7, not 0.699999988
             settings=s.settings.described(row),
             rng_key=tuple(s.key[row].tolist()),

@@ -16,7 +16,7 @@ from specjax.truncation import truncate
 from specjax_models import Card
 
 if TYPE_CHECKING:
-    from specjax.drafters import Context
+    from specjax.context import Context
 
 
 class LogitsProcessor(struct.PyTreeNode, abc.ABC):
@@ -72,14 +72,10 @@ class Policy(struct.PyTreeNode):
         self, token: Int[Array, " batch"], live: Bool[Array, " batch"] | bool = True
     ) -> Self:
         """The policy after `token`, in the rows that are live."""
-
-        def select(new: Array, old: Array) -> Array:
-            rows = jnp.expand_dims(jnp.broadcast_to(live, token.shape), range(1, old.ndim))
-            return jnp.where(rows, new.astype(old.dtype), old)
-
         pairs = zip(self.processors, self.states, strict=True)
         states = tuple(processor.advance(state, token) for processor, state in pairs)
-        return self._at(jax.tree.map(select, (states, self.history.append(token)), self._memory))
+        live = jnp.broadcast_to(live, token.shape)
+        return self._at(where_rows(live, (states, self.history.append(token)), self._memory))
 
     def after(self, tokens: Int[Array, "batch n"]) -> Self:
         """The policy after each row's tokens, of which a negative one is padding."""
@@ -89,11 +85,15 @@ class Policy(struct.PyTreeNode):
 
     def adjust_block(
         self,
-        logits: Float[Array, "batch k+1 vocab"],
+        logits: Float[Array, "batch n vocab"],
         tokens: Int[Array, "batch k"],
         parents: Int[Array, "batch k"],
-    ) -> Float[Array, "batch k+1 vocab"]:
-        """Row 0 as of now, and row i + 1 after `tokens[i]`, which follows row `parents[i]`."""
+        wanted: Int[Array, "batch n"] | None = None,
+    ) -> Float[Array, "batch n vocab"]:
+        """Node 0 is as of now, and node i + 1 after `tokens[i]`, which follows node `parents[i]`.
+
+        The logits are those of the `wanted` nodes, or else of all.
+        """
         if not self.processors and not self.settings.shapes:
             return logits
         batch, k = tokens.shape
@@ -105,6 +105,8 @@ class Policy(struct.PyTreeNode):
 
         nodes = jax.tree.map(lambda x: jnp.repeat(x[:, None], k + 1, axis=1), self._memory)
         nodes = lax.fori_loop(0, k, visit, nodes) if k else nodes
+        if wanted is not None:
+            nodes = jax.tree.map(lambda x: x[jnp.arange(batch)[:, None], wanted], nodes)
         return jax.vmap(lambda memory, row: self._at(memory).adjust(row), 1, 1)(nodes, logits)
 
     @property
@@ -113,6 +115,15 @@ class Policy(struct.PyTreeNode):
 
     def _at(self, memory: tuple[tuple[Any, ...], History]) -> Self:
         return self.replace(states=memory[0], history=memory[1])
+
+
+def where_rows(rows: Bool[Array, " batch"], new: Any, old: Any) -> Any:
+    """A state that has those rows of `new`, and the others of `old`."""
+
+    def select(new: Array, old: Array) -> Array:
+        return jnp.where(jnp.expand_dims(rows, range(1, old.ndim)), new.astype(old.dtype), old)
+
+    return jax.tree.map(select, new, old)
 
 
 def is_distribution(logits: Float[Array, "*rows vocab"]) -> Bool[Array, "*rows"]:
@@ -128,11 +139,26 @@ def temper(
     Temperature 0 gives a point mass on the first of the highest logits. Logits that are no
     distribution count as uniform, so that no NaN travels further.
     """
-    logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
-    logits = jnp.where(is_distribution(logits)[..., None], logits, 0)
-    temperature = jnp.expand_dims(settings.temperature, range(1, logits.ndim)).astype(logits.dtype)
+    logits, temperature = _aligned(logits, settings.temperature)
     token = lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1)
     greedy = jnp.where(token == logits.argmax(axis=-1, keepdims=True), 0, -jnp.inf)
-    centred = logits - logits.max(axis=-1, keepdims=True)
-    heated = centred / jnp.where(temperature > 0, temperature, 1)
-    return truncate(jnp.where(temperature > 0, heated, greedy), settings)
+    return truncate(jnp.where(temperature > 0, _heated(logits, temperature), greedy), settings)
+
+
+def soften(
+    logits: Float[Array, "batch *rows vocab"], temperature: Float[Array, " batch"]
+) -> Float[Array, "batch *rows vocab"]:
+    """Log-probabilities that show how sure a model is: uncut, and at temperature 1 if greedy."""
+    return jax.nn.log_softmax(_heated(*_aligned(logits, temperature)))
+
+
+def _aligned(logits: Array, temperature: Array) -> tuple[Array, Array]:
+    logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+    logits = jnp.where(is_distribution(logits)[..., None], logits, 0)
+    return logits, jnp.expand_dims(temperature, range(1, logits.ndim)).astype(logits.dtype)
+
+
+def _heated(logits: Array, temperature: Array) -> Array:
+    return (logits - logits.max(axis=-1, keepdims=True)) / jnp.where(
+        temperature > 0, temperature, 1
+    )

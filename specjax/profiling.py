@@ -58,4 +58,4 @@ def timed_step(programs: Programs, state: State) -> tuple[State, RoundInfo]:
     decision, info = programs.call(decide, state, draft, scores)
     for stage in stages.commit_cache, stages.commit_output:
         state = programs.call(in_place(stage), state, decision, info)
-    return programs.call(in_place(stages.prepare), state), info
+    return programs.call(in_place(stages.prepare), state, scores, decision, info), info

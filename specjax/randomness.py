@@ -1,6 +1,7 @@
 """Counted randomness: every draw is named by its request, its stream and a counter."""
 
 import enum
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -31,11 +32,20 @@ class Stream(struct.PyTreeNode):
     _counter: Int[Array, " batch"]
     _purpose: Purpose = struct.field(pytree_node=False)
     _kernels: str = struct.field(pytree_node=False)
+    _lane: tuple[int, int] = struct.field(pytree_node=False, default=(0, 1), kw_only=True)
 
-    def bernoulli(self, probability: Float[Array, "batch n"]) -> Bool[Array, "batch n"]:
-        """Draws 0 to n - 1. A probability of 0 never comes true, and one of 1 always does."""
+    def lane(self, index: int, lanes: int) -> Self:
+        """One of several proposal streams that share no draw. Any other stream stays whole."""
+        offset, stride = self._lane
+        own = self.replace(_lane=(offset + index * stride, stride * lanes))
+        return own if self._purpose == Purpose.PROPOSAL else self
+
+    def bernoulli(
+        self, probability: Float[Array, "batch n"], number: Int[Array, "*batch"] | int = 0
+    ) -> Bool[Array, "batch n"]:
+        """n draws from `number` on. A probability of 0 never comes true, and 1 always does."""
         dtype = jnp.promote_types(probability.dtype, jnp.float32)
-        return self._uniforms(probability.shape[1], dtype) < probability
+        return self._uniforms(probability.shape[1], dtype, number) < probability
 
     def categorical(
         self, logits: Float[Array, "batch vocab"], number: Int[Array, "*batch"] | int = 0
@@ -68,13 +78,19 @@ class Stream(struct.PyTreeNode):
             self._keys(number)
         )
 
-    def _uniforms(self, n: int, dtype: DTypeLike) -> Float[Array, "batch n"]:
-        def draw(number: Int[Array, ""]) -> Float[Array, " batch"]:
-            return jax.vmap(lambda key: jax.random.uniform(key, (), dtype))(self._keys(number))
+    def _uniforms(
+        self, n: int, dtype: DTypeLike, first: Int[Array, "*batch"] | int = 0
+    ) -> Float[Array, "batch n"]:
+        def draw(i: Int[Array, ""]) -> Float[Array, " batch"]:
+            return jax.vmap(lambda key: jax.random.uniform(key, (), dtype))(self._keys(first + i))
 
         return jax.vmap(draw, out_axes=1)(jnp.arange(n))
 
+    def _numbered(self, number: Array | int) -> Array | int:
+        return self._lane[0] + self._lane[1] * number
+
     def _keys(self, number: Int[Array, "*batch"] | int) -> Array:
+        number = self._numbered(number)
         purpose = jnp.full_like(self._counter, self._purpose)
         stream = fold_in(wrap(self._key), purpose)
         if self._purpose == Purpose.PROPOSAL:  # rounds never overlap, however many draws they take

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import numpy as np
@@ -52,12 +54,13 @@ class Recorder:
         self._pieces.append(self._text.add(new, final=final))
         return self._pieces[-1]
 
-    def result(self, status: Status, stats: Stats, *, exact: bool, logprobs: bool) -> Result:
+    def result(self, decoder: Decoder, status: Status, stats: Stats, logprobs: bool) -> Result:
         return Result(
             text="".join(self._pieces),
             tokens=self.tokens,
             finish_reason="stop" if status == Status.STOP else "length",
-            exact=exact,
+            exact=decoder.rule.exact,
+            drafter=decoder.drafter.label(self.request.temperature == 0),
             logprobs=self._logprobs[0] if logprobs else None,
             sampling_logprobs=self._logprobs[1] if logprobs else None,
             stats=stats,
@@ -72,9 +75,11 @@ class Totals:
 
     decoder: Decoder
 
-    def stats(self, recorder: Recorder, tally: Tally, row: int, spent: Clock) -> Stats:
+    def stats(
+        self, recorder: Recorder, tally: Tally, counts: Mapping[str, Any], row: int, spent: Clock
+    ) -> Stats:
         tokens, rounds = len(recorder.tokens), len(recorder.trace.rounds)
-        proposed = int(tally.proposed[row])
+        proposed, probes = int(tally.proposed[row]), int(tally.probes[row])
         accepted, tested = (np.asarray(x[row]).tolist() for x in (tally.accepted, tally.tested))
         shares = [a / n if n else None for a, n in zip(accepted, tested, strict=True)]
         unfed = self.decoder.layout.retained if tokens else 0  # the last token's pass never runs
@@ -82,9 +87,11 @@ class Totals:
             new_tokens=tokens,
             rounds=rounds,
             proposed=proposed,
+            probes=probes,
             accepted=sum(accepted),
-            acceptance_by_position=shares[: recorder.request.k],
-            provisional_kv_bytes=self._slot_bytes * (proposed + rounds - unfed),
+            acceptance_by_position=shares[: min(recorder.request.k, self.decoder.extent.depth)],
+            drafter_counts={name: int(count[row]) for name, count in counts.items()},
+            provisional_kv_bytes=self._slot_bytes * (proposed + probes + rounds - unfed),
             committed_kv_bytes=self._slot_bytes * (tokens - unfed),
             seconds=spent.seconds,
             compile_seconds=spent.compile_seconds,

@@ -16,9 +16,11 @@ class Stats:
         new_tokens: The tokens published.
         rounds: The target's passes, the prompt's aside.
         proposed: The drafts that were verified, those after a rejection included.
+        probes: The tokens that the target scored for the drafter alone, as Lookahead asks.
         accepted: The drafts that were published.
-        acceptance_by_position: For each draft position, the share accepted of the rounds that
-            reached it; None if none did.
+        acceptance_by_position: For each depth, the share accepted of the rounds that reached it;
+            None if none did.
+        drafter_counts: Whatever the drafter counts, such as the drafts that it withheld.
         provisional_kv_bytes: What the rounds wrote to the target's cache.
         committed_kv_bytes: The part of that which was kept.
         seconds: The wall time from its prefill to its end, which the other rows shared.
@@ -29,8 +31,10 @@ class Stats:
     new_tokens: int
     rounds: int
     proposed: int
+    probes: int
     accepted: int
     acceptance_by_position: list[float | None]
+    drafter_counts: dict[str, int]
     provisional_kv_bytes: int
     committed_kv_bytes: int
     seconds: float = dataclasses.field(compare=False)
@@ -44,8 +48,8 @@ class Stats:
 
     @property
     def verified_positions(self) -> int:
-        """The positions that the target scored: the drafts, and each round's frontier."""
-        return self.proposed + self.rounds
+        """The positions that the target scored: drafts, probes, and each round's frontier."""
+        return self.proposed + self.probes + self.rounds
 
     @property
     def tokens_per_position(self) -> float:
@@ -70,6 +74,7 @@ class Result:
         tokens: The new tokens, up to and with the one that stopped them.
         finish_reason: "length" at `max_new_tokens` or the end of the context, or else "stop".
         exact: Whether the rule claims to keep the target's distribution.
+        drafter: What drafted, such as "model", "lookup", "string-level" or "none".
         logprobs: With `logprobs=True`, each token's under the target's raw logits.
         sampling_logprobs: The same under the distribution that it was drawn from.
         trace: The acceptance log, round by round.
@@ -80,6 +85,7 @@ class Result:
     tokens: list[int]
     finish_reason: Literal["stop", "length"]
     exact: bool
+    drafter: str
     logprobs: list[float] | None
     sampling_logprobs: list[float] | None
     stats: Stats

@@ -7,8 +7,9 @@ call these same stages one at a time.
 import jax
 import jax.numpy as jnp
 
+from specjax.context import Feedback
 from specjax.decoder import Decoder
-from specjax.drafters import Draft
+from specjax.draft import Draft
 from specjax.log import RoundInfo, record
 from specjax.randomness import Purpose, logged_uniforms
 from specjax.rules import Decision
@@ -30,13 +31,14 @@ def step(decoder: Decoder, state: State) -> tuple[State, RoundInfo]:
     decision, info = decide(decoder, state, draft, scores)
     state = commit_cache(decoder, state, decision, info)
     state = commit_output(decoder, state, decision, info)
-    return prepare(decoder, state), info
+    return prepare(decoder, state, scores, decision, info), info
 
 
 def propose(decoder: Decoder, state: State) -> tuple[State, Draft]:
-    context, stream = decoder.context(state), decoder.stream(state, Purpose.PROPOSAL)
+    context, stream = decoder.context(state), decoder.stream(state, decoder.rule.proposals)
     draft, drafter_state = decoder.drafter.propose(state.drafter, context, stream)
-    return state.replace(drafter=drafter_state), draft.conformed(context)
+    cache = state.cache if draft.cache is None else draft.cache
+    return state.replace(drafter=drafter_state, cache=cache), draft.conformed(context)
 
 
 def verify(decoder: Decoder, state: State, draft: Draft) -> tuple[State, Scores]:
@@ -51,10 +53,11 @@ def decide(
     decoder: Decoder, state: State, draft: Draft, scores: Scores
 ) -> tuple[Decision, RoundInfo]:
     """The rule's verdict, and what is left of it after the first stop."""
+    decoder.rule.require_shape(is_tree=draft.parents is not None)
     acceptance = decoder.stream(state, Purpose.ACCEPTANCE)
     terminal = decoder.stream(state, Purpose.TERMINAL)
-    decision = decoder.rule.decide(scores.p, draft, acceptance, terminal).conformed(scores.p)
-    outcome = stop(state, scores.block, decision, scores.fault, decoder.target.card)
+    decision = decoder.rule.decide(scores, draft, acceptance, terminal).conformed(scores.p)
+    outcome = stop(state, draft, scores, decision, decoder.target.card)
     uniforms = logged_uniforms(acceptance, decoder.k, scores.p.dtype)
     return decision, record(outcome, draft, scores, decision, uniforms)
 
@@ -70,19 +73,21 @@ def commit_output(decoder: Decoder, state: State, decision: Decision, info: Roun
     """Moves the output, the processors, the counters and the generation together."""
     rows, index = jnp.arange(len(info.count)), jnp.arange(decoder.k + 1)[None, :]
     slots = jnp.where(info.tokens >= 0, state.length[:, None] + index, state.tokens.shape[1])
-    draws = [state.settings.k, decision.draws[rows, info.count - 1], info.count > info.accepted]
-    moved = info.count > 0
+    draws, moved = [state.settings.k, *decision.spent(info.count)], info.count > 0
     return decoder.advance_processors(state, info.tokens).replace(
         tokens=state.tokens.at[rows[:, None], slots].set(info.tokens, mode="drop"),
         length=state.length + info.count,
         counters=state.counters + moved[:, None] * jnp.stack(draws, axis=1, dtype=jnp.int32),
         generation=state.generation + moved,
         status=info.status,
-        tally=state.tally.add(info.proposed, info.accepted, info.count),
+        tally=state.tally.add(info),
     )
 
 
-def prepare(decoder: Decoder, state: State) -> State:
-    """The drafter and the layout catch up with what was published."""
-    drafter_state = decoder.drafter.observe(state.drafter, decoder.context(state))
-    return decoder.layout.prepare(decoder.target, state.replace(drafter=drafter_state))
+def prepare(
+    decoder: Decoder, state: State, scores: Scores, decision: Decision, info: RoundInfo
+) -> State:
+    """The controller, the drafter and the layout catch up with what was published."""
+    verdict = (decision.nodes, info.accepted, info.rejected, info.count)
+    state = decoder.observe(state, Feedback(scores.block, scores.raw, *verdict))
+    return decoder.layout.prepare(decoder.target, state)

@@ -94,6 +94,8 @@ def resume(path: str | os.PathLike[str], decoder: Decoder) -> State:
             if array_digest(arrays[name]) != digest:
                 raise ValueError(f"{name} does not match its digest")
         batch, capacity = arrays["tokens"].shape
+        own_k = min(int(arrays["settings.k"][0]), decoder.extent.depth)
+    first.require(dataclasses.replace(first, schedule=decoder.controller.schedule(own_k)))
     state = _assemble(decoder, arrays, batch, capacity)
     for saved, found in zip(manifests, Manifest.of(decoder, state), strict=True):
         saved.require(found)

@@ -118,7 +118,7 @@ class Run:
             places = Places.padded(rows, sources, samples, self._group, self._size)
             self._state = self._programs.call(place, self._state, lot.state, places)
 
-        manifests = manifests_of(self._fields, self._state, rows)
+        manifests = manifests_of(self._decoder, self._fields, self._state, rows)
         for row, source, manifest in zip(rows, sources, manifests, strict=True):
             prompt = lot.first + source
             request, card = self._requests[prompt], self._decoder.target.card
@@ -163,7 +163,8 @@ class Run:
 
     def _collect(self, infos: RoundInfo | None) -> tuple[list[Update], Exception | None]:
         state = self._current()
-        status, tally = jax.device_get((state.status, state.tally))
+        counts = self._decoder.drafter.counts(state.drafter)
+        status, tally, counts = jax.device_get((state.status, state.tally, counts))
         updates, failure, now = [], None, self.clock
         for row, recorder in list(self._recorders.items()):
             if status[row] >= Status.BAD_LOGITS:
@@ -172,9 +173,9 @@ class Run:
             result, finished = None, bool(status[row] != Status.RUNNING)
             text = recorder.add(infos, row, final=finished)
             if finished:
-                stats = self._totals.stats(recorder, tally, row, now - recorder.began)
-                options = {"exact": self._decoder.rule.exact, "logprobs": self._logprobs}
-                result = self._recorders.pop(row).result(Status(status[row]), stats, **options)
+                stats = self._totals.stats(recorder, tally, counts, row, now - recorder.began)
+                del self._recorders[row]
+                result = recorder.result(self._decoder, Status(status[row]), stats, self._logprobs)
             if text or result:
                 updates.append(Update(recorder.index, text, result))
         return updates, failure
@@ -215,7 +216,8 @@ def loop(
 
     def going(carry: tuple[State, RoundInfo, Array]) -> Bool[Array, ""]:
         state, _, done = carry
-        needed = state.length + jnp.minimum(decoder.k + 1, state.remaining)
+        needed = state.length + jnp.minimum(decoder.k + 1, state.remaining + decoder.extent.spare)
+        needed = jnp.where(state.running, needed, 0)
         return (
             (state.running.sum() > floor) & (needed <= state.tokens.shape[1]).all() & (done < limit)
         )

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int
 
-from specjax.processing import is_distribution, temper
+from specjax.processing import is_distribution, soften, temper
 from specjax.settings import Settings
 from specjax.state import Status
 from specjax_models import Block
@@ -16,12 +16,16 @@ class Scores(struct.PyTreeNode):
     """The target's logits after each token of the block.
 
     Attributes:
-        p: After the settings and the processors; `raw` is before them.
+        p: What tokens are drawn from. Row 0 follows the frontier, and row i + 1 draft i.
+        adjusted: After the penalties and the processors, and before the temperature.
+        raw: The model's own.
         fault: The `Status` of a row that reaches them: RUNNING if they left a distribution.
     """
 
     block: Block
     raw: Float[Array, "batch k+1 vocab"]
+    adjusted: Float[Array, "batch k+1 vocab"]
+    temperature: Float[Array, " batch"]
     p: Float[Array, "batch k+1 vocab"]
     fault: Int[Array, "batch k+1"]
 
@@ -30,4 +34,9 @@ class Scores(struct.PyTreeNode):
         banned = (adjusted == -jnp.inf).all(axis=-1) & is_distribution(raw)
         fault = jnp.where(banned, Status.NO_TOKEN, Status.BAD_LOGITS)
         fault = jnp.where(is_distribution(adjusted), Status.RUNNING, fault)
-        return cls(block, raw, temper(adjusted, settings), fault)
+        return cls(block, raw, adjusted, settings.temperature, temper(adjusted, settings), fault)
+
+    @property
+    def soft(self) -> Float[Array, "batch k+1 vocab"]:
+        """Log-probabilities without top-k, top-p or min-p, and at temperature 1 if greedy."""
+        return soften(self.adjusted, self.temperature)

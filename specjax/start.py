@@ -69,9 +69,13 @@ class Rows(struct.PyTreeNode):
 
 
 def capacity_for(decoder: Decoder, tokens: int) -> int:
-    """The bucket that holds so many tokens: a power of two, or the whole context."""
-    bucket = max(MIN_CAPACITY, 1 << (tokens - 1).bit_length())
-    return min(bucket, decoder.target.card.context_length)
+    """The bucket that holds so many tokens: a power of two, or the whole context.
+
+    A tree's nodes need slots beyond the end of the text, however near that is.
+    """
+    spare = decoder.extent.spare
+    bucket = max(MIN_CAPACITY, 1 << (tokens + spare - 1).bit_length())
+    return min(bucket, decoder.target.card.context_length + spare)
 
 
 def lay_out(decoder: Decoder, requests: Sequence[Request], capacity: int, shapes: Shapes) -> Rows:
@@ -82,7 +86,7 @@ def lay_out(decoder: Decoder, requests: Sequence[Request], capacity: int, shapes
     return Rows(
         tokens=column([*r.tokens, *[0] * (capacity - len(r.tokens))] for r in requests),
         length=column(len(r.tokens) for r in requests),
-        settings=settings.replace(k=np.minimum(settings.k, decoder.k)),
+        settings=settings.replace(k=np.minimum(settings.k, decoder.extent.depth)),
         seed=column((divmod(r.seed, 2**32) for r in requests), np.uint32),
         index=column(r.index for r in requests),
     )
@@ -102,6 +106,7 @@ def start(decoder: Decoder, rows: Rows) -> State:
         cache=prefill(decoder.target, rows.tokens, rows.length - 1),
         frontier_logits=None,
         drafter=None,
+        controller=decoder.controller.init(batch),
         processors=(),
         draft_processors=(),
         settings=rows.settings,
@@ -110,8 +115,9 @@ def start(decoder: Decoder, rows: Rows) -> State:
         origin=zeros(3).astype(jnp.uint32),
         generation=zeros(),
         status=jnp.where(rows.settings.max_new_tokens > 0, zeros() + Status.RUNNING, Status.LENGTH),
-        tally=Tally(zeros(), zeros(decoder.k), zeros(decoder.k)),
+        tally=Tally(zeros(), zeros(), zeros(decoder.k), zeros(decoder.k)),
     )
+    check_rows("the controller", state.controller, batch)
     state = decoder.start_processors(state)
     state = state.replace(drafter=decoder.drafter.init(decoder.context(state)))
     check_rows("a processor", (state.processors, state.draft_processors), batch)

@@ -1,7 +1,7 @@
 """The state that one round hands to the next. Every leaf has the row as its first axis."""
 
 import enum
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +13,9 @@ from specjax.history import History
 from specjax.settings import Settings
 from specjax_models import Cache
 
+if TYPE_CHECKING:
+    from specjax.log import RoundInfo
+
 
 class Status(enum.IntEnum):
     RUNNING = 0
@@ -23,20 +26,20 @@ class Status(enum.IntEnum):
 
 
 class Tally(struct.PyTreeNode):
-    """Counts of drafts so far. A position is tested only if all before it were accepted."""
+    """Counts of drafts so far, by depth. A depth is tested only if all before it were accepted."""
 
     proposed: Int[Array, " batch"]
+    probes: Int[Array, " batch"]
     tested: Int[Array, "batch k"]
     accepted: Int[Array, "batch k"]
 
-    def add(
-        self, proposed: Int[Array, " batch"], accepted: Int[Array, " batch"], published: Array
-    ) -> Self:
+    def add(self, info: "RoundInfo") -> Self:
         position = jnp.arange(self.tested.shape[1])[None, :]
         return self.replace(
-            proposed=self.proposed + proposed,
-            tested=self.tested + (position < jnp.minimum(proposed, published)[:, None]),
-            accepted=self.accepted + (position < accepted[:, None]),
+            proposed=self.proposed + info.proposed,
+            probes=self.probes + info.probes,
+            tested=self.tested + (position < (info.accepted + info.rejected)[:, None]),
+            accepted=self.accepted + (position < info.accepted[:, None]),
         )
 
 
@@ -48,7 +51,7 @@ class State(struct.PyTreeNode):
         cache: The target's. It holds every token but the last, the frontier. Under
             "retained_frontier", that of a running row holds the frontier too.
         frontier_logits: Under "retained_frontier", the target's raw logits after the frontier.
-        drafter: Whatever the drafter keeps.
+        drafter: Whatever the drafter keeps, as `controller` is for the controller.
         processors: The state of each of the target's processors, after the published tokens.
         draft_processors: The same for the drafter's, if it has its own.
         key: Threefry key data, one key per request. It never changes; `counters` do.
@@ -64,6 +67,7 @@ class State(struct.PyTreeNode):
     cache: Cache
     frontier_logits: Float[Array, "batch vocab"] | None
     drafter: Any
+    controller: Any
     processors: tuple[Any, ...]
     draft_processors: tuple[Any, ...]
     settings: Settings
@@ -80,7 +84,7 @@ class State(struct.PyTreeNode):
 
     @property
     def frontier(self) -> Int[Array, " batch"]:
-        return jnp.take_along_axis(self.tokens, self.length[:, None] - 1, axis=1)[:, 0]
+        return self.history.last
 
     @property
     def running(self) -> Bool[Array, " batch"]:

@@ -5,8 +5,10 @@ from flax import struct
 from jaxtyping import Array, Bool, Int
 
 from specjax import stop_strings
+from specjax.draft import Draft
 from specjax.penalties import end_ids
 from specjax.rules import Decision
+from specjax.scores import Scores
 from specjax.state import State, Status
 from specjax_models import Block, Card
 
@@ -17,18 +19,14 @@ class Outcome(struct.PyTreeNode):
     tokens: Int[Array, "batch k+1"]
     count: Int[Array, " batch"]
     proposed: Int[Array, " batch"]
+    probes: Int[Array, " batch"]
     accepted: Int[Array, " batch"]
     status: Int[Array, " batch"]
 
 
-def stop(
-    state: State,
-    block: Block,
-    decision: Decision,
-    fault: Int[Array, "batch k+1"],
-    card: Card,
-) -> Outcome:
+def stop(state: State, draft: Draft, scores: Scores, decision: Decision, card: Card) -> Outcome:
     """Cuts the decided tokens at the first stop token or stop string, or at the budget."""
+    block, fault = scores.block, scores.fault
     index, path = jnp.arange(fault.shape[1], dtype=jnp.int32)[None, :], decision.nodes
     drafts = jnp.roll(jnp.take_along_axis(block.tokens, path, axis=1), -1, axis=1)
     tokens = jnp.where(index < decision.accepted[:, None], drafts, decision.token[:, None])
@@ -52,15 +50,16 @@ def stop(
     return Outcome(
         tokens=jnp.where(kept, tokens, -1).astype(jnp.int32),
         count=count,
-        proposed=counted(block, count, status).sum(axis=1, dtype=jnp.int32),
+        proposed=counted(draft, block, count, status).sum(axis=1, dtype=jnp.int32),
+        probes=draft.size - draft.count,
         accepted=jnp.minimum(decision.accepted, count).astype(jnp.int32),
         status=status,
     )
 
 
 def counted(
-    block: Block, count: Int[Array, " batch"], status: Int[Array, " batch"]
+    draft: Draft, block: Block, count: Int[Array, " batch"], status: Int[Array, " batch"]
 ) -> Bool[Array, "batch k"]:
     """The drafts that were verified and do not lie past a stop."""
     before_stop = (status == Status.RUNNING)[:, None] | (block.depth[:, 1:] <= count[:, None])
-    return block.live[:, 1:] & before_stop
+    return draft.drafted & before_stop

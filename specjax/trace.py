@@ -23,7 +23,9 @@ class DraftRecord:
         q: Its probability under the distribution that proposed it; `p` under the target's.
         ratio: min(1, p/q).
         uniform: The acceptance draw with its index, or None if the round did not use that up.
-        verdict: A draft after a rejected one is "discarded" untested.
+        verdict: A draft after a rejected one is "discarded", as is a younger sibling of one that
+            is accepted.
+        parent: The index among the round's drafts of the one it follows; None for the frontier.
     """
 
     token: int
@@ -34,6 +36,7 @@ class DraftRecord:
     ratio: float
     uniform: float | None
     verdict: Literal["accepted", "rejected", "discarded"]
+    parent: int | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -116,7 +119,7 @@ class TraceWriter:
         """`infos` holds NumPy arrays of [rounds, batch, ...]."""
         log = infos.log
         per_round = (infos.tokens, infos.count, log.terminal, log.source, log.terminal_p)
-        per_draft = (log.verdict, log.tokens, log.depth, log.q, log.p, log.uniform)
+        per_draft = (log.verdict, log.tokens, log.depth, log.q, log.p, log.uniform, log.parents)
         ran = np.count_nonzero(infos.count[:, row])
         columns = (array[:ran, row].tolist() for array in (*per_round, *per_draft))
         for tokens, count, kind, source, p, *drafts in zip(*columns, strict=True):
@@ -139,8 +142,11 @@ class TraceWriter:
 def _drafts(
     columns: Sequence[list[Any]], start: int, published: Sequence[str], speller: "_Speller"
 ) -> Iterator[DraftRecord]:
-    for verdict, token, depth, q, p, uniform in zip(*columns, strict=True):
+    places: dict[int, int] = {}
+    for index, draft in enumerate(zip(*columns, strict=True)):
+        verdict, token, depth, q, p, uniform, parent = draft
         if verdict != Verdict.ABSENT:
+            places[index] = len(places)
             yield DraftRecord(
                 token=token,
                 text=published[depth - 1] if verdict == Verdict.ACCEPTED else speller.alone(token),
@@ -150,6 +156,7 @@ def _drafts(
                 ratio=p / q if p < q else float(p > 0),
                 uniform=uniform if uniform >= 0 else None,
                 verdict=_word(Verdict(verdict)),
+                parent=places.get(parent),
             )
 
 

@@ -166,7 +166,7 @@ class Transaction:
                 self._state = in_place(stages.commit_cache)(decoder, self._state, *decided)
                 self._reach("cache_staged")
                 state = in_place(stages.commit_output)(decoder, self._state, *decided)
-                self._state = in_place(stages.prepare)(decoder, state)
+                self._state = in_place(stages.prepare)(decoder, state, self._scores, *decided)
                 self._reach("output_staged")
                 self.commits = commits_of(
                     decoder,

@@ -52,9 +52,10 @@ class Siblings(sj.Drafter):
 class SampledWalk(sj.AcceptanceRule):
     """Draws from p at each node, and walks on if a child holds that token."""
 
-    exact = True
+    exact = trees = True
 
-    def decide(self, p, draft, acceptance, terminal):
+    def decide(self, scores, draft, acceptance, terminal):
+        p = scores.p
         rows, k = jnp.arange(len(p)), draft.tokens.shape[1]
         drafted = jnp.arange(k)[None, :] < draft.count[:, None]
         path, going = [jnp.zeros(len(p), "int32")], jnp.ones(len(p), bool)

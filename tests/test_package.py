@@ -10,6 +10,7 @@ import pytest
 import specjax as sj
 
 ROOT = Path(__file__).parent.parent
+MODULES = (sj, sj.controllers, sj.drafters, sj.ledger, sj.rules, sj.trees)
 
 
 def signature(function):
@@ -19,29 +20,39 @@ def signature(function):
 
 
 def test_the_public_names():
-    assert sj.__all__ == [
-        *("AcceptanceRule", "Block", "CheckpointError", "Context", "Decision", "Decoder", "Draft"),
-        *("Drafter", "Journal", "LogitsProcessor", "Manifest", "Model", "Report", "Result"),
-        *("RoundInfo", "SpeculativeCommit", "State", "Stats", "TextStream", "Trace"),
-        "Transaction",
-        *("admit", "check", "coupling", "errors", "generate", "init", "load", "resume", "save"),
-        *("step", "stream", "visibility"),
-    ]
+    assert {module.__name__: " ".join(module.__all__) for module in MODULES} == {
+        "specjax": "AcceptanceRule Block CheckpointError Context Controller Decision Decoder Draft "
+        "Drafter Extent Feedback Journal LogitsProcessor Manifest Model Report Result RoundInfo "
+        "Scores SpeculativeCommit State Stats TextStream Trace Transaction admit check controllers "
+        "coupling drafters errors generate init ledger load resume rules save step stream trees "
+        "visibility",
+        "specjax.controllers": "CONTROLLERS Confidence Controller CostAware Fixed Heuristic",
+        "specjax.drafters": "Bigram CrossTokenizer Drafter EarlyExit FirstOf Lookahead Lookup "
+        "ModelDrafter Stepwise Suffix Unigram",
+        "specjax.ledger": "best_k expected_tokens operations speedup",
+        "specjax.rules": "RULES AcceptanceRule BlockRule Decision GumbelRule Lenient Relaxed "
+        "Sequoia SpecInfer TokenRule Typical",
+        "specjax.trees": "Dynamic Shape Tree expected_tokens fastest measure plan",
+    }
 
 
 SIGNATURES = {
     sj.load: "(source, *, dtype=None, quantize=None, backend='auto', revision=None, progress=True)",
-    sj.generate: "(target, prompts, *, draft=None, k=4, rule='token', layout='replay_frontier', "
+    sj.generate: "(target, prompts, *, draft=None, k=None, tree=None, rule='token', "
+    "layout='replay_frontier', "
     "processors=(), draft_processors=None, max_new_tokens=128, temperature=0.0, seed=0, "
     "n=1, chat=True, logprobs=False, batch_size=8, profile=False, progress=True, **sampling)",
-    sj.stream: "(target, prompt, *, draft=None, k=4, rule='token', layout='replay_frontier', "
+    sj.stream: "(target, prompt, *, draft=None, k=None, tree=None, rule='token', "
+    "layout='replay_frontier', "
     "processors=(), draft_processors=None, max_new_tokens=128, temperature=0.0, seed=0, "
     "chat=True, logprobs=False, profile=False, **sampling)",
     sj.admit: "(decoder, state, row, prompt, key, *, max_new_tokens=128, temperature=0.0, "
     "chat=True, **sampling)",
-    sj.Decoder: "(target, *, draft=None, k=4, rule='token', layout='replay_frontier', "
+    sj.Decoder: "(target, *, draft=None, k=None, tree=None, rule='token', "
+    "layout='replay_frontier', "
     "processors=(), draft_processors=None)",
-    sj.check: "(draft=None, *, rule='token', processors=(), draft_processors=None, step=None, k=4, "
+    sj.check: "(draft=None, *, rule='token', processors=(), draft_processors=None, step=None, "
+    "k=None, tree=None, "
     "layout=None, temperature=(0.75, 0.0, 1.5), vocab_size=None, samples=None, seed=0, "
     "target=None, prompts=None, max_new_tokens=32, strict=False, quiet=False, **sampling)",
     sj.save: "(path, decoder, state)",
@@ -55,17 +66,44 @@ SIGNATURES = {
     sj.init: "(decoder, prompts, key, *, max_new_tokens=128, temperature=0.0, chat=True, "
     "**sampling)",
     sj.step: "(decoder, state)",
-    sj.Draft: "(tokens, count, logits=None, parents=None)",
-    sj.Decision: "(accepted, token, draws, path=None, from_residual=None)",
+    sj.Draft: "(tokens, count, logits=None, parents=None, probes=None, cache=None)",
+    sj.Decision: "(accepted, token, draws, path=None, from_residual=None, terminal_draws=None)",
     sj.Drafter.propose: "(self, state, context, stream)",
-    sj.AcceptanceRule.decide: "(self, p, draft, acceptance, terminal)",
+    sj.AcceptanceRule.decide: "(self, scores, draft, acceptance, terminal)",
+    sj.AcceptanceRule.draw: "(self, stream, q, unused, index, depth)",
+    sj.Drafter.observe: "(self, state, context, feedback)",
+    sj.Controller.limit: "(self, state)",
+    sj.Controller.go_on: "(self, state, confidence)",
+    sj.Controller.observe: "(self, state, feedback)",
+    sj.controllers.Heuristic: "(k=12, *, start=4)",
+    sj.controllers.Confidence: "(k=12, *, threshold=0.4)",
+    sj.controllers.CostAware: "(k=8, *, draft_cost=None, row_cost=None, memory=0.9, patience=12)",
+    sj.drafters.Lookup: "(longest=3, shortest=1)",
+    sj.drafters.Lookahead: "(window=4, ngram=4, guesses=4)",
+    sj.drafters.EarlyExit: "(layers, *, tree=None)",
+    sj.drafters.CrossTokenizer: "(model, *, method='auto', window=1024)",
+    sj.drafters.Suffix.extend: "(self, corpus, target=None)",
+    sj.drafters.Unigram.fit: "(corpus, target)",
+    sj.drafters.Bigram.fit: "(corpus, target, *, keep=32)",
+    sj.rules.Lenient: "(lenience=0.5)",
+    sj.rules.Relaxed: "(top=5, gap=3.0)",
+    sj.rules.Typical: "(epsilon=0.09, delta=0.3)",
+    sj.trees.Dynamic: "(size=8, *, depth=6, width=3, floor=0.0)",
+    sj.trees.plan: "(acceptance, size, *, depth=None)",
+    sj.trees.fastest: "(acceptance, verify_costs, draft_cost)",
+    sj.ledger.expected_tokens: "(alpha, k)",
+    sj.ledger.speedup: "(alpha, k, c)",
+    sj.ledger.best_k: "(alpha, c, *, max_k=256)",
 }
 FIELDS = {
-    sj.Result: "text tokens finish_reason exact logprobs sampling_logprobs stats trace manifest",
-    sj.Stats: "new_tokens rounds proposed accepted acceptance_by_position provisional_kv_bytes "
-    "committed_kv_bytes seconds compile_seconds profile",
-    sj.RoundInfo: "tokens count proposed accepted status logprobs sampling_logprobs log",
-    sj.Context: "tokens length prompt_length settings limit k vocab_size policy",
+    sj.Result: "text tokens finish_reason exact drafter logprobs sampling_logprobs stats trace "
+    "manifest",
+    sj.Stats: "new_tokens rounds proposed probes accepted acceptance_by_position drafter_counts "
+    "provisional_kv_bytes committed_kv_bytes seconds compile_seconds profile",
+    sj.RoundInfo: "tokens count proposed probes accepted status logprobs sampling_logprobs log",
+    sj.Context: "tokens length prompt_length settings limit extent vocab_size policy target cache "
+    "go_on draw",
+    sj.Feedback: "block logits path accepted rejected published",
     sj.SpeculativeCommit: "request_id round_id expected_generation layout accepted_draft_count "
     "terminal_kind emitted_token_ids committed_kv_token_ids discarded_kv_token_ids rng_before "
     "rng_after processor_before_hash processor_after_hash manifest_digest",
@@ -73,7 +111,7 @@ FIELDS = {
     sj.checker.Finding: "check model layout status summary figures counterexample",
     sj.checker.Counterexample: "tokens expected observed prompt temperature k max_new_tokens",
     sj.trace.RoundRecord: "drafts terminal committed",
-    sj.trace.DraftRecord: "token text position q p ratio uniform verdict",
+    sj.trace.DraftRecord: "token text position q p ratio uniform verdict parent",
     sj.trace.TerminalRecord: "token text position p kind source",
 }
 

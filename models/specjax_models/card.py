@@ -10,7 +10,8 @@ class Card:
     """The facts that prompts and drafts are checked against.
 
     `vocab_size` counts the rows of the embedding, which may be padded past the tokenizer's last
-    id. An encoder-decoder has a `decoder_start_id`, which ends each of its prompts.
+    id. An encoder-decoder has a `decoder_start_id`, which ends each of its prompts. A model that
+    can exit early gives its number of `layers`.
 
     Loading adds `revision`, a digest of the checkpoint; `dtype`, the type of its matrices; and
     `loaded`, a digest of each leaf. Those and the name take no part in comparisons, so checkpoints
@@ -23,6 +24,7 @@ class Card:
     eos_ids: tuple[int, ...]
     tokenizer: Tokenizer
     decoder_start_id: int | None = None
+    layers: int | None = None
     revision: str | None = dataclasses.field(default=None, compare=False)
     dtype: str | None = dataclasses.field(default=None, compare=False)
     loaded: tuple[str, ...] = dataclasses.field(default=(), compare=False, repr=False)

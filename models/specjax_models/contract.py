@@ -98,7 +98,10 @@ class Model(Protocol):
         """A cache of `capacity` slots a row. Padded with zeros, it must serve as a larger one."""
 
     def extend(self, cache: Any, block: Block) -> tuple[Float[Array, "batch width features"], Any]:
-        """Each token's final features, and the cache with the block in its provisional slots."""
+        """Each token's final features, and the cache with the block in its provisional slots.
+
+        A model whose card gives `layers` also takes `layers=n`, and then runs only its first n.
+        """
 
     def logits(
         self, features: Float[Array, "*rows features"], live: Bool[Array, "*rows"]
@@ -131,15 +134,22 @@ def prefill(
 
     An encoder-decoder encodes all but the last token of the prompt, by default `text[:end + 1]`.
     """
+    if model.card.decoder_start_id is None:
+        first = model.empty_cache(*text.shape)
+    else:
+        source = end if prompt_length is None else jnp.minimum(prompt_length - 1, end)
+        first = cast(Encoding, model).encode(text, source.astype(jnp.int32))
+    return catch_up(model, first, text, end)
+
+
+def catch_up(
+    model: Model, cache: Cache, text: Int[Array, "batch capacity"], end: Int[Array, " batch"]
+) -> Cache:
+    """Commits each row's text from the cache's length up to `end`, in chunks."""
     width = min(model.backend.prefill_width, text.shape[1])
 
     def chunk(cache: Cache) -> Cache:
         _, extended = model.extend(cache, Block.window(text, cache.length, end, width))
         return model.commit(extended, jnp.minimum(cache.length + width, end))
 
-    if model.card.decoder_start_id is None:
-        first = model.empty_cache(*text.shape)
-    else:
-        source = end if prompt_length is None else jnp.minimum(prompt_length - 1, end)
-        first = cast(Encoding, model).encode(text, source.astype(jnp.int32))
-    return lax.while_loop(lambda c: jnp.any(c.length < end), chunk, first)
+    return lax.while_loop(lambda c: jnp.any(c.length < end), chunk, cache)

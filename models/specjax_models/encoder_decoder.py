@@ -141,7 +141,9 @@ class EncoderDecoder(nnx.Module):
         cache = each_chunk(project, self.empty_cache(*text.shape))
         return cache.replace(length=source, source=source)
 
-    def extend(self, cache: SourceCache, block: Block) -> tuple[Features, SourceCache]:
+    def extend(
+        self, cache: SourceCache, block: Block, *, layers: int | None = None
+    ) -> tuple[Features, SourceCache]:
         live, decoder = block.live, self.decoder
         offsets = _slot_depths(cache, block)[:, None, :] - block.depth[:, :, None]
         bias = relative_bias(decoder.positions, offsets, self.encoding, causal=True)
@@ -159,7 +161,7 @@ class EncoderDecoder(nnx.Module):
             return decoder.mlp(x, live, index), cache
 
         x = self.embedding.lookup(block.tokens)
-        x, cache = lax.fori_loop(0, self.architecture.layers, layer, (x, cache))
+        x, cache = lax.fori_loop(0, layers or self.architecture.layers, layer, (x, cache))
         return decoder.final_norm(x) * self.architecture.feature_scale, cache
 
     def logits(

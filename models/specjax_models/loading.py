@@ -86,7 +86,7 @@ class Checkpoint:
             start_id = _start_id(ids, a.vocab_size) if a.encoder else None
             tokenizer = Tokenizer.read(files)
             self.card = Card(
-                name, a.vocab_size, a.context_length, _eos_ids(ids), tokenizer, start_id
+                name, a.vocab_size, a.context_length, _eos_ids(ids), tokenizer, start_id, a.layers
             )
 
     def load(

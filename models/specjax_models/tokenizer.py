@@ -59,9 +59,9 @@ class Tokenizer:
         definition = _as_its_class_splits(_with_added_tokens(definition, config), config)
         return cls(definition, template or None, special)
 
-    def encode(self, text: str) -> list[int]:
-        """Raw text, with whatever the tokenizer itself adds, such as a BOS token."""
-        return self._encode(text, add_special_tokens=True)
+    def encode(self, text: str, *, special: bool = True) -> list[int]:
+        """Raw text. With `special`, it gets whatever the tokenizer adds, such as a BOS token."""
+        return self._encode(text, add_special_tokens=special)
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """A conversation, up to the assistant's turn. Only the template adds special tokens."""

@@ -53,7 +53,7 @@ class Transformer(nnx.Module):
         return KVCache.empty(shape, self.backend.operand_dtype(self.qkv.weight.dtype))
 
     def extend(
-        self, cache: KVCache, block: Block
+        self, cache: KVCache, block: Block, *, layers: int | None = None
     ) -> tuple[Float[Array, "batch width features"], KVCache]:
         positions = cache.length[:, None] + block.depth
         x = self.embedding.lookup(block.tokens) * self.architecture.embedding_scale
@@ -68,7 +68,7 @@ class Transformer(nnx.Module):
             update = self._mlp(self.mlp_norm(x, index), block.live, index)
             return x + _normed(self.down_norm, update, index), cache
 
-        x, cache = lax.fori_loop(0, self.architecture.layers, layer, (x, cache))
+        x, cache = lax.fori_loop(0, layers or self.architecture.layers, layer, (x, cache))
         return self.final_norm(x), cache
 
     def logits(

@@ -9,6 +9,7 @@ import numpy as np
 from specjax.requests import Request
 
 MAX_TEXTS = 4096  # the enumeration takes outputs as long as keep vocab_size ** length within this
+MAX_DRAFTS = 1024  # and as many levels of a sampled tree as have no more fillings than this
 _WIDE = 64  # from here on, a longer text is too rare for its count to show anything
 _GREEDY_PROMPTS = 8  # each has a single text, so one would cover little
 
@@ -36,13 +37,13 @@ def toy_requests(
     return requests
 
 
-def enumerable(requests: Sequence[Request], vocab_size: int) -> list[Request]:
+def enumerable(requests: Sequence[Request], vocab_size: int, depth: int) -> list[Request]:
     """The same requests cut to a size that can be enumerated, or none if no draft would fit."""
     horizon = min(6, int(math.log(MAX_TEXTS + 0.5, vocab_size)))
     return [
         dataclasses.replace(
-            r, k=min(r.k, horizon - 1), max_new_tokens=min(r.max_new_tokens, horizon)
+            r, k=min(r.k, depth, horizon - 1), max_new_tokens=min(r.max_new_tokens, horizon)
         )
         for r in requests
-        if horizon > 1
+        if horizon > 1 and depth
     ]

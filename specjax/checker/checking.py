@@ -6,11 +6,13 @@ from typing import Any, Unpack
 from specjax import arguments
 from specjax import round as stages
 from specjax.checker.bench import Step
-from specjax.checker.plan import Plan
+from specjax.checker.plan import MAX_K, Plan
 from specjax.checker.report import Report
 from specjax.checker.subject import AnyDraft, Subject, built
+from specjax.controllers import Controller
 from specjax.decoder import checked_target
 from specjax.layouts import LAYOUTS, layout_named
+from specjax.methods import KLike, TreeLike
 from specjax.options import Sampling, known, per_prompt
 from specjax.processing import LogitsProcessor
 from specjax.prompts import Prompt
@@ -18,7 +20,6 @@ from specjax.requests import Request, make_requests
 from specjax.rules import AcceptanceRule
 from specjax_models import Model
 
-MAX_K = 32
 MAX_VOCAB_SIZE = 1024
 MAX_SAMPLES = 10**8
 PROMPTS = (
@@ -34,7 +35,8 @@ def check(
     processors: Sequence[LogitsProcessor] = (),
     draft_processors: Sequence[LogitsProcessor] | None = None,
     step: Step | None = None,
-    k: int = 4,
+    k: KLike = None,
+    tree: TreeLike = None,
     layout: str | None = None,
     temperature: float | Sequence[float] = (0.75, 0.0, 1.5),
     vocab_size: int | None = None,
@@ -53,11 +55,11 @@ def check(
     model. With a `target`, the state and greedy checks also run on that.
 
     Args:
-        draft: A `Drafter`, a draft model, or a class or function that makes a drafter from nothing
-            or from a `model`. On the toy, a toy draft takes the place of any model in it.
-        rule: As in `generate`, as are `processors` and `draft_processors`.
+        draft: As in `generate`, or a class or function that makes that from nothing or from a
+            `model`. On the toy, a toy draft takes the place of any model in it.
+        rule: As in `generate`, as are `tree`, `processors` and `draft_processors`.
         step: A round of your own, in place of `sj.step`.
-        k: The most drafts in a round. Fewer are checked too.
+        k: The most drafts in a round, or a controller. Fewer are checked too.
         layout: One layout, where not both are wanted.
         temperature: One or several. The first gets the most attention.
         vocab_size: The toy's, whose last token is the EOS. By default it has 4, and one of 256 is
@@ -75,17 +77,22 @@ def check(
         rule=built(rule) if isinstance(rule, type) else rule,
         processors=_instances(processors),
         draft_processors=_instances(draft_processors),
-        k=arguments.integer("k", k, minimum=1, maximum=MAX_K),
+        k=built(k) if isinstance(k, type) else k,
+        tree=tree,
+        card=None if target is None else checked_target(target).card,
         step=stages.step if step is None else step,
         sampling=known("check", sampling),
     )
+    if not isinstance(subject.k, str | Controller | None):
+        arguments.integer("k", k, minimum=1, maximum=MAX_K)
     if not callable(subject.step):
         raise TypeError(f"step must be a function of a decoder and a state, not {step!r:.60}")
     if samples is not None:
         samples = arguments.integer("samples", samples, minimum=1, maximum=MAX_SAMPLES)
     if vocab_size is not None:
         vocab_size = arguments.integer("vocab_size", vocab_size, minimum=2, maximum=MAX_VOCAB_SIZE)
-    if isinstance(draft, Model) and target is None:
+    members: Any = draft if arguments.is_list(draft) else [draft]
+    if target is None and any(isinstance(member, Model) for member in members):
         raise ValueError("a draft model needs a target, since a toy takes its place on the toy")
     plan = Plan(
         subject=subject,
@@ -99,7 +106,7 @@ def check(
     )
     findings = plan.run(list(LAYOUTS) if layout is None else [layout_named(layout).name])
     heat = ", ".join(f"{value:g}" for value in plan.temperatures)
-    report = Report(f"{subject}, at k = {subject.k} and temperature {heat}", tuple(findings))
+    report = Report(f"{subject}, at k = {plan.depth} and temperature {heat}", tuple(findings))
     if not quiet:
         print(report)
     return report
@@ -127,7 +134,7 @@ def _real_requests(
             raise ValueError("prompts need a target: the toy model makes its own")
         return []
     card = checked_target(target).card
-    options = {"k": subject.k, "max_new_tokens": budget, **subject.sampling}
+    options = {"k": arguments.MAX_K, "max_new_tokens": budget, **subject.sampling}
     prompts = PROMPTS if prompts is None else prompts
     if not (requests := make_requests(card, prompts, options, chat=True)):
         raise ValueError("the check of a target needs at least one prompt")

@@ -18,6 +18,7 @@ from jaxtyping import Float, Int, UInt8
 from specjax.checker.bench import Bench
 from specjax.checker.reference import Law, Tokens
 from specjax.checker.script import NotEnumerable, follow
+from specjax.drafters import Drafter
 from specjax.randomness import Purpose
 from specjax.state import State, Status
 
@@ -120,7 +121,7 @@ def _outcomes(
     bench: Bench, states: _States, unexpanded: list[int]
 ) -> Iterator[tuple[np.ndarray, ...]]:
     """Batches of outcomes: their state, successor, chance, and `_shifts`."""
-    shape = (len(Purpose), 2 * bench.decoder.k + 2)
+    shape = (len(Purpose), max(2, _drafters(bench.decoder.drafter) - 1) * (bench.decoder.k + 1))
 
     def whole(nodes: Sequence[int]) -> _Boxes:
         cube = np.zeros((len(nodes), math.prod(shape)))
@@ -146,6 +147,12 @@ def _outcomes(
         lower, upper = (x.reshape(-1, *shape) for x in (boxes.lower, corner))
         chance = (upper - lower).prod(axis=(1, 2))
         yield boxes.node, successors, chance, chance[:, None] * _shifts(state, lower, upper)
+
+
+def _drafters(drafter: Drafter) -> int:
+    """It and those inside it, each of which may have a lane of draws."""
+    inside = jax.tree.leaves(drafter, lambda x: isinstance(x, Drafter) and x is not drafter)
+    return 1 + sum(_drafters(each) for each in inside if isinstance(each, Drafter))
 
 
 def _pop(stack: list[_Boxes], size: int) -> _Boxes | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import re
 from collections.abc import Iterator
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from specjax.checker.bench import Bench
 from specjax.checker.enumeration import enumerate_laws
-from specjax.checker.reference import Reference, smallest
+from specjax.checker.reference import Reference, distance, smallest
 from specjax.checker.report import TOLERANCE, Finding
 from specjax.checker.script import NotEnumerable, ScriptedChance
 from specjax.randomness import Purpose
@@ -19,7 +20,7 @@ FLOAT32_TOLERANCE = 1e-6
 
 _OWED = {
     Purpose.ACCEPTANCE: "Decision.draws must count every draw that had a say",
-    Purpose.TERMINAL: "a rule may take draw 0 alone",
+    Purpose.TERMINAL: "a rule may take draw 0 alone, unless Decision.terminal_draws counts more",
 }
 
 
@@ -47,16 +48,21 @@ def check_exact(bench: Bench) -> Finding:
 
 def _compare(bench: Bench, tolerance: float) -> Finding:
     found, horizon = enumerate_laws(bench), max(r.max_new_tokens for r in bench.requests)
-    events = [
-        event
+    by_request = [
+        Reference(bench.decoder, request, horizon).events(law)
         for request, law in zip(bench.requests, found.laws, strict=True)
-        for event in Reference(bench.decoder, request, horizon).events(law)
     ]
+    events, distances = list(itertools.chain(*by_request)), list(map(distance, by_request))
     worst, k = max(event.error for event in events), max(r.k for r in bench.requests)
     summary = (
         f"largest error {worst:.1e} (tolerance {tolerance:.0e}) over {found.outcomes:,} outcomes: "
         f"every text of up to {horizon} tokens, with k up to {k}"
     )
+    if worst > tolerance:
+        summary += (
+            f". The law of whole texts is {distances[0]:.3g} from the target's in total variation "
+            f"for the main request, and {max(distances):.3g} at most"
+        )
     leaks = [purpose for purpose, leak in found.leaks.items() if leak > tolerance]
     for purpose in leaks:
         summary += (
@@ -67,7 +73,8 @@ def _compare(bench: Bench, tolerance: float) -> Finding:
         "exact",
         worst <= tolerance and not leaks,
         summary,
-        figures={"error": worst, "tolerance": tolerance, "outcomes": found.outcomes},
+        figures={"error": worst, "tolerance": tolerance, "outcomes": found.outcomes}
+        | {"total_variation": distances[0], "largest_total_variation": max(distances)},
         counterexample=smallest([event for event in events if event.error > tolerance]),
     )
 

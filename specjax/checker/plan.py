@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from specjax.checker.bench import Bench, Step
-from specjax.checker.cases import enumerable, toy_requests
+from specjax.checker.cases import MAX_DRAFTS, enumerable, toy_requests
 from specjax.checker.exact import check_exact
 from specjax.checker.greedy import check_greedy
 from specjax.checker.invariants import check_state
@@ -20,11 +20,13 @@ from specjax.checker.report import TOLERANCE, Finding
 from specjax.checker.statistical import check_statistical
 from specjax.checker.subject import Rote, Subject
 from specjax.checker.toy import toy_card, toy_pair
+from specjax.layouts import LAYOUTS
 from specjax.requests import Request, make_requests
-from specjax.round import step
+from specjax.round import propose, step
 from specjax_models import Model
 from specjax_models.backends import Backend
 
+MAX_K = 32
 NARROW, WIDE = 4, 256  # the toys' vocabularies
 TOY_SAMPLES, REAL_SAMPLES = 200_000, 512
 
@@ -43,10 +45,19 @@ class Plan:
     real_requests: Sequence[Request]
     strict: bool
 
+    @functools.cached_property
+    def depth(self) -> int:
+        """The most drafts on a path. A bad argument is raised here, and is not the toy's fault."""
+        layout = next(iter(LAYOUTS))
+        if self.target is not None:
+            return self.subject.around(self.target, layout).extent.depth
+        pair = toy_pair(np.random.default_rng(0), self.vocab_size or NARROW, [0], 0, zeros=False)
+        return self.subject.around_toy(pair, layout).extent.depth
+
     def run(self, layouts: Sequence[str]) -> list[Finding]:
         findings = []
-        pair = toy_pair(np.random.default_rng(0), NARROW, [0], 0, zeros=False)
-        self.subject.around_toy(pair, layouts[0])  # a bad argument is not the toy's fault
+        if not 1 <= self.depth <= MAX_K:
+            raise ValueError(f"the checker takes a k from 1 to {MAX_K}, not {self.depth}")
         for layout in layouts:
             own, served = self._on_toy(layout)
             if served and layout == layouts[0] and all(f.status != "failed" for f in own):
@@ -68,7 +79,7 @@ class Plan:
 
         try:
             bench, enumerated = self._benches(self.subject, size, layout, rng)
-            statistical = self._sample(bench, self.samples or TOY_SAMPLES, rng)
+            statistical = check_statistical(bench, self.samples or TOY_SAMPLES, rng)
         except _UNSERVED as error:
             if self.target is not None:
                 return unserved(_cause(error))
@@ -92,13 +103,13 @@ class Plan:
         rng, subject, samples = np.random.default_rng(self.seed), self.subject, self.samples
         trials = [(subject, WIDE, "")] if self.vocab_size is None else []
         if subject.draft is None and not isinstance(subject.rule, str):
-            rote = dataclasses.replace(subject, draft=Rote())
+            rote = dataclasses.replace(subject, draft=Rote(), tree=None, k=self.depth)
             trials.append((rote, self.vocab_size or NARROW, " with point-mass drafts"))
         for each, size, remark in trials:
             name = toy_card(size).name
             try:
                 bench, enumerated = self._benches(each, size, layout, rng)
-                found = [self._sample(bench, -(-(samples or TOY_SAMPLES) // 10), rng)]
+                found = [check_statistical(bench, -(-(samples or TOY_SAMPLES) // 10), rng)]
                 found += [check_exact(enumerated)] if enumerated else []
             except _UNSERVED as error:
                 found = [_skipped("statistical", name, layout, f"it does not run: {_cause(error)}")]
@@ -107,12 +118,13 @@ class Plan:
             yield from (dataclasses.replace(f, model=f.model + remark) for f in reversed(found))
 
     def _on_target(self, target: Model, layout: str, *, statistical: bool) -> Iterator[Finding]:
-        rng, requests = np.random.default_rng(self.seed), self.real_requests
+        rng = np.random.default_rng(self.seed)
+        requests = [dataclasses.replace(r, k=self.depth) for r in self.real_requests]
         decoder = self.subject.around(target, layout)
         greedy = Bench(decoder, _jit(self.subject.step), requests, len(requests))
         hot = [dataclasses.replace(r, temperature=self.temperatures[0]) for r in requests]
         if statistical:
-            budget = min(hot[0].max_new_tokens, self.subject.k + 1)
+            budget = min(hot[0].max_new_tokens, self.depth + 1)
             short = [dataclasses.replace(hot[0], max_new_tokens=budget)]
             bench = dataclasses.replace(greedy, requests=short, batch=8)
             yield check_statistical(bench, self.samples or REAL_SAMPLES, rng)
@@ -123,7 +135,7 @@ class Plan:
         self, subject: Subject, size: int, layout: str, rng: np.random.Generator
     ) -> tuple[Bench, Bench | None]:
         """One to sample, and one to enumerate if the vocabulary allows it."""
-        options = {"k": subject.k, "max_new_tokens": 1, **subject.sampling}
+        options = {"k": self.depth, "max_new_tokens": 1, **subject.sampling}
         (like,) = make_requests(toy_card(size), [0], options, chat=False)
         requests = toy_requests(rng, size, like, self.temperatures)
         # A processor could rule out all that a row with zeros has left.
@@ -134,17 +146,25 @@ class Plan:
         on_cpu = subject.around_toy(
             [t.replace(backend=Backend("cpu", "xla")) for t in pair], layout
         )
-        few = enumerable(requests, size)
+        few = enumerable(requests, size, _deepest(bench, size))
         return bench, dataclasses.replace(bench, decoder=on_cpu, requests=few) if few else None
-
-    def _sample(self, bench: Bench, samples: int, rng: np.random.Generator) -> Finding:
-        bench.decoder.drafter.check(bench.decoder.target.card)
-        return check_statistical(bench, samples, rng)
 
     def _judged(self, exact: Finding) -> Finding:
         if self.strict and exact.figures.get("tolerance") != TOLERANCE:
             return dataclasses.replace(exact, status="failed")
         return exact
+
+
+def _deepest(bench: Bench, vocab_size: int) -> int:
+    """How many levels of a sampled tree have few enough outcomes to be enumerated."""
+    decoder, depth = bench.decoder, bench.decoder.extent.depth
+    if (
+        not decoder.extent.branches
+        or jax.eval_shape(propose, decoder, bench.first)[1].logits is None
+    ):
+        return depth
+    widths = (decoder.drafter.extent(levels).width for levels in range(1, depth + 1))
+    return sum(vocab_size**width <= MAX_DRAFTS for width in widths)
 
 
 def _skipped(check: Any, model: str, layout: str, summary: str) -> Finding:
@@ -153,7 +173,7 @@ def _skipped(check: Any, model: str, layout: str, summary: str) -> Finding:
 
 def _enumerate(bench: Bench, enumerated: Bench | None) -> Finding:
     if enumerated is None:
-        return bench.finding("exact", None, "the vocabulary is too large to enumerate")
+        return bench.finding("exact", None, "the vocabulary or the tree is too large to enumerate")
     return check_exact(enumerated)
 
 

@@ -16,8 +16,8 @@ from jaxtyping import Array, Float, Int
 from specjax.checker import plain
 from specjax.checker.report import Counterexample
 from specjax.checker.toy import Toy
+from specjax.context import Context
 from specjax.decoder import Decoder
-from specjax.drafters import Context
 from specjax.history import History
 from specjax.processing import LogitsProcessor, Policy
 from specjax.requests import Request
@@ -29,6 +29,7 @@ Tokens = tuple[int, ...]
 Law = Mapping[Tokens, float]
 
 _BATCH = 8
+_UNUSED: Any = None  # for the fields of a context that serve drafters alone
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +44,12 @@ class Event:
     @property
     def error(self) -> float:
         return abs(self.observed - self.expected)
+
+
+def distance(events: Sequence[Event]) -> float:
+    """The total variation between two laws of whole texts, from all the events of one request."""
+    parents = {event.tokens[:-1] for event in events}
+    return sum(event.error for event in events if event.tokens not in parents) / 2
 
 
 def smallest(wrong: Sequence[Event]) -> Counterexample | None:
@@ -74,7 +81,9 @@ class Reference:
         limit: Any = np.minimum(rows.settings.k, rows.settings.max_new_tokens)
         text, card = (rows.tokens, rows.length, rows.length), self._target.card
         policy = Policy((), (), rows.settings, History(*text), card)
-        self._prompt = Context(*text, rows.settings, limit, decoder.k, card.vocab_size, policy)
+        self._prompt = Context(
+            *text, rows.settings, limit, decoder.extent, card.vocab_size, policy, *[_UNUSED] * 4
+        )
         if not isinstance(self._target, Toy):
             self._cache = _prefill(self._target, rows.tokens, rows.length - 1)
 

@@ -62,10 +62,11 @@ class ScriptedChance(Chance):
 class _ScriptedStream(Stream):
     _script: Float[Array, "batch draws"]
 
-    def bernoulli(self, probability: Float[Array, "batch n"]) -> Bool[Array, "batch n"]:
-        result = self._uniforms(probability.shape[1], float) < probability
-        numbers = lax.broadcasted_iota(jnp.int32, probability.shape, 1)
-        self._report(numbers, jnp.where(result, probability, 1))
+    def bernoulli(
+        self, probability: Float[Array, "batch n"], number: Int[Array, "*batch"] | int = 0
+    ) -> Bool[Array, "batch n"]:
+        result = self._uniforms(probability.shape[1], float, number) < probability
+        self._report(self._numbers(probability.shape[1], number), jnp.where(result, probability, 1))
         return result
 
     def categorical(
@@ -88,14 +89,19 @@ class _ScriptedStream(Stream):
 
     gumbel = uniform
 
-    def _uniforms(self, n: int, dtype: DTypeLike) -> Float[Array, "batch n"]:
-        return jnp.take(self._script, jnp.arange(n), axis=1, mode="clip")
+    def _uniforms(
+        self, n: int, dtype: DTypeLike, first: Int[Array, "*batch"] | int = 0
+    ) -> Float[Array, "batch n"]:
+        return jnp.take_along_axis(self._script, self._numbers(n, first), axis=1, mode="clip")
+
+    def _numbers(self, n: int, first: Int[Array, "*batch"] | int) -> Int[Array, "batch n"]:
+        numbers = jnp.broadcast_to(first, len(self._script))[:, None] + jnp.arange(n)[None, :]
+        return jnp.asarray(self._numbered(numbers), jnp.int32)
 
     def _invert(
         self, mass: Float[Array, "batch vocab"], number: Int[Array, "*batch"] | int
     ) -> Int[Array, " batch"]:
-        numbers = jnp.broadcast_to(number, len(mass)).astype(jnp.int32)[:, None]
-        uniform = jnp.take_along_axis(self._script, numbers, axis=1, mode="clip")
+        numbers, uniform = self._numbers(1, number), self._uniforms(1, float, number)
         possible = mass > 0
         is_last = lax.cumsum(possible.astype(jnp.int32), 1, reverse=True) == 1
         ends = jnp.where(is_last, 1, mass.cumsum(axis=1) / mass.sum(axis=1, keepdims=True))

@@ -3,56 +3,66 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 
+from specjax.arguments import is_list
 from specjax.checker.bench import Step
-from specjax.decoder import Decoder, as_drafter
+from specjax.checker.toy import Toy, foreign
+from specjax.context import Context
+from specjax.controllers import Controller
+from specjax.decoder import Decoder
 from specjax.describing import describe
-from specjax.drafters import Context, Draft, Drafter
+from specjax.draft import Draft
+from specjax.drafters import Drafter
+from specjax.drafters.choosing import DraftLike, as_drafter
+from specjax.methods import KLike, TreeLike
 from specjax.processing import LogitsProcessor
 from specjax.randomness import Stream
 from specjax.round import step
 from specjax.rules import AcceptanceRule
-from specjax_models import Model
+from specjax_models import Card, Model
 
-AnyDraft = Model | Drafter | Callable[[], Drafter] | Callable[[Model], Drafter] | None
+AnyDraft = DraftLike | Callable[[], DraftLike] | Callable[[Model], DraftLike]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Subject:
+    """`card` is the real target's, if there is one."""
+
     draft: AnyDraft
+    card: Card | None
+    tree: TreeLike
     rule: str | AcceptanceRule
     processors: Sequence[LogitsProcessor]
     draft_processors: Sequence[LogitsProcessor] | None
-    k: int
+    k: KLike
     step: Step
     sampling: Mapping[str, Any]
 
-    def around_toy(self, pair: Sequence[Model], layout: str) -> Decoder:
-        """The toy draft takes the place of every model that the drafter has or asks for.
-
-        Whether the drafter accepts the toy is left for the caller to ask.
-        """
-
-        def is_model(node: Any) -> bool:
-            return isinstance(node, Model)
-
+    def around_toy(self, pair: Sequence[Toy], layout: str) -> Decoder:
+        """The toy draft takes the place of every model that the drafter has or asks for."""
         target, draft = pair
-        drafter = as_drafter(self._draft(draft))
-        drafter = jax.tree.map(lambda x: draft if is_model(x) else x, drafter, is_leaf=is_model)
-        return self._decoder(target, draft, layout).replace(drafter=drafter)
+        is_given = self.draft is not None and not self._is_made
+        card = self.card if self.card and is_given else target.card
+        return self._decoder(target, _swap(as_drafter(self._draft(draft), card), draft), layout)
 
     def around(self, target: Model, layout: str) -> Decoder:
         """A drafter that asks for a model gets the target, as does the built-in one."""
         return self._decoder(target, self._draft(target), layout)
 
     def __str__(self) -> str:
-        draft = self.draft.card.name if isinstance(self.draft, Model) else describe(self.draft)
+        def name(draft: Any) -> str:
+            if is_list(draft):
+                return ", then ".join(map(name, draft))
+            return draft.card.name if isinstance(draft, Model) else _named(draft)
+
         parts = [
-            "the built-in drafter" if self.draft is None else f"the drafter {draft}",
+            "the built-in drafter" if self.draft is None else f"the drafter {name(self.draft)}",
+            *([] if self.tree is None else [f"the tree {describe(self.tree)}"]),
+            *([f"the controller {_named(self.k)}"] if isinstance(self.k, str | Controller) else []),
             f"the {self.rule} rule" if isinstance(self.rule, str) else describe(self.rule),
             *(describe(each) for each in self.processors),
             *(f"{describe(each)} for the draft" for each in self.draft_processors or ()),
@@ -61,23 +71,42 @@ class Subject:
         ]
         return ", ".join(part if len(part) <= 80 else f"{part:.77}..." for part in parts)
 
+    @property
+    def _is_made(self) -> bool:
+        return callable(self.draft) and not isinstance(self.draft, Model | Drafter)
+
     def _draft(self, model: Model) -> Any:
         if self.draft is None:
             return model
-        if isinstance(self.draft, Model | Drafter) or not callable(self.draft):
-            return self.draft
-        return built(self.draft, model)
+        return built(cast(Any, self.draft), model) if self._is_made else self.draft
 
     def _decoder(self, target: Model, draft: Any, layout: str) -> Decoder:
         return Decoder(
             target,
             draft=draft,
             k=self.k,
+            tree=self.tree,
             rule=self.rule,
             layout=layout,
             processors=self.processors,
             draft_processors=self.draft_processors,
         )
+
+
+def _named(part: Any) -> str:
+    return part if isinstance(part, str) else describe(part)
+
+
+def _swap(drafter: Drafter, toy: Toy) -> Drafter:
+    def is_part(node: Any) -> bool:
+        return isinstance(node, Model | Drafter) and node is not drafter
+
+    def swap(part: Any) -> Any:
+        if isinstance(part, Model):
+            return foreign(toy) if drafter.translates else toy
+        return _swap(part, toy) if isinstance(part, Drafter) else part
+
+    return jax.tree.map(swap, drafter, is_leaf=is_part)
 
 
 class Rote(Drafter):

@@ -4,6 +4,7 @@ Its logits are a row of a table, chosen by a hash of every (token, position) tha
 wrong mask, position or cache slot therefore gives an unrelated distribution.
 """
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from specjax_models.backends import Backend, choose
 from specjax_models.tokenizer import Tokenizer
 
 ROWS = 64
+LAYERS = 128  # it has none, but any exit before this one gives another row half of the time
 
 
 class ToyCache(struct.PyTreeNode):
@@ -39,12 +41,13 @@ class Toy(struct.PyTreeNode):
         return ToyCache(jnp.zeros((batch, capacity), jnp.uint32), jnp.zeros(batch, jnp.int32))
 
     def extend(
-        self, cache: ToyCache, block: Block
+        self, cache: ToyCache, block: Block, *, layers: int = LAYERS
     ) -> tuple[Float[Array, "batch width 1"], ToyCache]:
         new = _key(block.tokens, cache.length[:, None] + block.depth)
         past = jnp.where(_committed(cache), cache.keys, 0).sum(axis=1, dtype=jnp.uint32)
         seen = jnp.where(block.visible, new[:, None, :], 0).sum(axis=2, dtype=jnp.uint32)
         row = _scramble(past[:, None] + seen) % ROWS
+        row -= (layers < LAYERS) * (row % 2)
         return row[..., None].astype(jnp.float32), _write(cache, jnp.where(block.live, new, 0))
 
     def logits(
@@ -95,7 +98,15 @@ def toy_pair(
 def toy_card(vocab_size: int, context_length: int = 32) -> Card:
     """Its tokens spell "a", "b", "c" and so on."""
     name, eos_ids = f"{vocab_size}-token toy", (vocab_size - 1,)
-    return Card(name, vocab_size, context_length, eos_ids, _tokenizer(vocab_size))
+    tokenizer = _tokenizer(tuple(_letters(vocab_size)))
+    return Card(name, vocab_size, context_length, eos_ids, tokenizer, layers=LAYERS)
+
+
+def foreign(toy: Toy) -> Toy:
+    """With another tokenizer: other ids, a token of two letters, and none for the last letter."""
+    *letters, _ = _letters(toy.card.vocab_size)
+    tokenizer = _tokenizer((letters[0] + letters[-1], *reversed(letters)))
+    return toy.replace(card=dataclasses.replace(toy.card, tokenizer=tokenizer, eos_ids=()))
 
 
 def _committed(cache: ToyCache) -> Bool[Array, "batch capacity"]:
@@ -124,8 +135,12 @@ def _scramble(x: Any) -> Any:
     return x ^ (x >> 15)
 
 
+def _letters(count: int) -> list[str]:
+    return [chr(ord("a") + token) for token in range(count)]
+
+
 @functools.cache
-def _tokenizer(vocab_size: int) -> Tokenizer:
-    vocab = {chr(ord("a") + token): token for token in range(vocab_size)}
-    model = {"type": "BPE", "vocab": vocab, "merges": []}
+def _tokenizer(pieces: tuple[str, ...]) -> Tokenizer:
+    merges = [list(piece) for piece in pieces if len(piece) == 2]
+    model = {"type": "BPE", "vocab": {p: i for i, p in enumerate(pieces)}, "merges": merges}
     return Tokenizer({"version": "1.0", "model": model, "decoder": {"type": "Fuse"}})

@@ -6,9 +6,11 @@ from typing import Any
 
 from specjax.checker import check
 from specjax.checker.subject import built
-from specjax.cli import plug_ins, sampling, terminal
+from specjax.cli import methods, plug_ins, sampling, terminal
 from specjax.cli.prompt_file import read_prompts
+from specjax.controllers import Controller
 from specjax.drafters import Drafter
+from specjax.drafters.choosing import NAMES, is_name
 from specjax.layouts import LAYOUTS
 from specjax.processing import LogitsProcessor
 from specjax.rules import RULES, AcceptanceRule
@@ -33,15 +35,13 @@ def add_command(commands: Any) -> None:
         add(flag, type=int, metavar="N", default=default, help=f"{meaning} (default {default})")
 
     add = parser.add_argument
-    add(
-        "code", nargs="*", metavar=_CODE, help="a drafter, a rule or processors, told by their type"
-    )
-    add("--draft", metavar=_CODE, help="a drafter, or the hub id or folder of a draft model")
+    add("code", nargs="*", metavar=_CODE, help="a drafter, a rule, a controller or processors")
+    add("--draft", metavar=_CODE, help=f"a drafter, a draft model, or {', '.join(NAMES)}")
     add("--rule", metavar=_CODE, help=f"a rule, or {', '.join(RULES)}")
     add("--processor", metavar=_CODE, action="append", default=[], help="may be repeated")
     add("--draft-processor", metavar=_CODE, action="append", help="where the draft's differ")
     add("--step", metavar=_CODE, help="a round of your own")
-    setting("--k", "the most drafts in a round")
+    methods.add_flags(parser)
     add("--layout", choices=LAYOUTS, metavar="NAME", help="%(choices)s (default: both)")
     add("--temperature", type=float, metavar="T", action="append", help="may be repeated")
     add("--vocab-size", type=int, metavar="N", help="of the toy model (default: 4 and 256)")
@@ -60,13 +60,13 @@ def add_command(commands: Any) -> None:
 
 
 def run(a: argparse.Namespace) -> int:
-    is_model = a.draft is not None and not plug_ins.names_code(a.draft)
+    is_model = a.draft is not None and not (is_name(a.draft) or plug_ins.names_code(a.draft))
     if is_model and a.target is None:
         raise ValueError(f"--draft {a.draft} is not a module:name, and a model needs a --target")
     if a.quantize_draft and not is_model:
         raise ValueError("--quantize-draft needs a model as the --draft")
     options = _plug_ins(a, is_model) | sampling.keywords(a)
-    names = ("k", "layout", "temperature", "vocab_size", "samples", "seed", "max_new_tokens")
+    names = ("layout", "temperature", "vocab_size", "samples", "seed", "max_new_tokens")
     options |= {name: value for name in names if (value := getattr(a, name)) is not None}
     options["prompts"] = a.prompt if a.prompts is None else read_prompts(a.prompts)
     if a.target is not None:
@@ -84,24 +84,27 @@ def _plug_ins(a: argparse.Namespace, draft_is_model: bool) -> dict[str, Any]:
     given: dict[type, list[str]] = {
         Drafter: [a.draft] if a.draft else [],
         AcceptanceRule: [a.rule] if a.rule else [],
+        Controller: [a.k] if a.k else [],
         LogitsProcessor: list(a.processor),
     }
     for text in a.code:
         given[_kind(text)].append(text)
-    for kind in Drafter, AcceptanceRule:
+    for kind in Drafter, AcceptanceRule, Controller:
         if len(given[kind]) > 1:
             raise ValueError(f"give one {kind.__name__}, not {' and '.join(given[kind])}")
 
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {"tree": methods.tree(a.tree)}
     options["processors"] = [_instance(t, LogitsProcessor) for t in given[LogitsProcessor]]
     if a.draft_processor:
         options["draft_processors"] = [_instance(t, LogitsProcessor) for t in a.draft_processor]
     for text in given[AcceptanceRule]:
         options["rule"] = _instance(text, AcceptanceRule) if ":" in text else text
+    for text in given[Controller]:
+        options["k"] = _instance(text, Controller) if ":" in text else methods.k(text)
     for text in [] if draft_is_model else given[Drafter]:
-        if _kind(text) is not Drafter:
+        if not is_name(text) and _kind(text) is not Drafter:
             raise ValueError(f"{text} is no Drafter")
-        options["draft"] = plug_ins.find(text)
+        options["draft"] = text if is_name(text) else plug_ins.find(text)
     if a.step is not None:
         options["step"] = plug_ins.find(a.step)
         if not callable(options["step"]):
@@ -112,12 +115,12 @@ def _plug_ins(a: argparse.Namespace, draft_is_model: bool) -> dict[str, Any]:
 def _kind(text: str) -> type:
     """A model drafts, and a function is taken to make a drafter."""
     found = plug_ins.find(text)
-    for kind in Drafter, AcceptanceRule, LogitsProcessor:
+    for kind in Drafter, AcceptanceRule, Controller, LogitsProcessor:
         if issubclass(found if isinstance(found, type) else type(found), kind):
             return kind
     if isinstance(found, Model) or (callable(found) and not isinstance(found, type)):
         return Drafter
-    raise ValueError(f"{text} is no Drafter, AcceptanceRule or LogitsProcessor")
+    raise ValueError(f"{text} is no Drafter, AcceptanceRule, Controller or LogitsProcessor")
 
 
 def _instance(text: str, kind: type) -> Any:

@@ -8,20 +8,22 @@ import json
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from specjax import generation
-from specjax.arguments import integer
-from specjax.cli import sampling, terminal
+from specjax.arguments import MAX_K, integer
+from specjax.cli import methods, sampling, terminal
 from specjax.cli.prompt_file import read_numbered
 from specjax.decoder import Decoder
-from specjax.drafters.model import check_token_mapping
+from specjax.drafters.choosing import NAMES, is_name, kind_for
 from specjax.errors import NoTokenAllowed
 from specjax.layouts import LAYOUTS
+from specjax.methods import method_for
 from specjax.profiling import Clock
 from specjax.progress import counting
 from specjax.requests import Request, make_requests
 from specjax.results import Result, Stats
+from specjax.rules import RULES
 from specjax.scheduling import Run, Update, in_order
 from specjax_models import backends, loading
 
@@ -44,11 +46,18 @@ def add_command(commands: Any) -> None:
 
     add = parser.add_argument
     add("--target", required=True, metavar="ID", help="a hub id or a folder")
-    add("--draft", metavar="ID", help="a smaller model with the same tokenizer (default: none)")
+    add(
+        "--draft",
+        metavar="ID",
+        action="append",
+        default=[],
+        help=f"a smaller model, or {', '.join(NAMES)}; of several, the first with a proposal wins",
+    )
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", metavar="TEXT", help="one prompt, whose text is streamed")
     source.add_argument("--prompts", metavar="FILE", type=Path, help="JSON, CSV, TSV or text")
-    setting("--k", int, "N", "drafts per round")
+    methods.add_flags(parser)
+    add("--rule", choices=RULES, default=defaults["rule"], metavar="NAME", help="%(choices)s")
     setting("--max-new-tokens", int, "N", "the most tokens for each prompt")
     setting("--temperature", float, "T", "0 is greedy")
     setting("--seed", int, "S", "for sampling")
@@ -94,7 +103,8 @@ def run(a: argparse.Namespace) -> int:
         for index in sorted(early):  # they were waiting for one that will now never finish
             write(index, early[index])
         raise
-    print(_summary(totals, decoding.clock, decoder.target.backend.name), file=sys.stderr)
+    summary = _summary(totals, decoding.clock, decoder.target.backend.name)
+    print(summary + _caveats(decoder, a), file=sys.stderr)
     return 0
 
 
@@ -106,28 +116,29 @@ def _echo(update: Update) -> Update:
 def _prepare(a: argparse.Namespace) -> tuple[Decoder, list[Request]]:
     """Checks everything that can be checked before any weights are downloaded or read."""
     integer("batch_size", a.batch_size, minimum=1)
-    if a.draft is None and (a.quantize_draft or a.draft_revision):
-        raise ValueError("--quantize-draft and --draft-revision need a --draft")
+    if all(map(is_name, a.draft)) and (a.quantize_draft or a.draft_revision):
+        raise ValueError("--quantize-draft and --draft-revision need a --draft that is a model")
     if a.logprobs and not a.json:
         raise ValueError("--logprobs needs --json")
     numbered = [(0, a.prompt)] if a.prompts is None else read_numbered(a.prompts)
     labels = a.prompts and [f"{a.prompts}, line {line}" for line, _ in numbered]
-    options = {
-        name: getattr(a, name) for name in ("k", "max_new_tokens", "temperature", "seed", "n")
-    }
-    options |= sampling.keywords(a)
+    options = {name: getattr(a, name) for name in ("max_new_tokens", "temperature", "seed", "n")}
+    options |= {"k": MAX_K, **sampling.keywords(a)}  # the decoder cuts it to size
     target, prompts = loading.Checkpoint(a.target, a.revision), [prompt for _, prompt in numbered]
     requests = make_requests(target.card, prompts, options, chat=not a.no_chat, labels=labels)
-    draft = None if a.draft is None else loading.Checkpoint(a.draft, a.draft_revision)
-    if draft:
-        check_token_mapping(target.card, draft.card)
+    models = {d: loading.Checkpoint(d, a.draft_revision) for d in a.draft if not is_name(d)}
+    choices: dict[str, Any] = {"k": methods.k(a.k), "tree": methods.tree(a.tree), "rule": a.rule}
+    unloaded = [
+        kind_for(target.card, models[d].card)(cast(Any, models[d])) if d in models else d
+        for d in a.draft
+    ]
+    method_for(target.card, unloaded or None, **choices)  # it reads no more than the cards
 
     shared = {"dtype": a.dtype, "backend": a.backend, "progress": True}
+    loaded = {name: each.load(quantize=a.quantize_draft, **shared) for name, each in models.items()}
+    drafts = [loaded.get(name, name) for name in a.draft] or None
     decoder = Decoder(
-        target.load(quantize=None, **shared),
-        draft=draft.load(quantize=a.quantize_draft, **shared) if draft else None,
-        k=a.k,
-        layout=a.layout,
+        target.load(quantize=None, **shared), draft=drafts, layout=a.layout, **choices
     )
     return decoder, requests
 
@@ -135,7 +146,8 @@ def _prepare(a: argparse.Namespace) -> tuple[Decoder, list[Request]]:
 def _json(result: Result, place: tuple[int, int], with_trace: bool) -> str:
     derived = [name for name, member in vars(Stats).items() if isinstance(member, property)]
     stats = dataclasses.asdict(result.stats) | {key: getattr(result.stats, key) for key in derived}
-    record = {name: getattr(result, name) for name in ("text", "tokens", "finish_reason")}
+    fields = ("text", "tokens", "finish_reason", "exact", "drafter")
+    record = {name: getattr(result, name) for name in fields}
     if result.logprobs is not None:
         record |= {"logprobs": result.logprobs, "sampling_logprobs": result.sampling_logprobs}
     record["prompt_index"], record["sample_index"] = place
@@ -143,6 +155,14 @@ def _json(result: Result, place: tuple[int, int], with_trace: bool) -> str:
     if with_trace:
         record["trace"] = [dataclasses.asdict(round_) for round_ in result.trace]
     return json.dumps({**record, "format_version": JSON_FORMAT_VERSION})
+
+
+def _caveats(decoder: Decoder, a: argparse.Namespace) -> str:
+    label = decoder.drafter.label(a.temperature == 0)
+    lines = [] if label in ("none", "model") else [f"drafter: {label}"]
+    if not decoder.rule.exact:
+        lines.append(f"inexact: the {a.rule} rule changes the target's distribution")
+    return "".join(f"\n{line}" for line in lines)
 
 
 def _summary(totals: Mapping[str, int], clock: Clock, backend: str) -> str:

@@ -1,6 +1,26 @@
 """Drafters: cheap guesses at the target's next tokens."""
 
-from specjax.drafters.base import Context, Draft, Drafter, NoDrafter
+from specjax.drafters.base import Drafter
+from specjax.drafters.cross_tokenizer import CrossTokenizer
+from specjax.drafters.early_exit import EarlyExit
+from specjax.drafters.first_of import FirstOf
+from specjax.drafters.lookahead import Lookahead
+from specjax.drafters.lookup import Lookup
 from specjax.drafters.model import ModelDrafter
+from specjax.drafters.stepwise import Stepwise
+from specjax.drafters.suffix import Suffix
+from specjax.drafters.tables import Bigram, Unigram
 
-__all__ = ["Context", "Draft", "Drafter", "ModelDrafter", "NoDrafter"]
+__all__ = [
+    "Bigram",
+    "CrossTokenizer",
+    "Drafter",
+    "EarlyExit",
+    "FirstOf",
+    "Lookahead",
+    "Lookup",
+    "ModelDrafter",
+    "Stepwise",
+    "Suffix",
+    "Unigram",
+]

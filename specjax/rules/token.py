@@ -1,41 +1,89 @@
-"""Token verification (Leviathan et al., 2022; Chen et al., 2023)."""
+"""Token verification (Leviathan et al., 2022; Chen et al., 2023), and its form on trees."""
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
 
 from specjax.coupling import capped_ratio
-from specjax.drafters import Draft
+from specjax.draft import Draft
 from specjax.randomness import Stream
-from specjax.rules.base import AcceptanceRule, Decision
+from specjax.rules import walking
+from specjax.rules.base import AcceptanceRule, Decision, Logits
+from specjax.rules.walking import Nodes, Probabilities
+from specjax.scores import Scores
+
+Rows = Float[Array, "batch k+1 vocab"]
 
 
 class TokenRule(AcceptanceRule):
     """Keeps each draft with probability min(1, p/q), up to the first that fails.
 
     The failed one is replaced by a draw from the residual max(p - q, 0). If none fails, a bonus
-    token is drawn from p. At temperature 0 this is matching the target's greedy tokens.
+    token is drawn from p. At temperature 0 this is matching the target's greedy tokens. In a tree,
+    the next sibling is first tried against that residual.
     """
 
-    exact = True
+    exact = trees = True
 
     def decide(
-        self, p: Float[Array, "batch k+1 vocab"], draft: Draft, acceptance: Stream, terminal: Stream
+        self, scores: Scores, draft: Draft, acceptance: Stream, terminal: Stream
     ) -> Decision:
         if draft.parents is not None:
-            raise ValueError("the token rule verifies chains, and this draft is a tree")
-        rows, position = jnp.arange(len(p)), jnp.arange(p.shape[1], dtype=jnp.int32)[None, :]
-        drafted = position < draft.count[:, None]
+            return _top_down(scores.p, draft, acceptance, terminal)
+        ratio = capped_ratio(*draft.probabilities(scores.p))
+        passed = acceptance.bernoulli(jnp.where(draft.drafted, ratio, 0))
+        return up_to_first_failure(scores.p, draft, passed, terminal)
 
-        ratio = capped_ratio(*draft.probabilities(p))
-        passed = acceptance.bernoulli(jnp.where(drafted[:, :-1], ratio, 0))
-        accepted = jnp.cumprod(passed, axis=1).sum(axis=1, dtype=jnp.int32)
 
-        # Where nothing was rejected q is absent, and the residual is p itself.
-        rejected = drafted[rows, accepted]
-        if draft.logits is None:
-            q = jnp.where(rejected, jnp.pad(draft.tokens, ((0, 0), (0, 1)))[rows, accepted], -1)
-        else:
-            q = jnp.where(rejected[:, None], draft.logits[rows, accepted], -jnp.inf)
-        token = terminal.residual(p[rows, accepted], q)
-        draws = jnp.minimum(position + 1, draft.count[:, None])
-        return Decision(accepted, token, draws, from_residual=rejected)
+class Sequoia(TokenRule):
+    """The token rule, for children that are sampled without replacement (Chen et al., 2024)."""
+
+    needs_sampled_children = True
+
+
+class SpecInfer(Sequoia):
+    """Multi-step sampling (Miao et al., 2023): children are independent draws, and may repeat."""
+
+    def draw(
+        self, stream: Stream, q: Logits, unused: Logits, index: Array, depth: Array
+    ) -> tuple[Int[Array, " batch"], Logits]:
+        return stream.categorical(q, index), q
+
+
+def up_to_first_failure(
+    p: Rows, draft: Draft, passed: Bool[Array, "batch k"], terminal: Stream
+) -> Decision:
+    """The decision on a chain whose drafts each had one test."""
+    rows, position = jnp.arange(len(p)), jnp.arange(p.shape[1], dtype=jnp.int32)[None, :]
+    accepted = jnp.cumprod(passed, axis=1).sum(axis=1, dtype=jnp.int32)
+
+    # Where nothing was rejected q is absent, and the residual is p itself.
+    rejected = accepted < draft.count
+    if draft.logits is None:
+        q = jnp.where(rejected, jnp.pad(draft.tokens, ((0, 0), (0, 1)))[rows, accepted], -1)
+    else:
+        q = jnp.where(rejected[:, None], draft.logits[rows, accepted], -jnp.inf)
+    token = terminal.residual(p[rows, accepted], q)
+    draws = jnp.minimum(position + 1, draft.count[:, None])
+    return Decision(accepted, token, draws, from_residual=rejected)
+
+
+def _top_down(p: Rows, draft: Draft, acceptance: Stream, terminal: Stream) -> Decision:
+    """The carry is the last accepted node, its child to try next, and what is left of its p."""
+
+    def test(carry: tuple[Nodes, Nodes, Probabilities]) -> tuple[Nodes, Nodes, Probabilities]:
+        node, child, left = carry
+        q, *chances = walking.proposal(draft, child, left)
+        ratio = jnp.where(child > 0, capped_ratio(*chances), 0)
+        passed = acceptance.bernoulli(ratio[:, None], jnp.maximum(child - 1, 0))[:, 0]
+        residual, _ = walking.excess(left, q, jnp.ones_like(ratio))
+        left = jnp.where((child > 0)[:, None], residual, left)
+        left = jnp.where(passed[:, None], jax.nn.softmax(walking.at(p, child)), left)
+        node = jnp.where(passed, child, node)
+        return node, jnp.where(child > 0, walking.next_child(draft, node, child), 0), left
+
+    root = jnp.zeros(len(p), jnp.int32)
+    first = (root, walking.next_child(draft, root, root), jax.nn.softmax(p[:, 0]))
+    node, _, left = lax.while_loop(lambda carry: carry[1].any(), test, first)
+    return walking.ending_at(draft, node, terminal.categorical(jnp.log(left)))

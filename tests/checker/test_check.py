@@ -89,9 +89,9 @@ def test_a_drafter_that_never_drafts_does_not_pass():
 
 
 class WrongWithoutLogits(TokenRule):
-    def decide(self, p, draft, acceptance, terminal):
-        right = super().decide(p, draft, acceptance, terminal)
-        wrong = terminal.categorical(p[jnp.arange(len(p)), right.accepted])
+    def decide(self, scores, draft, acceptance, terminal):
+        right = super().decide(scores, draft, acceptance, terminal)
+        wrong = terminal.categorical(scores.p[jnp.arange(len(scores.p)), right.accepted])
         return right.replace(token=wrong) if draft.logits is None else right
 
 
@@ -118,8 +118,8 @@ def test_a_drafter_may_remember_draws_past_a_rows_k():
 class Nudged(TokenRule):
     """Puts token 1 in the place of token 0."""
 
-    def decide(self, p, draft, acceptance, terminal):
-        decision = super().decide(p, draft, acceptance, terminal)
+    def decide(self, scores, draft, acceptance, terminal):
+        decision = super().decide(scores, draft, acceptance, terminal)
         return decision.replace(token=jnp.maximum(decision.token, 1))
 
 

@@ -56,8 +56,10 @@ def test_a_tree_is_exact_in_the_retained_layout():
 class Timid(TokenRule):
     """Wrong by far less than any sample could show."""
 
-    def decide(self, p, draft, acceptance, terminal):
-        return super().decide(p.at[:, :, 0].add(1e-9), draft, acceptance, terminal)
+    def decide(self, scores, draft, acceptance, terminal):
+        return super().decide(
+            scores.replace(p=scores.p.at[:, :, 0].add(1e-9)), draft, acceptance, terminal
+        )
 
 
 def test_an_error_of_a_billionth_is_found_and_measured():
@@ -74,11 +76,11 @@ class Narrow(TokenRule):
     error: float
     scans: bool = struct.field(pytree_node=False)
 
-    def decide(self, p, draft, acceptance, terminal):
+    def decide(self, scores, draft, acceptance, terminal):
         if self.scans:
-            jax.lax.scan(lambda _, row: (row.argmax(), None), np.int32(0), p)
-        p = p.at[:, :, 0].add(self.error).astype("float32")
-        return super().decide(p, draft, acceptance, terminal)
+            jax.lax.scan(lambda _, row: (row.argmax(), None), np.int32(0), scores.p)
+        p = scores.p.at[:, :, 0].add(self.error).astype("float32")
+        return super().decide(scores.replace(p=p), draft, acceptance, terminal)
 
 
 @pytest.mark.parametrize(("scans", "cause"), [(False, "casts to float32"), (True, "int64[]")])

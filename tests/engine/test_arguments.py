@@ -61,8 +61,9 @@ def test_no_prompts_give_no_results(tiny):
         ({"seed": -1}, "seed must be"),
         ({"seed": None}, "seed must be"),
         ({"batch_size": 0}, "batch_size must be an integer of at least 1"),
-        ({"rule": "lenient"}, "unknown rule 'lenient'"),
-        ({"draft": "gpt2"}, "draft must be a model from specjax.load"),
+        ({"rule": "kind"}, "unknown rule 'kind'"),
+        ({"draft": "gpt2"}, "unknown draft 'gpt2'.* or a model from specjax.load"),
+        ({"draft": 3}, "draft must be a model from specjax.load"),
         ({"target": "gpt2"}, "target must be a model from specjax.load"),
     ],
 )
@@ -76,4 +77,5 @@ def test_two_swapped_tokens_make_another_tokenizer(tiny, tmp_path):
     swapped["model"]["vocab"] |= {"a": ord("b"), "b": ord("a")}
     draft = sj.load(write(tmp_path, llama(), tokenizer=swapped))
     with pytest.raises(ValueError, match=r"different token mapping .* id 97 is 'b'"):
-        sj.generate(tiny(), "hi", draft=draft)
+        sj.generate(tiny(), "hi", draft=sj.drafters.ModelDrafter(draft))
+    assert isinstance(sj.Decoder(tiny(), draft=draft).drafter, sj.drafters.CrossTokenizer)

@@ -8,7 +8,7 @@ import pytest
 
 import specjax as sj
 from specjax.cli import main, terminal
-from tests.checkpoints import byte_tokenizer, llama, write, write_table
+from tests.checkpoints import llama, write, write_table
 
 
 @pytest.fixture
@@ -43,6 +43,8 @@ def test_json_has_the_results_of_generate_and_nothing_else(cli, tiny, folder, tm
             "text": result.text,
             "tokens": result.tokens,
             "finish_reason": "length",
+            "exact": True,
+            "drafter": "model",
             "prompt_index": index,
             "sample_index": 0,
             "format_version": 1,
@@ -53,7 +55,20 @@ def test_json_has_the_results_of_generate_and_nothing_else(cli, tiny, folder, tm
             *("acceptance_by_position", "tokens_per_round", "tokens_per_second"),
             *("verified_positions", "tokens_per_position", "provisional_kv_bytes"),
             *("committed_kv_bytes", "seconds", "compile_seconds", "profile"),
+            *("probes", "drafter_counts"),
         }
+
+
+def test_methods_are_chosen_by_flags_and_an_inexact_one_is_labelled(cli, folder):
+    status, out, err = cli(
+        *("--prompt", "hi", "--json", "--max-new-tokens", 6, "--rule", "typical", "--tree", "2,1"),
+        *("--draft", "lookup", "--draft", folder("llama", noise=0.05), "--k", "confidence"),
+    )
+    record = json.loads(out)
+    assert (status, record["exact"], record["drafter"]) == (0, False, "lookup, then model")
+    assert record["manifest"]["schedule"] == "Confidence(k=12, threshold=0.4)"
+    assert "Tree(parents=[-1, -1, 0, 1])" in record["manifest"]["drafter"]
+    assert "inexact: the typical rule" in err and "drafter: lookup, then model" in err
 
 
 def test_text_streams_in_whole_characters_with_controls_spelled_out(cli, tmp_path, monkeypatch):
@@ -70,16 +85,20 @@ def test_text_streams_in_whole_characters_with_controls_spelled_out(cli, tmp_pat
     assert re.match(summary, err.splitlines()[-1])
 
 
-def test_each_failure_is_one_line_that_names_its_cause(cli, tmp_path):
-    other = byte_tokenizer()
-    other["model"]["vocab"] |= {"a": ord("b"), "b": ord("a")}
+def test_each_failure_is_one_line_that_names_its_cause(cli, folder, tmp_path):
     for arguments, cause in [
         (["--target", "./no\x1bwhere"], "no such folder"),
         (
             ["--target", write(tmp_path / "a", llama(model_type="mamba"), {})],
             "architecture 'mamba'",
         ),
-        (["--draft", write(tmp_path / "b", llama(), tokenizer=other)], "different token mapping"),
+        (["--draft", folder("t5")], "must both be decoders"),
+        (["--draft", "lookup", "--tree", "3,2"], "Lookup cannot grow"),
+        (["--draft", "early-exit:99"], "the exit layer of"),
+        (["--draft", "early-exit"], "unknown draft"),
+        (["--tree", "wide"], "--tree must be like 3,2,1"),
+        (["--k", "many"], "k must be an integer, heuristic"),
+        (["--rule", "kind"], "--rule: invalid choice"),
         (["--prompt", "x" * 700], "context of 600"),
         (["--temperature", -1], "temperature must be"),
         (["--temperature", "warm"], "--temperature: invalid float value"),

@@ -71,12 +71,23 @@ def test_a_batch_takes_two_calls_to_the_device(tiny, monkeypatch):
 
 
 @pytest.mark.native
-@pytest.mark.parametrize("k", [0, 4])
-def test_the_loop_copies_neither_the_cache_nor_the_weights(tmp_path, k):
+@pytest.mark.parametrize(
+    "method",
+    [
+        {"k": 0},
+        {"k": 4},
+        pytest.param({"tree": [2, 1]}, marks=pytest.mark.thorough),
+        pytest.param(
+            {"draft": ["lookup", "early-exit:1"], "tree": [2, 1]}, marks=pytest.mark.thorough
+        ),
+    ],
+    ids=str,
+)
+def test_the_loop_copies_neither_the_cache_nor_the_weights(tmp_path, method):
     config = llama(vocab_size=20_000, hidden_size=384, max_position_embeddings=4096)
     with jax.default_device(jax.devices("cpu")[0]):
         model = sj.load(write(tmp_path, config), dtype="bfloat16")
-        decoder = sj.Decoder(model, draft=model, k=k)
+        decoder = sj.Decoder(model, **{"draft": model} | method)
         state = sj.init(decoder, [1], jax.random.key(0), max_new_tokens=4000)
         memory = (
             scheduling.loop.lower(decoder, state, np.int32(1), np.int32(0))

@@ -154,7 +154,10 @@ class Forked(Oracle):
 
 
 class GreedyWalk(sj.AcceptanceRule):
-    def decide(self, p, draft, acceptance, terminal):
+    trees = True
+
+    def decide(self, scores, draft, acceptance, terminal):
+        p = scores.p
         rows, best, k = jnp.arange(len(p)), p.argmax(axis=-1), draft.tokens.shape[1]
         drafted = jnp.arange(k)[None, :] < draft.count[:, None]
         path, accepted = [jnp.zeros(len(p), "int32")], 0
@@ -175,7 +178,7 @@ def test_a_tree_drafter_and_its_rule_need_no_change_to_the_round(tiny):
     assert [r.tokens for r in results] == [row[:31] for row in GREEDY]
     assert {(r.stats.rounds, r.exact) for r in results} == {(11, False)}
     with pytest.raises(ValueError, match="verifies chains"):
-        sj.generate(tiny(), PROMPTS, draft=drafter)
+        sj.generate(tiny(), PROMPTS, draft=drafter, rule="lenient")
 
 
 def test_a_trees_mask_is_its_ancestry():

@@ -16,10 +16,10 @@ JOINT = golden.read("tiny")["joint"]
 class CorrectionFromP(TokenRule):
     """Wrong on purpose."""
 
-    def decide(self, p, draft, acceptance, terminal):
-        decision = super().decide(p, draft, acceptance, terminal)
+    def decide(self, scores, draft, acceptance, terminal):
+        decision = super().decide(scores, draft, acceptance, terminal)
         return decision.replace(
-            token=terminal.categorical(p[jnp.arange(len(p)), decision.accepted])
+            token=terminal.categorical(scores.p[jnp.arange(len(scores.p)), decision.accepted])
         )
 
 

@@ -1,0 +1,36 @@
+"""The flags that choose a tree and a controller."""
+
+import argparse
+
+from specjax.controllers import CONTROLLERS
+from specjax.methods import KLike, TreeLike
+from specjax.trees import Dynamic
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--k",
+        metavar="N",
+        help=f"the most drafts on a path (default 4, or a tree's), or {', '.join(CONTROLLERS)}",
+    )
+    parser.add_argument(
+        "--tree", metavar="SHAPE", help="the children at each depth, as in 3,2,1, or dynamic[:SIZE]"
+    )
+
+
+def k(text: str | None) -> KLike:
+    try:
+        return text if text is None else int(text)
+    except ValueError:
+        return text
+
+
+def tree(text: str | None) -> TreeLike:
+    if text is None:
+        return None
+    try:
+        if text.partition(":")[0] == "dynamic":
+            return Dynamic(*map(int, text.split(":", 1)[1:]))
+        return [int(count) for count in text.strip("[] ").replace(",", " ").split()]
+    except ValueError as error:
+        raise ValueError(f"--tree must be like 3,2,1 or dynamic:8, not {text!r:.60}") from error

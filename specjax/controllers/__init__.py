@@ -1,0 +1,13 @@
+"""Controllers: how many drafts a round gets."""
+
+from specjax.controllers.base import Controller, Fixed
+from specjax.controllers.cost_aware import CostAware
+from specjax.controllers.schedules import Confidence, Heuristic
+
+CONTROLLERS: dict[str, Controller] = {
+    "heuristic": Heuristic(),
+    "confidence": Confidence(),
+    "cost-aware": CostAware(),
+}
+
+__all__ = ["CONTROLLERS", "Confidence", "Controller", "CostAware", "Fixed", "Heuristic"]

@@ -1,0 +1,45 @@
+"""The texts that tables and the suffix drafter are built from."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from jaxtyping import Int
+
+from specjax.arguments import is_integer, is_list, plain
+from specjax_models import Model
+
+#: Strings, lists of token ids, or results, of which the new tokens count. One alone will do too.
+Corpus: TypeAlias = str | Sequence[int] | Iterable[Any]
+
+SEPARATOR = -1
+
+
+def joined(corpus: Corpus, target: Model | None) -> Int[np.ndarray, " tokens"]:
+    """The texts' ids in one array, with a separator after each."""
+    if not isinstance(target, Model | None):
+        raise TypeError(f"target must be a model from specjax.load, not {target!r:.60}")
+    corpus = plain(corpus)
+    is_one = isinstance(corpus, str | bytes | Mapping) or not isinstance(corpus, Iterable)
+    texts = [corpus] if is_one else list(map(plain, corpus))
+    if texts and is_integer(texts[0]):
+        texts = [texts]
+    ids: list[int] = []
+    for number, text in enumerate(texts, start=1):
+        if tokens := _ids(text, f"text {number} of the corpus", target):
+            ids += [*tokens, SEPARATOR]
+    return np.array(ids, np.int32)
+
+
+def _ids(text: Any, name: str, target: Model | None) -> Sequence[int]:
+    if isinstance(text, str):
+        if target is None:
+            raise ValueError(f"{name} is a string: give the target, whose tokenizer encodes it")
+        return target.card.tokenizer.encode(text, special=False)
+    tokens = getattr(text, "tokens", text)
+    if not is_list(tokens) or not all(map(is_integer, tokens)):
+        raise ValueError(f"{name} must be a string, token ids or a result, not {text!r:.60}")
+    size = 2**31 if target is None else target.card.vocab_size
+    if tokens and not 0 <= min(tokens) <= max(tokens) < size:
+        raise ValueError(f"{name} has an id that is not from 0 to {size - 1}")
+    return tokens

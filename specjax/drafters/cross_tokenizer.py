@@ -1,0 +1,205 @@
+"""A draft model with a tokenizer of its own (Timor et al., 2025)."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import lax
+from jaxtyping import Array, Bool, Int
+
+from specjax.arguments import integer
+from specjax.context import Context, Feedback
+from specjax.draft import Draft, point_mass, probability
+from specjax.drafters.base import Drafter
+from specjax.drafters.bridge import LOOK_BEHIND, UNMAPPED, Bridge, Fault, Tokens, bridge_between
+from specjax.drafters.cached import CHAIN_LAG, read_rest
+from specjax.drafters.stepwise import Logits, grow_chain
+from specjax.history import History
+from specjax.randomness import Stream
+from specjax_models import Cache, Card, Model, catch_up
+
+METHODS = ("auto", "string-level", "vocabulary-intersection")
+
+Live = Bool[Array, " batch"]
+
+
+class Reading(struct.PyTreeNode):
+    """The text in the draft's own tokens. `fault` is what stands against drafting after it."""
+
+    cache: Cache
+    text: History
+    fault: Int[Array, " batch"]
+    withheld: Int[Array, "batch faults"]
+
+    def append(self, token: Int[Array, " batch"], live: Live) -> Self:
+        longer = self.text.append(jnp.where(live, token, 0))
+        return self.replace(text=longer.replace(length=self.text.length + live))
+
+    def count(self, fault: Int[Array, " batch"]) -> Self:
+        return self.replace(withheld=self.withheld + (fault[:, None] == np.array([list(Fault)])))
+
+
+class CrossTokenizer(Drafter):
+    """Both methods are exact at any temperature. "auto" takes the first for a greedy row.
+
+    "string-level" drafts greedily in the model's own tokens, and encodes their text for the target.
+    "vocabulary-intersection" samples among the tokens that both have, under the draft's policy.
+    The model sees the text's last tokens, in a cache of `window` slots.
+    """
+
+    model: Model
+    method: Literal["auto", "string-level", "vocabulary-intersection"] = struct.field(
+        pytree_node=False, default="auto", kw_only=True
+    )
+    window: int = struct.field(pytree_node=False, default=1024, kw_only=True)
+
+    translates = True
+
+    def init(self, context: Context) -> Reading:
+        batch, slots = len(context.length), min(self.window, self.model.card.context_length)
+        zero = jnp.zeros(batch, jnp.int32)
+        text = History(jnp.zeros((batch, slots), jnp.int32), zero, zero)
+        withheld = jnp.zeros((batch, len(Fault)), jnp.int32)
+        state = Reading(self.model.empty_cache(batch, slots), text, zero, withheld)
+        return self._caught_up(self._aligned(state, context), context.limit > 0)
+
+    def propose(self, state: Reading, context: Context, stream: Stream) -> tuple[Draft, Reading]:
+        state = state.count(jnp.where(context.limit > 0, state.fault, Fault.NONE))
+        room = state.text.tokens.shape[1] - state.text.length
+        limit = jnp.where(state.fault == Fault.NONE, jnp.minimum(context.limit, room), 0)
+        state = self._caught_up(state, limit > 0)
+
+        is_greedy = context.settings.temperature == 0
+        by_string = jnp.where(is_greedy, self._by_string(True), self._by_string(False))
+        read = functools.partial(self._read_shared, context)
+        sampled, state = grow_chain(read, state, context.replace(limit=limit * ~by_string), stream)
+        spelled, state = self._spell(state, context, limit * by_string)
+        q = point_mass(spelled.tokens, context.vocab_size)
+        return Draft(
+            jnp.where(by_string[:, None], spelled.tokens, sampled.tokens),
+            spelled.count + sampled.count,
+            jnp.where(by_string[:, None, None], q, sampled.dense_logits),
+        ), state
+
+    def observe(self, state: Reading, context: Context, feedback: Feedback) -> Reading:
+        return self._aligned(state, context)
+
+    def check(self, target: Card) -> None:
+        if self.method not in METHODS:
+            raise ValueError(f"method must be one of {', '.join(METHODS)}, not {self.method!r:.60}")
+        integer("window", self.window, minimum=8, maximum=2**20)
+        check_decoders(target, self.model.card)
+
+    def label(self, greedy: bool) -> str:
+        return METHODS[1] if self._by_string(greedy) else METHODS[2]
+
+    def counts(self, state: Reading) -> Mapping[str, Int[Array, " batch"]]:
+        return {fault.name.lower(): state.withheld[:, fault] for fault in Fault if fault}
+
+    def _by_string(self, greedy: bool) -> bool:
+        return greedy if self.method == "auto" else self.method == METHODS[1]
+
+    def _bridge(self, context: Context) -> Bridge:
+        return bridge_between(context.target.card, self.model.card)
+
+    def _aligned(self, state: Reading, context: Context) -> Reading:
+        """Encodes the text anew, and rolls the cache back to where it still agrees with that."""
+        slots = state.text.tokens.shape[1]
+        encode = functools.partial(_last_tokens, self._bridge(context), slots)
+        tokens, length, fault = _on_host(encode, slots, context.tokens, context.length)
+        agreed = jnp.cumprod(tokens == state.text.tokens, axis=1).sum(axis=1, dtype=jnp.int32)
+        kept = jnp.clip(length - 1, 0, jnp.minimum(agreed, state.cache.length))
+        text = state.text.replace(tokens=tokens, length=length)
+        return state.replace(cache=self.model.commit(state.cache, kept), text=text, fault=fault)
+
+    def _caught_up(self, state: Reading, live: Live) -> Reading:
+        is_behind = live & (state.text.length - state.cache.length > CHAIN_LAG)
+        end = jnp.where(is_behind, state.text.length - 1, state.cache.length)
+        return state.replace(cache=catch_up(self.model, state.cache, state.text.tokens, end))
+
+    def _read(self, state: Reading, live: Live) -> tuple[Logits, Reading]:
+        logits, cache = read_rest(self.model, state.cache, state.text, live, CHAIN_LAG)
+        return logits, state.replace(cache=cache)
+
+    def _read_shared(
+        self, context: Context, state: Reading, history: History, live: Live
+    ) -> tuple[Logits, Reading]:
+        """Logits over the target's ids, with -inf for those that the draft lacks."""
+        own_ids = jnp.asarray(self._bridge(context).backward)
+        state = state.append(own_ids[history.last], live & (history.length > context.length))
+        logits, state = self._read(state, live)
+        return jnp.where((own_ids != UNMAPPED)[None, :], logits[:, own_ids], -jnp.inf), state
+
+    def _spell(
+        self, state: Reading, context: Context, limit: Int[Array, " batch"]
+    ) -> tuple[Draft, Reading]:
+        def advance(carry: tuple[Reading, Live]) -> tuple[Reading, Live]:
+            logits, state = self._read(*carry)
+            token = lax.argmax(logits, 1, jnp.int32)
+            state = state.append(token, going := carry[1])
+            going &= context.go_on(probability(logits, token))
+            return state, going & (state.text.length - start < limit)
+
+        start = state.text.length
+        state, _ = lax.while_loop(lambda carry: carry[1].any(), advance, (state, limit > 0))
+        tokens, count, fault = _on_host(
+            functools.partial(_to_target, self._bridge(context)),
+            context.k,
+            *_part(context.tokens, context.length - LOOK_BEHIND, context.length, LOOK_BEHIND),
+            *_part(state.text.tokens, start, state.text.length, context.k),
+        )
+        return Draft(tokens, count), state.count(fault)
+
+
+def check_decoders(target: Card, draft: Card) -> None:
+    for card in target, draft:
+        if card.decoder_start_id is not None:
+            raise ValueError(
+                f"the draft {draft.name!r} has a different token mapping from the target "
+                f"{target.name!r}, which needs two decoders, and {card.name!r} has an encoder"
+            )
+
+
+def _part(text: Int[Array, "batch _"], start: Array, end: Array, width: int) -> tuple[Array, Array]:
+    start = jnp.maximum(start, 0)
+    positions = start[:, None] + jnp.arange(width)[None, :]
+    return jnp.take_along_axis(text, positions, axis=1, mode="clip"), end - start
+
+
+@functools.lru_cache(maxsize=1024)
+def _last_tokens(bridge: Bridge, slots: int, text: Tokens) -> tuple[Tokens, Fault]:
+    """A long text loses half a window at a time, so that the cache seldom has to start again."""
+    tokens, fault = bridge.to_draft(text)
+    excess, half = max(0, len(tokens) - 3 * slots // 4), max(1, slots // 2)
+    kept = tokens[-(-excess // half) * half :]
+    return kept, fault if kept or fault else Fault.LOSSY
+
+
+@functools.lru_cache(maxsize=4096)
+def _to_target(bridge: Bridge, recent: Tokens, drafts: Tokens) -> tuple[Tokens, Fault]:
+    return bridge.to_target(recent, drafts) if drafts else ((), Fault.NONE)
+
+
+def _on_host(
+    function: Callable[..., tuple[Tokens, Fault]], width: int, *texts: Array
+) -> tuple[Int[Array, "batch width"], Int[Array, " batch"], Int[Array, " batch"]]:
+    """Calls `function` on each row of `texts`, which are pairs of tokens and their lengths."""
+
+    def rows(*arrays: Any) -> Int[np.ndarray, "batch width+2"]:
+        columns = [np.asarray(array).tolist() for array in arrays]
+        packed = np.zeros((len(columns[0]), width + 2), np.int32)
+        for out, *row in zip(packed, *columns, strict=True):
+            tokens, fault = function(
+                *(tuple(t[:n]) for t, n in zip(row[::2], row[1::2], strict=True))
+            )
+            tokens = tokens[:width]
+            out[: len(tokens) + 2] = len(tokens), fault, *tokens
+        return packed
+
+    shape = jax.ShapeDtypeStruct((len(texts[0]), width + 2), jnp.int32)
+    packed = jax.pure_callback(rows, shape, *texts, vmap_method="sequential")
+    return packed[:, 2:], packed[:, 0], packed[:, 1]

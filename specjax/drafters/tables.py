@@ -1,0 +1,115 @@
+"""Unigram and bigram tables: drafters that cost nothing (Leviathan et al., 2022, §3.6)."""
+
+import abc
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from specjax.arguments import integer
+from specjax.context import Context
+from specjax.draft import Draft
+from specjax.drafters.corpus import SEPARATOR, Corpus, joined
+from specjax.drafters.stepwise import Logits, Stepwise
+from specjax.history import History
+from specjax_models import Card, Model
+
+
+class Table(Stepwise):
+    """Logits that depend on the last token at most."""
+
+    @abc.abstractmethod
+    def after(self, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows vocab"]: ...
+
+    def read(
+        self, context: Context, state: Any, history: History, live: Bool[Array, " batch"]
+    ) -> tuple[Logits, Any]:
+        return self.after(history.last), state
+
+    def peek(
+        self,
+        context: Context,
+        state: Any,
+        draft: Draft,
+        wanted: Int[Array, "batch n"],
+        live: Bool[Array, "batch n"],
+    ) -> tuple[Float[Array, "batch n vocab"], Any]:
+        return self.after(jnp.take_along_axis(draft.tokens, wanted, axis=1)), state
+
+    def label(self, greedy: bool) -> str:
+        return type(self).__name__.lower()
+
+
+class Unigram(Table):
+    """Each token in proportion to its count."""
+
+    logits: Float[Array, " vocab"]
+
+    @classmethod
+    def fit(cls, corpus: Corpus, target: Model) -> Self:
+        return cls(_unigram(joined(corpus, target), target))
+
+    def after(self, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows vocab"]:
+        return jnp.broadcast_to(self.logits.astype(float), (*tokens.shape, len(self.logits)))
+
+    def check(self, target: Card) -> None:
+        _check_size(self.logits, target)
+
+
+class Bigram(Table):
+    """Each token in proportion to how often it followed the last one.
+
+    Attributes:
+        successors: Each token's most frequent ones, whose log counts are `logits`, and then -inf.
+        unigram: For after a token that nothing was seen to follow.
+    """
+
+    successors: Int[Array, "vocab keep"]
+    logits: Float[Array, "vocab keep"]
+    unigram: Float[Array, " vocab"]
+
+    @classmethod
+    def fit(cls, corpus: Corpus, target: Model, *, keep: int = 32) -> Self:
+        """A whole table would not fit in memory, so each token has up to `keep` successors."""
+        ids = joined(corpus, target)
+        unigram, size = _unigram(ids, target), target.card.vocab_size
+        keep = min(integer("keep", keep, minimum=1), size)
+        pairs = (ids[:-1].astype(np.int64) * size + ids[1:])[np.minimum(ids[:-1], ids[1:]) >= 0]
+        pairs, counts = np.unique(pairs, return_counts=True)
+        order = np.lexsort((-counts, pairs // size))
+        (first, second), counts = np.divmod(pairs[order], size), counts[order]
+        rank = np.arange(len(first)) - np.searchsorted(first, first)
+        kept = rank < keep
+        successors = np.zeros((size, keep), np.int32)
+        logits = np.full((size, keep), -np.inf, np.float32)
+        successors[first[kept], rank[kept]] = second[kept]
+        logits[first[kept], rank[kept]] = np.log(counts[kept])
+        return cls(jnp.asarray(successors), jnp.asarray(logits), unigram)
+
+    def after(self, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows vocab"]:
+        ids, values = (jnp.asarray(x)[tokens.ravel()] for x in (self.successors, self.logits))
+        none = jnp.full((len(ids), len(self.unigram)), -jnp.inf, float)
+        logits = none.at[jnp.arange(len(ids))[:, None], ids].max(values)
+        logits = jnp.where(values[:, :1] > -jnp.inf, logits, self.unigram[None, :])
+        return logits.reshape(*tokens.shape, -1)
+
+    def check(self, target: Card) -> None:
+        _check_size(self.unigram, target)
+
+
+def _unigram(ids: Int[np.ndarray, " tokens"], target: Model) -> Float[Array, " vocab"]:
+    if target is None:
+        raise TypeError("target must be a model from specjax.load, not None")
+    if not len(ids):
+        raise ValueError("the corpus has no tokens to count")
+    counts = np.bincount(ids[ids != SEPARATOR], minlength=target.card.vocab_size)
+    return jnp.log(jnp.asarray(counts, jnp.float32))
+
+
+def _check_size(logits: Float[Array, " vocab"], target: Card) -> None:
+    if np.shape(logits) != (target.vocab_size,):
+        raise ValueError(
+            f"the table has logits of shape {np.shape(logits)}, and {target.name!r} has "
+            f"{target.vocab_size} tokens"
+        )

@@ -1,0 +1,88 @@
+"""The drafter, tree, rule and controller that users name, and which of them go together."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from specjax.arguments import MAX_K, integer
+from specjax.context import Extent
+from specjax.controllers import CONTROLLERS, Controller, Fixed
+from specjax.drafters.base import Drafter, NoDrafter
+from specjax.drafters.choosing import DraftLike, as_drafter
+from specjax.rules import RULES, AcceptanceRule
+from specjax.trees import Shape, Tree
+from specjax_models import Card
+
+KLike: TypeAlias = int | str | Controller | None
+TreeLike: TypeAlias = Sequence[int] | Shape | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Method:
+    """Parts that are known to fit each other and the target."""
+
+    drafter: Drafter
+    rule: AcceptanceRule
+    controller: Controller
+    extent: Extent
+
+
+def method_for(
+    target: Card, draft: DraftLike, k: KLike, tree: TreeLike, rule: str | AcceptanceRule
+) -> Method:
+    """Without a draft, or at k = 0, it is plain decoding."""
+    controller, rule, shape = _controller(k), _rule(rule), _shape(tree)
+    drafter = as_drafter(draft, target)
+    drafter.check(target)
+    if draft is None or controller.k == 0:
+        return Method(NoDrafter(), rule, Fixed(), Extent.chain(0))
+
+    if shape is not None:
+        if (grown := drafter.with_tree(shape)) is None:
+            raise ValueError(
+                f"{type(drafter).__name__} cannot grow a given tree, which takes the logits after "
+                "any node: use a draft model with the target's tokenizer, early exit or a table"
+            )
+        drafter = grown
+        if rule.needs_sampled_children and not shape.sampled:
+            raise ValueError(
+                f"{type(rule).__name__} samples a node's children, and {type(shape).__name__} "
+                "keeps those with the best scores. They would be no draws from q, so p/q would "
+                'not be exact: use the "token" rule, which takes them as point masses'
+            )
+    extent = drafter.extent(controller.k)
+    if extent.width > MAX_K:
+        raise ValueError(f"this draft has {extent.width} tokens a round, and the most is {MAX_K}")
+    rule.require_shape(extent.branches)
+    # The extent carries k, so that controllers that differ in it alone are one.
+    return Method(drafter, rule, Fixed() if type(controller) is Fixed else controller, extent)
+
+
+def _controller(k: KLike) -> Controller:
+    if isinstance(k, str):
+        if k not in CONTROLLERS:
+            raise ValueError(
+                f"k must be an integer, {', '.join(CONTROLLERS)} or a Controller, not {k!r:.60}"
+            )
+        return CONTROLLERS[k]
+    controller = k if isinstance(k, Controller) else Fixed(k)
+    if controller.k is None and controller.__dataclass_fields__["k"].default is None:
+        return controller
+    return controller.replace(k=integer("k", controller.k, maximum=MAX_K))
+
+
+def _rule(rule: str | AcceptanceRule) -> AcceptanceRule:
+    if isinstance(rule, AcceptanceRule):
+        rule.check()
+        return rule
+    if isinstance(rule, str) and rule in RULES:
+        return RULES[rule]
+    raise ValueError(f"unknown rule {rule!r:.60}; give {', '.join(RULES)} or an AcceptanceRule")
+
+
+def _shape(tree: TreeLike) -> Shape | None:
+    if tree is None:
+        return None
+    shape = tree if isinstance(tree, Shape) else Tree.of(tree)
+    shape.check()
+    return shape

@@ -1,0 +1,76 @@
+"""Block verification (Sun et al., 2024), and on trees traversal verification (2505.12398)."""
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from specjax.coupling import capped_ratio
+from specjax.draft import Draft
+from specjax.randomness import Stream
+from specjax.rules import walking
+from specjax.rules.base import AcceptanceRule, Decision
+from specjax.rules.walking import Nodes, at
+from specjax.scores import Scores
+
+
+class _Visit(struct.PyTreeNode):
+    """A depth-first walk, which is at `node` and has dealt with its children up to `after`.
+
+    Attributes:
+        weights: For each node entered, the chance that its whole path is still to be kept.
+        left: What remains of each node's p, after the children that have failed.
+    """
+
+    node: Nodes
+    after: Nodes
+    weights: Float[Array, "batch k+1"]
+    left: Float[Array, "batch k+1 vocab"]
+    done: Bool[Array, " batch"]
+
+
+class BlockRule(AcceptanceRule):
+    """Tests whole paths, the longest first, so a likely draft can make up for an unlikely one.
+
+    A path's weight is min(1, the weight before it times p/q), and it is kept with that probability.
+    If it fails, its parent's weight and p shrink to what the failure leaves. On average this never
+    accepts fewer drafts than the token rule.
+    """
+
+    exact = trees = True
+
+    def decide(
+        self, scores: Scores, draft: Draft, acceptance: Stream, terminal: Stream
+    ) -> Decision:
+        rows, width = jnp.arange(len(scores.p)), scores.p.shape[1]
+        parents = walking.by_node(draft.parent_nodes)
+
+        def move(visit: _Visit) -> _Visit:
+            child = walking.next_child(draft, visit.node, visit.after)
+            descends = ~visit.done & (child > 0)
+            tested = ~visit.done & ~descends & (visit.node > 0)
+            chance = jnp.where(tested, at(visit.weights, visit.node), 0)
+            passed = acceptance.bernoulli(chance[:, None], jnp.maximum(visit.node - 1, 0))[:, 0]
+            climbs = tested & ~passed
+
+            # Either move crosses the edge between a `lower` node and its parent.
+            lower = jnp.where(descends, child, visit.node)
+            upper = at(parents, lower)
+            weight, left = at(visit.weights, upper), at(visit.left, upper)
+            q, under_p, under_q = walking.proposal(draft, lower, left)
+            residual, mass = walking.excess(left, q, weight)
+            shrunk = mass / jnp.where(mass > 0, mass + (1 - weight), 1)
+            weight = jnp.where(descends, capped_ratio(weight * under_p, under_q), shrunk)
+
+            node = jnp.select([descends, climbs], [lower, upper], visit.node)
+            moved = descends | climbs
+            weights = visit.weights.at[rows, jnp.where(moved, node, width)].set(weight, mode="drop")
+            lefts = visit.left.at[rows, jnp.where(climbs, node, width)].set(residual, mode="drop")
+            return _Visit(node, lower, weights, lefts, ~moved)
+
+        root, p = jnp.zeros(len(rows), jnp.int32), jax.nn.softmax(scores.p)
+        first = _Visit(root, root, jnp.ones(p.shape[:2], p.dtype), p, draft.count == 0)
+        last = lax.while_loop(lambda visit: ~visit.done.all(), move, first)
+        token = terminal.categorical(jnp.log(at(last.left, last.node)))
+        return walking.ending_at(draft, last.node, token)

@@ -1,0 +1,44 @@
+"""The protocol of a tree's shape."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int
+
+from specjax.context import Context, Extent
+from specjax.draft import Draft
+from specjax.randomness import Stream
+
+#: From a drafter's state, a draft, the indices of some of its tokens and which of those matter, to
+#: the raw logits after each of them and the next state.
+Peek = Callable[
+    [Any, Draft, Int[Array, "batch n"], Bool[Array, "batch n"]],
+    tuple[Float[Array, "batch n vocab"], Any],
+]
+
+
+class Shape(struct.PyTreeNode, abc.ABC):
+    """How a drafter that can score any node grows a tree."""
+
+    #: Whether children are drawn as the rule says, and not picked by their scores.
+    sampled: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def extent(self, k: int | None) -> Extent:
+        """Its size, when it is cut at a depth of k."""
+
+    @abc.abstractmethod
+    def grow(
+        self,
+        first: Float[Array, "batch vocab"],
+        peek: Peek,
+        state: Any,
+        context: Context,
+        stream: Stream,
+    ) -> tuple[Draft, Any]:
+        """The draft and the drafter's state. `first` holds its raw logits after the frontier."""
+
+    def check(self) -> None:
+        """Raises ValueError if a field is out of range."""
