@@ -23,11 +23,13 @@ class Extent:
         depth: The most drafts on one path.
         width: The most drafts and probes in all.
         branches: Whether they may form a tree.
+        picked: Whether that tree's children are picked by their scores, and not drawn.
     """
 
     depth: int
     width: int
     branches: bool = False
+    picked: bool = False
 
     @classmethod
     def chain(cls, k: int | None) -> Self:

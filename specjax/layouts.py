@@ -4,14 +4,14 @@ import abc
 from typing import ClassVar
 
 import jax.numpy as jnp
-from flax import struct
 from jaxtyping import Array, Float, Int
 
+from specjax.part import Part
 from specjax.state import State
 from specjax_models import Block, Cache, Model
 
 
-class Layout(struct.PyTreeNode, abc.ABC):
+class Layout(Part):
     """Blocks and paths come with the frontier at index 0, whether or not it is fed again."""
 
     name: ClassVar[str]

@@ -44,17 +44,17 @@ def method_for(
                 "any node: use a draft model with the target's tokenizer, early exit or a table"
             )
         drafter = grown
-        if rule.needs_sampled_children and not shape.sampled:
-            raise ValueError(
-                f"{type(rule).__name__} samples a node's children, and {type(shape).__name__} "
-                "keeps those with the best scores. They would be no draws from q, so p/q would "
-                'not be exact: use the "token" rule, which takes them as point masses'
-            )
     extent = drafter.extent(controller.k)
     if extent.width > MAX_K:
         raise ValueError(f"this draft has {extent.width} tokens a round, and the most is {MAX_K}")
+    if rule.needs_sampled_children and extent.picked:
+        raise ValueError(
+            f"{type(rule).__name__} samples a node's children, and this tree keeps those with the "
+            "best scores. They would be no draws from q, so p/q would not be exact: use the "
+            '"token" rule, which takes them as point masses'
+        )
     rule.require_shape(extent.branches)
-    # The extent carries k, so that controllers that differ in it alone are one.
+    # The extent carries k, so k=4 and the default share their compiled programs.
     return Method(drafter, rule, Fixed() if type(controller) is Fixed else controller, extent)
 
 
@@ -66,7 +66,7 @@ def _controller(k: KLike) -> Controller:
             )
         return CONTROLLERS[k]
     controller = k if isinstance(k, Controller) else Fixed(k)
-    if controller.k is None and controller.__dataclass_fields__["k"].default is None:
+    if controller.k is None and type(controller).k is None:
         return controller
     return controller.replace(k=integer("k", controller.k, maximum=MAX_K))
 

@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.history import History
+from specjax.part import Part
 from specjax.penalties import penalise
 from specjax.settings import Settings
 from specjax.truncation import truncate
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from specjax.context import Context
 
 
-class LogitsProcessor(struct.PyTreeNode, abc.ABC):
+class LogitsProcessor(Part):
     """Changes the next token's logits, given what came before. It runs ahead of the temperature.
 
     Subclasses are frozen dataclasses and pytrees, and their methods are pure and run under

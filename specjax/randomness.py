@@ -9,6 +9,7 @@ from flax import struct
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from specjax.part import Part
 from specjax.state import State
 from specjax_kernels import sample_residual
 
@@ -98,7 +99,7 @@ class Stream(struct.PyTreeNode):
         return fold_in(stream, self._counter + number)
 
 
-class Chance(struct.PyTreeNode):
+class Chance(Part):
     """Where a decoder's streams come from. The checker swaps in one that enumerates."""
 
     def stream(self, state: State, purpose: Purpose, kernels: str) -> Stream:

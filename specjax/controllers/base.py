@@ -10,10 +10,11 @@ from specjax.arguments import MAX_K
 from specjax.context import Feedback
 from specjax.describing import describe
 from specjax.drafters import Drafter
+from specjax.part import Part
 from specjax_models import Model
 
 
-class Controller(struct.PyTreeNode):
+class Controller(Part):
     """Chooses each round's number of drafts, or a tree's depth. No choice changes the output's law.
 
     Subclasses are frozen dataclasses and pytrees. The state's leaves have the row as their first

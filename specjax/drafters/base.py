@@ -6,18 +6,18 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jaxtyping import Array, Int
 
 from specjax.context import Context, Extent, Feedback
 from specjax.describing import models_in
 from specjax.draft import Draft
+from specjax.part import Part
 from specjax.randomness import Stream
 from specjax.trees.base import Shape
 from specjax_models import Card, Model
 
 
-class Drafter(struct.PyTreeNode, abc.ABC):
+class Drafter(Part):
     """Subclasses are frozen dataclasses and pytrees: declare weights and tables as fields.
 
     Only `propose` is required. It runs under `jax.jit`, as do `init` and `observe`. The state is

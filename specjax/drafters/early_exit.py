@@ -35,6 +35,7 @@ class EarlyExit(Cached):
         return draft.replace(cache=target.commit(cache, committed)), state
 
     def check(self, target: Card) -> None:
+        super().check(target)
         if target.layers is None:
             raise ValueError(f"{target.name!r} cannot exit early: its card gives no `layers`")
         name = f"the exit layer of {target.name!r}"

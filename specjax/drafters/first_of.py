@@ -65,7 +65,8 @@ class FirstOf(Drafter):
     def extent(self, k: int | None) -> Extent:
         depth = max(drafter.extent(k).depth for drafter in self.drafters)
         extents = [drafter.extent(depth) for drafter in self.drafters]
-        return Extent(depth, max(e.width for e in extents), any(e.branches for e in extents))
+        branches, picked = any(e.branches for e in extents), any(e.picked for e in extents)
+        return Extent(depth, max(e.width for e in extents), branches, picked)
 
     def with_tree(self, tree: Shape) -> Self | None:
         """Those that can grow the tree do, and the others draft as before."""

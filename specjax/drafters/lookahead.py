@@ -90,7 +90,7 @@ class Lookahead(Drafter):
     def extent(self, k: int | None) -> Extent:
         depth = self.ngram - 1 if k is None else min(k, self.ngram - 1)
         probes = (self.ngram - 1) * self.window - 1
-        return Extent(depth, self.guesses * depth + probes, branches=True)
+        return Extent(depth, self.guesses * depth + probes, branches=True, picked=True)
 
     def check(self, target: Card) -> None:
         for name, least in ("window", 1), ("ngram", 2), ("guesses", 1):

@@ -33,6 +33,7 @@ class ModelDrafter(Cached):
         return self.model.commit(state, jnp.minimum(state.length, context.length - 1))
 
     def check(self, target: Card) -> None:
+        super().check(target)
         check_token_mapping(target, self.model.card)
 
     def label(self, greedy: bool) -> str:

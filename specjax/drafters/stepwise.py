@@ -17,6 +17,7 @@ from specjax.history import History
 from specjax.processing import Policy, soften, temper
 from specjax.randomness import Stream
 from specjax.trees.base import Shape
+from specjax_models import Card
 
 Logits = Float[Array, "batch vocab"]
 Read = Callable[[Any, History, Bool[Array, " batch"]], tuple[Logits, Any]]
@@ -52,6 +53,12 @@ class Stepwise(Drafter):
             return grow_chain(read, state, context, stream)
         first, state = read(state, context.policy.history, context.limit > 0)
         return self.tree.grow(first, peek, state, context, stream)
+
+    def check(self, target: Card) -> None:
+        if not isinstance(self.tree, Shape | None):
+            raise TypeError(f"tree must be a shape, such as Tree.of([3, 2]), not {self.tree!r:.60}")
+        if self.tree is not None:
+            self.tree.check()
 
     def extent(self, k: int | None) -> Extent:
         return Extent.chain(k) if self.tree is None else self.tree.extent(k)

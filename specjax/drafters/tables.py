@@ -54,6 +54,7 @@ class Unigram(Table):
         return jnp.broadcast_to(self.logits.astype(float), (*tokens.shape, len(self.logits)))
 
     def check(self, target: Card) -> None:
+        super().check(target)
         _check_size(self.logits, target)
 
 
@@ -95,6 +96,7 @@ class Bigram(Table):
         return logits.reshape(*tokens.shape, -1)
 
     def check(self, target: Card) -> None:
+        super().check(target)
         _check_size(self.unigram, target)
 
 

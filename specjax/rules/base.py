@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specjax.arguments import check_shapes
 from specjax.draft import Draft
+from specjax.part import Part
 from specjax.randomness import Purpose, Stream
 from specjax.scores import Scores
 
@@ -56,7 +57,7 @@ class Decision(struct.PyTreeNode):
         return self
 
 
-class AcceptanceRule(struct.PyTreeNode, abc.ABC):
+class AcceptanceRule(Part):
     """Subclasses are frozen dataclasses and pytrees. `decide` and `draw` run under `jax.jit`."""
 
     #: Whether the output follows the target's distribution. Every result repeats this claim.

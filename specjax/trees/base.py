@@ -2,13 +2,13 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
-from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.context import Context, Extent
 from specjax.draft import Draft
+from specjax.part import Part
 from specjax.randomness import Stream
 
 #: From a drafter's state, a draft, the indices of some of its tokens and which of those matter, to
@@ -19,11 +19,8 @@ Peek = Callable[
 ]
 
 
-class Shape(struct.PyTreeNode, abc.ABC):
+class Shape(Part):
     """How a drafter that can score any node grows a tree."""
-
-    #: Whether children are drawn as the rule says, and not picked by their scores.
-    sampled: ClassVar[bool] = False
 
     @abc.abstractmethod
     def extent(self, k: int | None) -> Extent:

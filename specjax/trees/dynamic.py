@@ -42,7 +42,8 @@ class Dynamic(Shape):
         real("the tree's floor", self.floor, maximum=1)
 
     def extent(self, k: int | None) -> Extent:
-        return Extent(min(self.depth, self.size, MAX_K if k is None else k), self.size, True)
+        depth = min(self.depth, self.size, MAX_K if k is None else k)
+        return Extent(depth, self.size, branches=True, picked=True)
 
     def grow(
         self,

@@ -30,8 +30,6 @@ class Tree(Shape):
 
     parents: tuple[int, ...] = struct.field(pytree_node=False)
 
-    sampled = True
-
     def __post_init__(self) -> None:
         given = plain(self.parents)
         if not is_list(given) or not 1 <= len(given) <= MAX_K:

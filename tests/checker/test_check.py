@@ -148,7 +148,7 @@ def test_a_greedy_difference_is_placed_measured_and_judged(table, margin, status
         ({"rule": "blok"}, "unknown rule"),
         ({"prompts": "hi"}, "need a target"),
         ({"target": "gpt2"}, "target must be a model"),
-        ({"draft": "lookup"}, "draft must be"),
+        ({"draft": "guess"}, "unknown draft"),
         ({"draft": Table}, "Table needs logits"),
         ({"step": 3}, "step must be"),
     ],

@@ -38,7 +38,7 @@ def test_each_mistake_is_one_line_that_names_it(cli):
         (["absent.py:Mine"], "no file absent.py"),
         (["json.py:Mine"], "already named json"),
         (["my_rules:Yours"], "has no Yours"),
-        (["my_rules:number"], "no Drafter, AcceptanceRule or LogitsProcessor"),
+        (["my_rules:number"], "no Drafter, AcceptanceRule, Controller or"),
         (["--rule", "my_rules:Repeat"], "is no AcceptanceRule"),
         (["--draft", "my_rules:Mine"], "is no Drafter"),
         (["my_rules:Mine", "--rule", "token"], "give one AcceptanceRule"),

@@ -9,6 +9,7 @@ import pytest
 import specjax as sj
 from specjax import scheduling
 from tests.checkpoints import llama, write
+from tests.plug_ins import Penalty
 
 
 @contextlib.contextmanager
@@ -46,6 +47,13 @@ def test_new_prompts_seeds_temperatures_budgets_and_weights_compile_nothing(tiny
             usual = {"target": target, "prompts": ["a", "b"], "draft": draft, "max_new_tokens": 5}
             sj.generate(**usual | {"k": 6} | options)
     assert events == []
+
+
+@pytest.mark.parametrize("base", [sj.rules.TokenRule, sj.drafters.Lookup, sj.Controller, Penalty])
+def test_parts_that_differ_in_their_class_alone_never_share_a_program(base):
+    """`jit` tells them apart by the hash of their structure, and on a collision by equality."""
+    first, second = (jax.tree.structure(type(name, (base,), {})()) for name in "AB")
+    assert first != second
 
 
 def test_only_text_that_outgrows_the_cache_compiles_and_only_once(table):

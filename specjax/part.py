@@ -1,0 +1,35 @@
+"""The base of every exchangeable part of a decoder."""
+
+import abc
+import dataclasses
+from typing import Any, Self, dataclass_transform
+
+import jax
+from flax import struct
+
+
+@dataclass_transform(field_specifiers=(struct.field,), frozen_default=True)
+class Part(abc.ABC):  # noqa: B024
+    """Subclasses are frozen dataclasses and pytrees, whose fields are those of `flax.struct`.
+
+    Flax would register them as JAX dataclasses, whose structures compare equal across classes in
+    jax 0.10. Now and then `jit` would then run one rule's program for another.
+    """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__()
+        fields = dataclasses.fields(dataclasses.dataclass(frozen=True, **options)(cls))  # type: ignore[arg-type]
+        static = [f.name for f in fields if not f.metadata.get("pytree_node", True)]
+        leaves = [f.name for f in fields if f.name not in static]
+
+        def flatten(part: Part) -> tuple[list[Any], tuple[Any, ...]]:
+            children = [(jax.tree_util.GetAttrKey(name), getattr(part, name)) for name in leaves]
+            return children, tuple(getattr(part, name) for name in static)
+
+        def unflatten(values: tuple[Any, ...], children: Any) -> Part:
+            return cls(**dict(zip(static + leaves, (*values, *children), strict=True)))
+
+        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]

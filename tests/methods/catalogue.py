@@ -1,0 +1,76 @@
+"""Every exact method, as keywords of `generate` and `check`. A new one needs only an entry here."""
+
+import numpy as np
+
+import specjax as sj
+from specjax.controllers import Confidence, CostAware, Heuristic
+from specjax.drafters import Bigram, CrossTokenizer, Lookahead, Suffix, Unigram
+from specjax.trees import Dynamic, plan
+
+
+def corpus(model):
+    return np.random.default_rng(0).integers(min(model.card.vocab_size, 128), size=(6, 40))
+
+
+# Each makes a `draft` from a draft model, which has the target's vocabulary.
+DRAFTERS = {
+    "model": lambda model: model,
+    "lookup": lambda model: "lookup",
+    "suffix": lambda model: Suffix(capacity=256).extend(corpus(model)),
+    "unigram": lambda model: Unigram.fit(corpus(model), model),
+    "bigram": lambda model: Bigram.fit(corpus(model), model, keep=2),
+    "early exit": lambda model: "early-exit:1",
+    "string-level": lambda model: CrossTokenizer(model, method="string-level"),
+    "cross-tokenizer": lambda model: CrossTokenizer(model),
+    "lookahead": lambda model: Lookahead(window=2, ngram=3, guesses=2),
+    "lookup, then model": lambda model: [sj.drafters.Lookup(shortest=2), model],
+}
+GROWERS = ("model", "unigram", "bigram", "early exit", "lookup, then model")
+RULES = ("token", "block", "gumbel")
+TREE_RULES = ("specinfer", "sequoia")
+TREES = {"[2, 2]": [2, 2], "planned": plan([0.6, 0.25], 5), "dynamic": Dynamic(5, width=2)}
+CONTROLLERS = {
+    "heuristic": Heuristic(4, start=2),
+    "confidence": Confidence(4, threshold=0.5),
+    "cost-aware": CostAware(4, draft_cost=0.45, memory=0.3, patience=1),
+}
+
+
+def _combinations():
+    yield from ((drafter, rule, None, None) for drafter in DRAFTERS for rule in RULES)
+    yield from (("model", rule, tree, None) for tree in TREES for rule in RULES)
+    yield from (("model", rule, "[2, 2]", None) for rule in TREE_RULES)
+    yield from (("model", rule, None, k) for k in CONTROLLERS for rule in RULES)
+    yield from (("model", "block", "[2, 2]", k) for k in CONTROLLERS)
+    yield from ((drafter, "token", "planned", None) for drafter in GROWERS[1:])
+    yield "early exit", "block", "dynamic", "confidence"
+    yield "lookahead", "token", None, "cost-aware"
+    yield "cross-tokenizer", "block", None, "cost-aware"
+
+
+COMBINATIONS = list(_combinations())
+#: Each drafter, tree and controller at least once, and each rule on a chain and on a tree.
+EACH_ONCE = [
+    *((drafter, "token", None, None) for drafter in list(DRAFTERS)[1:]),
+    ("model", "block", None, "heuristic"),
+    ("model", "gumbel", None, "confidence"),
+    ("model", "token", None, "cost-aware"),
+    *(("model", rule, "[2, 2]", None) for rule in TREE_RULES),
+    ("model", "block", "planned", None),
+    ("model", "gumbel", "dynamic", None),
+]
+
+
+def keywords(combination):
+    """Its `draft` is a function of a model."""
+    drafter, rule, tree, controller = combination
+    parts = {"rule": rule, "tree": TREES.get(tree), "k": CONTROLLERS.get(controller)}
+    return {"draft": DRAFTERS[drafter], **parts}
+
+
+def around(model, combination):
+    return keywords(combination) | {"draft": DRAFTERS[combination[0]](model)}
+
+
+def name(combination):
+    return "/".join(filter(None, combination))

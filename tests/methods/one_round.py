@@ -1,0 +1,49 @@
+"""Every outcome of one round, for a p and a q that are the same in every context."""
+
+import collections
+
+import jax
+import numpy as np
+
+import specjax as sj
+from specjax.checker import enumeration
+from specjax.checker.bench import Bench
+from specjax.checker.exact import in_float64
+from specjax.checker.toy import ROWS, Toy, toy_card
+from specjax.requests import Request
+from specjax.state import Status
+from specjax_models.backends import Backend
+
+TOY_A = [0.30, 0.55, 0.15], [0.6, 0.3, 0.1]
+
+
+def constant(probabilities):
+    """Its EOS is one more token, which never comes."""
+    with np.errstate(divide="ignore"):
+        table = np.log(np.tile([*probabilities, 0], (ROWS, 1)))
+    return Toy(table, toy_card(len(probabilities) + 1), Backend("cpu", "xla"))
+
+
+@jax.jit
+def _once(decoder, state):
+    state, info = sj.step(decoder, state)
+    return state.replace(status=0 * state.status + Status.LENGTH), info
+
+
+def law(p, q, temperature=1.0, **method):
+    """The chance of each list of tokens that the round may publish."""
+    with in_float64():
+        decoder = sj.Decoder(constant(p), **{"draft": constant(q)} | method)
+        request = Request([0], decoder.extent.depth, 8, temperature=temperature)
+        return enumeration.enumerate_laws(Bench(decoder, _once, [request], 256)).laws[0]
+
+
+def accepted(*models, **method):
+    return sum((len(tokens) - 1) * mass for tokens, mass in law(*models, **method).items())
+
+
+def first_token(found):
+    masses = collections.Counter()
+    for tokens, mass in found.items():
+        masses[tokens[0]] += mass
+    return [masses[token] for token in range(3)]

@@ -1,0 +1,110 @@
+"""Every exact method through the checker, and on a real transformer."""
+
+import functools
+import inspect
+
+import jax
+import numpy as np
+import pytest
+
+import specjax as sj
+from specjax.checker.toy import toy_pair
+from specjax.layouts import LAYOUTS
+from tests.methods import catalogue
+from tests.methods.catalogue import COMBINATIONS, EACH_ONCE, around, keywords, name
+from tests.plug_ins import Penalty
+
+QUICK = [("model", "block", "[2, 2]", "confidence"), ("lookup, then model", "gumbel", None, None)]
+PROMPTS = ["abcabcabcab", "x", "one, two, one, two, one", "\N{SLIGHTLY SMILING FACE} день"]
+
+
+def cases(combinations, quick=()):
+    slow = pytest.mark.thorough
+    return [pytest.param(c, id=name(c), marks=() if c in quick else slow) for c in combinations]
+
+
+@pytest.mark.parametrize("combination", cases(COMBINATIONS, QUICK))
+def test_every_exact_method_passes_the_checker(combination):
+    layout = list(LAYOUTS)[COMBINATIONS.index(combination) % 2]
+    options = {"vocab_size": 3, "samples": 4000, "layout": layout, "strict": True, "quiet": True}
+    report = sj.check(**keywords(combination), **options)
+    assert [f.status for f in report.findings] == ["passed"] * 3, str(report)
+    assert report.findings[1].figures["accepted"] > 1000
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("rule", catalogue.RULES)
+@pytest.mark.parametrize("tree", ["[2, 2]", "dynamic"])
+def test_trees_are_exact_with_processors_cuts_and_stops(tree, rule):
+    options = {"processors": [Penalty()], "top_k": 2, "stop": "ba", "repetition_penalty": 1.3}
+    options |= {"vocab_size": 3, "samples": 4000, "layout": "replay_frontier", "strict": True}
+    report = sj.check(tree=catalogue.TREES[tree], rule=rule, quiet=True, **options)
+    assert report, str(report)
+
+
+def test_the_catalogue_has_every_exact_method():
+    toy, _ = toy_pair(np.random.default_rng(0), 3, [0], 0, zeros=False)
+    modules = sj.drafters, sj.rules, sj.trees, sj.controllers
+    exported = [getattr(module, each) for module in modules for each in module.__all__]
+    kinds = {each for each in exported if inspect.isclass(each) and not inspect.isabstract(each)}
+    kinds = {kind for kind in kinds if getattr(kind, "exact", True)} - {sj.Decision, sj.Controller}
+
+    def parts(combination):
+        decoder = sj.Decoder(toy, **around(toy, combination))
+        tree = getattr(decoder.drafter, "tree", None)
+        return map(type, (decoder.drafter, decoder.rule, decoder.controller, tree))
+
+    assert set(EACH_ONCE) <= set(COMBINATIONS)
+    assert {kind for each in EACH_ONCE for kind in parts(each)} - {type(None)} == kinds
+
+
+@pytest.fixture(scope="module")
+def plain(tiny):
+    @functools.cache
+    def tokens(family, **options):
+        return [r.tokens for r in sj.generate(tiny(family), PROMPTS, chat=False, **options)]
+
+    return tokens
+
+
+@pytest.mark.parametrize("combination", cases(EACH_ONCE))
+def test_greedy_tokens_are_the_targets_up_to_the_end_of_its_context(tiny, plain, combination):
+    """GPT-2's positions end at 200, and two rows take four prompts in turn."""
+    method = around(tiny("gpt2", noise=0.05), combination)
+    results = sj.generate(
+        tiny("gpt2"), PROMPTS, **method, max_new_tokens=999, chat=False, batch_size=2
+    )
+    assert [r.tokens for r in results] == plain("gpt2", max_new_tokens=999)
+    assert sum(r.stats.proposed for r in results) > 0
+
+
+@pytest.mark.parametrize("combination", cases(EACH_ONCE))
+def test_a_sample_depends_on_neither_its_neighbours_nor_its_budget(tiny, combination):
+    """The first prompt makes the cache grow under the others."""
+    method = around(tiny(noise=0.05), combination) | {
+        "chat": False,
+        "temperature": 0.4,
+        "seed": [5, 6, 7],
+    }
+    prompts = ["ab" * 60, *PROMPTS[:2]]
+    together = sj.generate(tiny(), prompts, **method, max_new_tokens=[160, 160, 9])
+    alone = sj.generate(tiny(), prompts, **method, max_new_tokens=[1, 160, 30], batch_size=1)
+    assert together[1] == alone[1]
+    assert together[2].tokens == alone[2].tokens[:9] and alone[0].tokens == together[0].tokens[:1]
+
+
+@pytest.mark.parametrize("combination", cases(EACH_ONCE))
+def test_a_saved_state_and_a_transaction_go_on_as_step_does(tiny, combination, tmp_path):
+    decoder = sj.Decoder(
+        tiny(), **around(tiny(noise=0.05), combination), layout="retained_frontier"
+    )
+    state = sj.init(
+        decoder, PROMPTS[:2], jax.random.key(0), temperature=0.5, max_new_tokens=[20, 1]
+    )
+    state, _ = sj.step(decoder, state)
+    sj.save(tmp_path, decoder, state)
+    journal = sj.Journal(decoder, sj.resume(tmp_path, decoder))
+    for number in range(4):
+        state, _ = sj.step(decoder, state)
+        journal.run(str(number))
+    assert journal.state.output() == state.output()
