@@ -22,7 +22,7 @@ class Extent:
     Attributes:
         depth: The most drafts on one path.
         width: The most drafts and probes in all.
-        branches: Whether they may form a tree.
+        branches: Whether they may form a tree. It follows from a width above the depth.
         picked: Whether that tree's children are picked by their scores, and not drawn.
     """
 
@@ -30,6 +30,9 @@ class Extent:
     width: int
     branches: bool = False
     picked: bool = False
+
+    def __post_init__(self) -> None:
+        vars(self)["branches"] |= self.width > self.depth
 
     @classmethod
     def chain(cls, k: int | None) -> Self:
@@ -53,6 +56,7 @@ class Context(struct.PyTreeNode):
             token, and `policy.advance(token)` the policy for the one after.
         target: For a drafter that shares its weights. One that writes past the length of its
             `cache` hands that back in the `Draft`.
+        limit_for: The limit that the controller would give one of this drafter's members.
         go_on: The controller's answer to the drafter's confidence in its latest draft.
         draw: The rule's `draw`, for a node of a tree.
     """
@@ -67,6 +71,7 @@ class Context(struct.PyTreeNode):
     policy: Policy
     target: Model
     cache: Cache
+    limit_for: Callable[[Any], Int[Array, " batch"]]
     go_on: Callable[[Float[Array, " batch"]], Bool[Array, " batch"]]
     draw: Callable[..., Any]
 

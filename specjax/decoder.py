@@ -1,6 +1,7 @@
 """The parts of a round, as one pytree."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
@@ -12,7 +13,7 @@ from jaxtyping import Array, Int
 from specjax import errors
 from specjax.arguments import is_list
 from specjax.context import Context, Extent, Feedback
-from specjax.controllers import Controller
+from specjax.controllers import Controller, Price
 from specjax.drafters import Drafter
 from specjax.drafters.choosing import DraftLike
 from specjax.layouts import Layout, layout_named
@@ -71,7 +72,6 @@ class Decoder:
         vars(self).update(
             vars(method),
             target=target,
-            controller=method.controller.serving(target, method.drafter),
             layout=layout_named(layout),
             processors=_processors("processors", processors),
             draft_processors=draft_processors if method.extent.width else None,
@@ -93,7 +93,7 @@ class Decoder:
         """Raises if the shape of `state` shows that another decoder made it."""
         made = "the state was made by a decoder with"
         if (k := state.tally.tested.shape[1]) != self.k:
-            raise errors.ScheduleMismatch(f"{made} k={k}, and this one has {self.k}")
+            raise errors.ScheduleMismatch(f"{made} {k} drafts a round, and this has {self.k}")
         own = jax.eval_shape(lambda controller: controller.init(1), self.controller)
         if str(jax.tree.structure(own)) != str(jax.tree.structure(state.controller)):
             raise errors.ScheduleMismatch(f"{made} another controller")
@@ -108,18 +108,25 @@ class Decoder:
         """What the drafter may see."""
         # One draft fewer would fill the budget too, but the last token would then take other
         # draws, and a shorter budget would not give a prefix of a longer one's text.
-        limit = jnp.minimum(state.settings.k, state.remaining)
+        most = jnp.minimum(state.settings.k, state.remaining)
+
+        def limit_for(drafter: Drafter) -> Int[Array, " batch"]:
+            prices = (Price.of(each, self.target, self.extent.depth) for each in drafter.members)
+            limits = (self.controller.limit(state.controller, price) for price in prices)
+            return jnp.clip(functools.reduce(jnp.maximum, limits), 0, most).astype(jnp.int32)
+
         return Context(
             tokens=state.tokens,
             length=state.length,
             prompt_length=state.prompt_length,
             settings=state.settings,
-            limit=jnp.clip(self.controller.limit(state.controller), 0, limit).astype(jnp.int32),
+            limit=limit_for(self.drafter),
             extent=self.extent,
             vocab_size=self.target.card.vocab_size,
             policy=self.draft_policy(state),
             target=self.target,
             cache=state.cache,
+            limit_for=Partial(limit_for),
             go_on=Partial(type(self.controller).go_on, self.controller, state.controller),
             draw=Partial(type(self.rule).draw, self.rule),
         )

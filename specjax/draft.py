@@ -90,7 +90,11 @@ class Draft(struct.PyTreeNode):
         def held(number: Array, most: Array) -> Int[Array, " batch"]:
             return jnp.clip(number, 0, most).astype(jnp.int32)
 
-        room = context.limit if self.parents is None else context.room
+        room = context.limit
+        if self.parents is not None:  # a tree ends before its first draft that lies too deep
+            depth = self.ancestry[:, 1:].sum(axis=2) - 1
+            too_deep = self.drafted & (depth > context.limit[:, None])
+            room = jnp.minimum(context.room, jnp.cumprod(~too_deep, axis=1).sum(axis=1))
         count = held(self.count, room)
         return self.replace(
             tokens=self.tokens.astype(jnp.int32),

@@ -8,6 +8,7 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from specjax.coupling import capped_ratio
 from specjax.draft import Draft, probability
 from specjax.rules import Decision
 from specjax.scores import Scores
@@ -40,6 +41,7 @@ class Log(struct.PyTreeNode):
         parents: The draft that each one follows, or -1 for the frontier.
         depth: How far each draft lies past the frontier, from 1.
         p: Each draft's probability under the processed target; `q` under its drafter.
+        ratio: What the rule compared its uniform with, or else min(1, p/q).
         uniform: The acceptance draw with the draft's index; -1 if the round did not use it up.
         verdict: A `Verdict`.
         terminal: A `Terminal`.
@@ -52,6 +54,7 @@ class Log(struct.PyTreeNode):
     depth: Int[Array, "batch k"]
     p: Float[Array, "batch k"]
     q: Float[Array, "batch k"]
+    ratio: Float[Array, "batch k"]
     uniform: Float[Array, "batch k"]
     verdict: Int[Array, "batch k"]
     terminal: Int[Array, " batch"]
@@ -114,11 +117,16 @@ def record(
         source = jnp.where(decision.from_residual, Source.RESIDUAL, Source.TARGET)
 
     used = index[:, :-1] < decision.draws[rows, outcome.count - 1, None]
+    ratio = jnp.asarray(capped_ratio(*(chances := draft.probabilities(p))))
+    if decision.chances is not None:
+        used &= decision.chances >= 0
+        ratio = jnp.where(used, decision.chances, ratio)
     log = Log(
         draft.tokens,
         draft.parent_nodes - 1,
         block.depth[:, 1:],
-        *draft.probabilities(p),
+        *chances,
+        ratio=ratio,
         uniform=jnp.where(used, uniforms, -1),
         verdict=verdict.astype(jnp.int32),
         terminal=jnp.where(closed, terminal, Terminal.STOP).astype(jnp.int32),

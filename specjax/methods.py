@@ -49,9 +49,9 @@ def method_for(
         raise ValueError(f"this draft has {extent.width} tokens a round, and the most is {MAX_K}")
     if rule.needs_sampled_children and extent.picked:
         raise ValueError(
-            f"{type(rule).__name__} samples a node's children, and this tree keeps those with the "
-            "best scores. They would be no draws from q, so p/q would not be exact: use the "
-            '"token" rule, which takes them as point masses'
+            f"{type(rule).__name__} is for children that are drawn from q, and this tree keeps "
+            "those with the best scores. They are no draws from q, so its p/q would not be exact: "
+            'use the "token" rule, which takes them as point masses'
         )
     rule.require_shape(extent.branches)
     # The extent carries k, so k=4 and the default share their compiled programs.
@@ -66,6 +66,7 @@ def _controller(k: KLike) -> Controller:
             )
         return CONTROLLERS[k]
     controller = k if isinstance(k, Controller) else Fixed(k)
+    controller.check()
     if controller.k is None and type(controller).k is None:
         return controller
     return controller.replace(k=integer("k", controller.k, maximum=MAX_K))

@@ -9,9 +9,12 @@ from typing import Any
 import jax
 
 from specjax import round as stages
+from specjax.code_space import make_room
 from specjax.decoder import Decoder
 from specjax.start import Rows
 from specjax.state import State
+
+_REALLY_COMPILED = 0.1  # seconds; a program from the cache takes far less, and no more room
 
 decide = jax.jit(stages.decide)  # the one stage that hands on no state
 
@@ -37,6 +40,8 @@ class Programs:
         if not debugging and key not in self._compiled:
             began = time.perf_counter()
             self._compiled[key] = function.lower(*arguments).compile()
+            if time.perf_counter() - began > _REALLY_COMPILED:
+                make_room()
             self.compile_seconds += time.perf_counter() - began
         began = time.perf_counter()
         result = jax.block_until_ready((function if debugging else self._compiled[key])(*arguments))

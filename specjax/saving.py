@@ -86,7 +86,9 @@ def resume(path: str | os.PathLike[str], decoder: Decoder) -> State:
 
     first.require(dataclasses.replace(first, **fields))
     if k != decoder.k:
-        raise ScheduleMismatch(f"the state was saved with k={k}, and this decoder has {decoder.k}")
+        raise ScheduleMismatch(
+            f"the state was saved with {k} drafts a round, and this decoder has {decoder.k}"
+        )
 
     with _blaming(folder):
         arrays = read(arrays=ocp.args.PyTreeRestore())

@@ -21,8 +21,8 @@ class DraftRecord:
         text: What the token spells. A character split between tokens goes to the last of them.
         position: Its absolute position, counting the prompt.
         q: Its probability under the distribution that proposed it; `p` under the target's.
-        ratio: min(1, p/q).
-        uniform: The acceptance draw with its index, or None if the round did not use that up.
+        ratio: What the rule compared `uniform` with. Without a uniform, it is min(1, p/q).
+        uniform: The acceptance draw with its index, or None if it had no test of its own.
         verdict: A draft after a rejected one is "discarded", as is a younger sibling of one that
             is accepted.
         parent: The index among the round's drafts of the one it follows; None for the frontier.
@@ -119,7 +119,16 @@ class TraceWriter:
         """`infos` holds NumPy arrays of [rounds, batch, ...]."""
         log = infos.log
         per_round = (infos.tokens, infos.count, log.terminal, log.source, log.terminal_p)
-        per_draft = (log.verdict, log.tokens, log.depth, log.q, log.p, log.uniform, log.parents)
+        per_draft = (
+            log.verdict,
+            log.tokens,
+            log.depth,
+            log.q,
+            log.p,
+            log.ratio,
+            log.uniform,
+            log.parents,
+        )
         ran = np.count_nonzero(infos.count[:, row])
         columns = (array[:ran, row].tolist() for array in (*per_round, *per_draft))
         for tokens, count, kind, source, p, *drafts in zip(*columns, strict=True):
@@ -144,7 +153,7 @@ def _drafts(
 ) -> Iterator[DraftRecord]:
     places: dict[int, int] = {}
     for index, draft in enumerate(zip(*columns, strict=True)):
-        verdict, token, depth, q, p, uniform, parent = draft
+        verdict, token, depth, q, p, ratio, uniform, parent = draft
         if verdict != Verdict.ABSENT:
             places[index] = len(places)
             yield DraftRecord(
@@ -153,7 +162,7 @@ def _drafts(
                 position=start + depth - 1,
                 q=q,
                 p=p,
-                ratio=p / q if p < q else float(p > 0),
+                ratio=ratio,
                 uniform=uniform if uniform >= 0 else None,
                 verdict=_word(Verdict(verdict)),
                 parent=places.get(parent),

@@ -6,6 +6,7 @@ import jax
 import pytest
 
 import specjax as sj
+from specjax.code_space import make_room
 from tests import checkpoints
 
 # A stray broadcast is an error in the tests.
@@ -21,6 +22,8 @@ def quick_compilation(request):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("thorough"):
+        make_room()
     has_compiler = os.environ.get("CXX") or any(map(shutil.which, ["c++", "g++", "clang++"]))
     if item.get_closest_marker("native") and not has_compiler and not os.environ.get("CI"):
         pytest.skip("no C++ compiler")

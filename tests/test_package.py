@@ -26,7 +26,7 @@ def test_the_public_names():
         "Scores SpeculativeCommit State Stats TextStream Trace Transaction admit check controllers "
         "coupling drafters errors generate init ledger load resume rules save step stream trees "
         "visibility",
-        "specjax.controllers": "CONTROLLERS Confidence Controller CostAware Fixed Heuristic",
+        "specjax.controllers": "CONTROLLERS Confidence Controller CostAware Fixed Heuristic Price",
         "specjax.drafters": "Bigram CrossTokenizer Drafter EarlyExit FirstOf Lookahead Lookup "
         "ModelDrafter Stepwise Suffix Unigram",
         "specjax.ledger": "best_k expected_tokens operations speedup",
@@ -67,12 +67,13 @@ SIGNATURES = {
     "**sampling)",
     sj.step: "(decoder, state)",
     sj.Draft: "(tokens, count, logits=None, parents=None, probes=None, cache=None)",
-    sj.Decision: "(accepted, token, draws, path=None, from_residual=None, terminal_draws=None)",
+    sj.Decision: "(accepted, token, draws, path=None, from_residual=None, chances=None, "
+    "terminal_draws=None)",
     sj.Drafter.propose: "(self, state, context, stream)",
     sj.AcceptanceRule.decide: "(self, scores, draft, acceptance, terminal)",
     sj.AcceptanceRule.draw: "(self, stream, q, unused, index, depth)",
     sj.Drafter.observe: "(self, state, context, feedback)",
-    sj.Controller.limit: "(self, state)",
+    sj.Controller.limit: "(self, state, price)",
     sj.Controller.go_on: "(self, state, confidence)",
     sj.Controller.observe: "(self, state, feedback)",
     sj.controllers.Heuristic: "(k=12, *, start=4)",
@@ -102,7 +103,7 @@ FIELDS = {
     "provisional_kv_bytes committed_kv_bytes seconds compile_seconds profile",
     sj.RoundInfo: "tokens count proposed probes accepted status logprobs sampling_logprobs log",
     sj.Context: "tokens length prompt_length settings limit extent vocab_size policy target cache "
-    "go_on draw",
+    "limit_for go_on draw",
     sj.Feedback: "block logits path accepted rejected published",
     sj.SpeculativeCommit: "request_id round_id expected_generation layout accepted_draft_count "
     "terminal_kind emitted_token_ids committed_kv_token_ids discarded_kv_token_ids rng_before "

@@ -20,6 +20,7 @@ from specjax.checker.report import TOLERANCE, Finding
 from specjax.checker.statistical import check_statistical
 from specjax.checker.subject import Rote, Subject
 from specjax.checker.toy import toy_card, toy_pair
+from specjax.code_space import make_room
 from specjax.layouts import LAYOUTS
 from specjax.requests import Request, make_requests
 from specjax.round import propose, step
@@ -59,6 +60,7 @@ class Plan:
         if not 1 <= self.depth <= MAX_K:
             raise ValueError(f"the checker takes a k from 1 to {MAX_K}, not {self.depth}")
         for layout in layouts:
+            make_room()
             own, served = self._on_toy(layout)
             if served and layout == layouts[0] and all(f.status != "failed" for f in own):
                 own += self._on_other_toys(layout)

@@ -82,7 +82,7 @@ class Reference:
         text, card = (rows.tokens, rows.length, rows.length), self._target.card
         policy = Policy((), (), rows.settings, History(*text), card)
         self._prompt = Context(
-            *text, rows.settings, limit, decoder.extent, card.vocab_size, policy, *[_UNUSED] * 4
+            *text, rows.settings, limit, decoder.extent, card.vocab_size, policy, *[_UNUSED] * 5
         )
         if not isinstance(self._target, Toy):
             self._cache = _prefill(self._target, rows.tokens, rows.length - 1)

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -45,13 +45,18 @@ class Subject:
     def around_toy(self, pair: Sequence[Toy], layout: str) -> Decoder:
         """The toy draft takes the place of every model that the drafter has or asks for."""
         target, draft = pair
-        is_given = self.draft is not None and not self._is_made
-        card = self.card if self.card and is_given else target.card
-        return self._decoder(target, _swap(as_drafter(self._draft(draft), card), draft), layout)
+
+        def resolved(given: Any) -> Drafter:
+            made = _made(given, draft)
+            return as_drafter(made, self.card if self.card and made is given else target.card)
+
+        return self._decoder(
+            target, _swap(as_drafter(self._each(resolved), target.card), draft), layout
+        )
 
     def around(self, target: Model, layout: str) -> Decoder:
         """A drafter that asks for a model gets the target, as does the built-in one."""
-        return self._decoder(target, self._draft(target), layout)
+        return self._decoder(target, self._each(lambda given: _made(given, target)), layout)
 
     def __str__(self) -> str:
         def name(draft: Any) -> str:
@@ -71,14 +76,9 @@ class Subject:
         ]
         return ", ".join(part if len(part) <= 80 else f"{part:.77}..." for part in parts)
 
-    @property
-    def _is_made(self) -> bool:
-        return callable(self.draft) and not isinstance(self.draft, Model | Drafter)
-
-    def _draft(self, model: Model) -> Any:
-        if self.draft is None:
-            return model
-        return built(cast(Any, self.draft), model) if self._is_made else self.draft
+    def _each(self, convert: Callable[[Any], Any]) -> Any:
+        given: Any = self.draft
+        return list(map(convert, given)) if is_list(given) else convert(given)
 
     def _decoder(self, target: Model, draft: Any, layout: str) -> Decoder:
         return Decoder(
@@ -91,6 +91,13 @@ class Subject:
             processors=self.processors,
             draft_processors=self.draft_processors,
         )
+
+
+def _made(given: Any, model: Model) -> Any:
+    if given is None:
+        return model
+    is_maker = callable(given) and not isinstance(given, Model | Drafter)
+    return built(given, model) if is_maker else given
 
 
 def _named(part: Any) -> str:

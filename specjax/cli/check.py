@@ -36,7 +36,13 @@ def add_command(commands: Any) -> None:
 
     add = parser.add_argument
     add("code", nargs="*", metavar=_CODE, help="a drafter, a rule, a controller or processors")
-    add("--draft", metavar=_CODE, help=f"a drafter, a draft model, or {', '.join(NAMES)}")
+    add(
+        "--draft",
+        metavar=_CODE,
+        action="append",
+        default=[],
+        help=f"a drafter, a model, or {', '.join(NAMES)}; may be repeated",
+    )
     add("--rule", metavar=_CODE, help=f"a rule, or {', '.join(RULES)}")
     add("--processor", metavar=_CODE, action="append", default=[], help="may be repeated")
     add("--draft-processor", metavar=_CODE, action="append", help="where the draft's differ")
@@ -60,36 +66,42 @@ def add_command(commands: Any) -> None:
 
 
 def run(a: argparse.Namespace) -> int:
-    is_model = a.draft is not None and not (is_name(a.draft) or plug_ins.names_code(a.draft))
-    if is_model and a.target is None:
-        raise ValueError(f"--draft {a.draft} is not a module:name, and a model needs a --target")
-    if a.quantize_draft and not is_model:
+    models = [text for text in a.draft if not (is_name(text) or plug_ins.names_code(text))]
+    if models and a.target is None:
+        raise ValueError(
+            f"--draft {models[0]} is neither a module:name nor one of {', '.join(NAMES)}, and a "
+            "model needs a --target"
+        )
+    if a.quantize_draft and not models:
         raise ValueError("--quantize-draft needs a model as the --draft")
-    options = _plug_ins(a, is_model) | sampling.keywords(a)
+    options = _plug_ins(a, models) | sampling.keywords(a)
     names = ("layout", "temperature", "vocab_size", "samples", "seed", "max_new_tokens")
     options |= {name: value for name in names if (value := getattr(a, name)) is not None}
     options["prompts"] = a.prompt if a.prompts is None else read_prompts(a.prompts)
     if a.target is not None:
         options["target"] = load(a.target, dtype=a.dtype, backend=a.backend)
-    if is_model:
-        quantize = a.quantize_draft
-        options["draft"] = load(a.draft, dtype=a.dtype, quantize=quantize, backend=a.backend)
+    how = {"dtype": a.dtype, "quantize": a.quantize_draft, "backend": a.backend}
+    drafts = [
+        load(draft, **how) if isinstance(draft, str) and draft in models else draft
+        for draft in options["draft"]
+    ]
+    options["draft"] = drafts if len(drafts) > 1 else next(iter(drafts), None)
     report = check(**options, strict=a.strict, quiet=True)
     terminal.write(f"{report}\n")
     return 0 if report.passed else 1
 
 
-def _plug_ins(a: argparse.Namespace, draft_is_model: bool) -> dict[str, Any]:
+def _plug_ins(a: argparse.Namespace, models: list[str]) -> dict[str, Any]:
     """Code is imported first, so that a typing error costs no download."""
     given: dict[type, list[str]] = {
-        Drafter: [a.draft] if a.draft else [],
+        Drafter: list(a.draft),
         AcceptanceRule: [a.rule] if a.rule else [],
         Controller: [a.k] if a.k else [],
         LogitsProcessor: list(a.processor),
     }
     for text in a.code:
         given[_kind(text)].append(text)
-    for kind in Drafter, AcceptanceRule, Controller:
+    for kind in AcceptanceRule, Controller:
         if len(given[kind]) > 1:
             raise ValueError(f"give one {kind.__name__}, not {' and '.join(given[kind])}")
 
@@ -101,15 +113,20 @@ def _plug_ins(a: argparse.Namespace, draft_is_model: bool) -> dict[str, Any]:
         options["rule"] = _instance(text, AcceptanceRule) if ":" in text else text
     for text in given[Controller]:
         options["k"] = _instance(text, Controller) if ":" in text else methods.k(text)
-    for text in [] if draft_is_model else given[Drafter]:
-        if not is_name(text) and _kind(text) is not Drafter:
-            raise ValueError(f"{text} is no Drafter")
-        options["draft"] = text if is_name(text) else plug_ins.find(text)
+    options["draft"] = [text if text in models else _draft(text) for text in given[Drafter]]
     if a.step is not None:
         options["step"] = plug_ins.find(a.step)
         if not callable(options["step"]):
             raise ValueError(f"{a.step} is no function")
     return options
+
+
+def _draft(text: str) -> Any:
+    if is_name(text):
+        return text
+    if _kind(text) is not Drafter:
+        raise ValueError(f"{text} is no Drafter")
+    return plug_ins.find(text)
 
 
 def _kind(text: str) -> type:

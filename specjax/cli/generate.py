@@ -126,7 +126,7 @@ def _prepare(a: argparse.Namespace) -> tuple[Decoder, list[Request]]:
     options |= {"k": MAX_K, **sampling.keywords(a)}  # the decoder cuts it to size
     target, prompts = loading.Checkpoint(a.target, a.revision), [prompt for _, prompt in numbered]
     requests = make_requests(target.card, prompts, options, chat=not a.no_chat, labels=labels)
-    models = {d: loading.Checkpoint(d, a.draft_revision) for d in a.draft if not is_name(d)}
+    models = {d: methods.draft_checkpoint(d, a.draft_revision) for d in a.draft if not is_name(d)}
     choices: dict[str, Any] = {"k": methods.k(a.k), "tree": methods.tree(a.tree), "rule": a.rule}
     unloaded = [
         kind_for(target.card, models[d].card)(cast(Any, models[d])) if d in models else d

@@ -1,10 +1,12 @@
-"""The flags that choose a tree and a controller."""
+"""The flags that choose a drafter, a tree and a controller."""
 
 import argparse
 
 from specjax.controllers import CONTROLLERS
+from specjax.drafters.choosing import NAMES
 from specjax.methods import KLike, TreeLike
 from specjax.trees import Dynamic
+from specjax_models import CheckpointError, loading
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -16,6 +18,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tree", metavar="SHAPE", help="the children at each depth, as in 3,2,1, or dynamic[:SIZE]"
     )
+
+
+def draft_checkpoint(source: str, revision: str | None = None) -> loading.Checkpoint:
+    try:
+        return loading.Checkpoint(source, revision)
+    except CheckpointError as error:
+        if "/" in source:
+            raise
+        raise CheckpointError(f"{error} (--draft also takes {', '.join(NAMES)})") from error
 
 
 def k(text: str | None) -> KLike:

@@ -1,5 +1,6 @@
 """The protocol of a controller, and the one that never changes its mind."""
 
+import dataclasses
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -12,6 +13,31 @@ from specjax.describing import describe
 from specjax.drafters import Drafter
 from specjax.part import Part
 from specjax_models import Model
+
+# What one more token adds to a pass of the target. Accelerators have arithmetic to spare.
+_ROW_COSTS = {"cpu": 0.08}
+_ACCELERATOR_ROW_COST = 0.01
+
+
+@dataclasses.dataclass(frozen=True)
+class Price:
+    """What a drafter's drafts cost, in passes of the target. No clock is read for it.
+
+    Attributes:
+        draft: Of drafting one token, or one level of a tree.
+        row: Of verifying one more token.
+        widths: The tokens to verify at each k from 1 on.
+    """
+
+    draft: float
+    row: float
+    widths: tuple[int, ...]
+
+    @classmethod
+    def of(cls, drafter: Drafter, target: Model, depth: int) -> Self:
+        widths = (drafter.extent(k).width for k in range(1, drafter.extent(depth).depth + 1))
+        row = _ROW_COSTS.get(target.backend.platform, _ACCELERATOR_ROW_COST)
+        return cls(drafter.cost(target), row, tuple(widths))
 
 
 class Controller(Part):
@@ -26,9 +52,8 @@ class Controller(Part):
 
     k: int | None = struct.field(pytree_node=False, default=None)
 
-    def serving(self, target: Model, drafter: Drafter) -> Self:
-        """This controller with its defaults for a pair. Raises ValueError for a bad field."""
-        return self
+    def check(self) -> None:
+        """Raises ValueError if a field is out of range."""
 
     def schedule(self, k: int) -> str:
         """What the manifest says, for a request that may have k drafts."""
@@ -37,8 +62,11 @@ class Controller(Part):
     def init(self, batch: int) -> Any:
         return ()
 
-    def limit(self, state: Any) -> Int[Array, " batch"] | int:
-        """The most drafts that the next round gets. `k` and the budget cut it further."""
+    def limit(self, state: Any, price: Price) -> Int[Array, " batch"] | int:
+        """The most drafts for the next round, which `k` and the budget cut further.
+
+        It is asked for each of several drafters, with that one's price.
+        """
         return MAX_K
 
     def go_on(self, state: Any, confidence: Float[Array, " batch"]) -> Bool[Array, " batch"]:

@@ -1,21 +1,14 @@
 """The draft length that the ledger expects to be fastest, which may be 0."""
 
-from typing import Self
-
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, Int
 
 from specjax import ledger
 from specjax.arguments import integer, real
 from specjax.context import Feedback
-from specjax.controllers.base import Controller
-from specjax.drafters import Drafter
-from specjax_models import Model
-
-# What one more token adds to a pass of the target. Accelerators have arithmetic to spare.
-_ROW_COSTS = {"cpu": 0.08}
-_ACCELERATOR_ROW_COST = 0.01
+from specjax.controllers.base import Controller, Price
 
 _HOPE, _FIRST_TRIALS, _LEAST_TRIALS = 0.7, 3.0, 0.01
 
@@ -29,11 +22,11 @@ class Evidence(struct.PyTreeNode):
 
 
 class CostAware(Controller):
-    """Takes `ledger.best_k` for the row's recent acceptance. It reads no clock.
+    """Takes the k with the highest `ledger.speedup` at the row's recent acceptance.
 
     Attributes:
-        draft_cost: Of one draft, in passes of the target. By default the drafter's `cost`.
-        row_cost: Of verifying one more token. By default 0.08 on a CPU, and else 0.01.
+        draft_cost: Of one draft, in passes of the target. By default the `Price`'s, as is the next.
+        row_cost: Of verifying one more token.
         memory: The weight that evidence keeps from one round to the next.
         patience: After so many rounds without a draft, it tries one.
     """
@@ -44,26 +37,30 @@ class CostAware(Controller):
     memory: float = struct.field(default=0.9, kw_only=True)
     patience: int = struct.field(default=12, kw_only=True)
 
-    def serving(self, target: Model, drafter: Drafter) -> Self:
+    def check(self) -> None:
         real("memory", self.memory, maximum=1)
         integer("patience", self.patience, minimum=1, maximum=2**31 - 1)
-        row_cost = _ROW_COSTS.get(target.backend.platform, _ACCELERATOR_ROW_COST)
-        costs = {"draft_cost": drafter.cost(target), "row_cost": row_cost}
-        costs |= {name: own for name in costs if (own := getattr(self, name)) is not None}
-        return self.replace(**{name: real(name, cost, maximum=1e6) for name, cost in costs.items()})
+        for name in "draft_cost", "row_cost":
+            if (cost := getattr(self, name)) is not None:
+                real(name, cost, maximum=1e6)
 
     def init(self, batch: int) -> Evidence:
         trials = jnp.full(batch, _FIRST_TRIALS, float)
         return Evidence(trials, _HOPE * trials, jnp.zeros(batch, jnp.int32))
 
-    def limit(self, state: Evidence) -> Int[Array, " batch"]:
-        assert self.draft_cost is not None and self.row_cost is not None
+    def limit(self, state: Evidence, price: Price) -> Int[Array, " batch"]:
+        draft = price.draft if self.draft_cost is None else self.draft_cost
+        row = price.row if self.row_cost is None else self.row_cost
+        widths = np.array([(0, *price.widths)])
+        k = np.arange(widths.size)[None, :]
         alpha = (state.accepted + _HOPE * _LEAST_TRIALS) / (state.trials + _LEAST_TRIALS)
-        best = ledger.best_k(alpha, self.draft_cost + self.row_cost, max_k=self.k)
+        best = ledger.speedup(alpha[:, None], k, draft + row * widths / np.maximum(k, 1)).argmax(1)
         return jnp.maximum(best, state.idle >= self.patience)
 
     def observe(self, state: Evidence, feedback: Feedback) -> Evidence:
-        trials = feedback.accepted + feedback.rejected  # drafts after a rejection are no trials
+        # Drafts after a rejection are no trials. Paying for probes alone is a failed one.
+        in_vain = (feedback.block.live.sum(axis=1) > 1) & (feedback.accepted == 0)
+        trials = feedback.accepted + (feedback.rejected | in_vain)
         return Evidence(
             self.memory * state.trials + trials,
             self.memory * state.accepted + feedback.accepted,

@@ -1,6 +1,6 @@
 """The two controllers of transformers' assisted decoding."""
 
-from typing import Any, Self
+from typing import Any
 
 import jax.numpy as jnp
 from flax import struct
@@ -8,9 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specjax.arguments import MAX_K, integer, real
 from specjax.context import DEFAULT_K, Feedback
-from specjax.controllers.base import Controller
-from specjax.drafters import Drafter
-from specjax_models import Model
+from specjax.controllers.base import Controller, Price
 
 Counts = Int[Array, " batch"]
 
@@ -21,14 +19,13 @@ class Heuristic(Controller):
     k: int = struct.field(pytree_node=False, default=12)
     start: int = struct.field(default=DEFAULT_K, kw_only=True)
 
-    def serving(self, target: Model, drafter: Drafter) -> Self:
+    def check(self) -> None:
         integer("start", self.start, minimum=1, maximum=MAX_K)
-        return self
 
     def init(self, batch: int) -> Counts:
         return jnp.full(batch, jnp.minimum(self.start, self.k), jnp.int32)
 
-    def limit(self, state: Counts) -> Counts:
+    def limit(self, state: Counts, price: Price) -> Counts:
         return state
 
     def observe(self, state: Counts, feedback: Feedback) -> Counts:
@@ -46,9 +43,8 @@ class Confidence(Controller):
     k: int = struct.field(pytree_node=False, default=12)
     threshold: float = struct.field(default=0.4, kw_only=True)
 
-    def serving(self, target: Model, drafter: Drafter) -> Self:
+    def check(self) -> None:
         real("threshold", self.threshold, maximum=1)
-        return self
 
     def go_on(self, state: Any, confidence: Float[Array, " batch"]) -> Bool[Array, " batch"]:
         return confidence >= self.threshold

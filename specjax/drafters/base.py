@@ -1,7 +1,7 @@
 """The protocol of a drafter."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -54,6 +54,11 @@ class Drafter(Part):
     def cost(self, target: Model) -> float:
         """What one draft costs in passes of the target, judged by the bytes of their weights."""
         return _bytes(models_in(self)) / _bytes(target)
+
+    @property
+    def members(self) -> Sequence["Drafter"]:
+        """Those that the controller prices apart."""
+        return (self,)
 
     def label(self, greedy: bool) -> str:
         """What `Result.drafter` says for a request that is greedy, or that samples."""

@@ -170,7 +170,6 @@ def _part(text: Int[Array, "batch _"], start: Array, end: Array, width: int) -> 
     return jnp.take_along_axis(text, positions, axis=1, mode="clip"), end - start
 
 
-@functools.lru_cache(maxsize=1024)
 def _last_tokens(bridge: Bridge, slots: int, text: Tokens) -> tuple[Tokens, Fault]:
     """A long text loses half a window at a time, so that the cache seldom has to start again."""
     tokens, fault = bridge.to_draft(text)
@@ -179,7 +178,6 @@ def _last_tokens(bridge: Bridge, slots: int, text: Tokens) -> tuple[Tokens, Faul
     return kept, fault if kept or fault else Fault.LOSSY
 
 
-@functools.lru_cache(maxsize=4096)
 def _to_target(bridge: Bridge, recent: Tokens, drafts: Tokens) -> tuple[Tokens, Fault]:
     return bridge.to_target(recent, drafts) if drafts else ((), Fault.NONE)
 
@@ -191,11 +189,10 @@ def _on_host(
 
     def rows(*arrays: Any) -> Int[np.ndarray, "batch width+2"]:
         columns = [np.asarray(array).tolist() for array in arrays]
+        once = functools.cache(function)  # samples of one prompt often agree
         packed = np.zeros((len(columns[0]), width + 2), np.int32)
         for out, *row in zip(packed, *columns, strict=True):
-            tokens, fault = function(
-                *(tuple(t[:n]) for t, n in zip(row[::2], row[1::2], strict=True))
-            )
+            tokens, fault = once(*(tuple(t[:n]) for t, n in zip(row[::2], row[1::2], strict=True)))
             tokens = tokens[:width]
             out[: len(tokens) + 2] = len(tokens), fault, *tokens
         return packed

@@ -14,7 +14,7 @@ from specjax.draft import Draft, point_mass
 from specjax.drafters.base import Drafter
 from specjax.randomness import Stream
 from specjax.trees.base import Shape
-from specjax_models import Card, Model
+from specjax_models import Card
 
 
 class FirstOf(Drafter):
@@ -74,8 +74,9 @@ class FirstOf(Drafter):
         drafters = tuple(new or old for new, old in zip(grown, self.drafters, strict=True))
         return self.replace(drafters=drafters) if any(grown) else None
 
-    def cost(self, target: Model) -> float:
-        return max(drafter.cost(target) for drafter in self.drafters)
+    @property
+    def members(self) -> Sequence[Drafter]:
+        return [member for drafter in self.drafters for member in drafter.members]
 
     def label(self, greedy: bool) -> str:
         return ", then ".join(drafter.label(greedy) for drafter in self.drafters)
@@ -90,7 +91,8 @@ class FirstOf(Drafter):
 
 def _own(drafter: Drafter, context: Context) -> Context:
     extent = drafter.extent(context.extent.depth)
-    return context.replace(extent=extent, limit=jnp.minimum(context.limit, extent.depth))
+    limit = jnp.minimum(jnp.minimum(context.limit, extent.depth), context.limit_for(drafter))
+    return context.replace(extent=extent, limit=limit)
 
 
 def _like(draft: Draft, others: Sequence[Draft], context: Context) -> Draft:

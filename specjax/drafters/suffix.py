@@ -67,7 +67,7 @@ class Suffix(Drafter):
     def propose(self, state: Any, context: Context, stream: Stream) -> tuple[Draft, Any]:
         pairs = zip(_in_text(context), self._in_corpus(context), strict=True)
         matched, following = (jnp.concatenate(pair, axis=1) for pair in pairs)
-        return Draft(*jax.vmap(self._vote)(matched, following, context.limit)), state
+        return Draft(*jax.vmap(self._vote)(matched, following, context.settings.k)), state
 
     def check(self, target: Card) -> None:
         real("factor", self.factor, maximum=1e6)

@@ -28,6 +28,8 @@ class Decision(struct.PyTreeNode):
         path: For a tree, the indices in the block of the frontier (0) and of the kept drafts.
             None means the first ones.
         from_residual: For the log, whether `token` came from a residual and not from p itself.
+        chances: For the log, what each draft's uniform was compared with, or -1 if it was not.
+            None means min(1, p/q), for those up to the last of the `draws`.
         terminal_draws: Like `draws`, for the terminal stream. None means one, for `token`.
     """
 
@@ -36,6 +38,7 @@ class Decision(struct.PyTreeNode):
     draws: Int[Array, "batch k+1"]
     path: Int[Array, "batch k+1"] | None = None
     from_residual: Bool[Array, " batch"] | None = None
+    chances: Float[Array, "batch k"] | None = None
     terminal_draws: Int[Array, "batch k+1"] | None = None
 
     @property
@@ -53,7 +56,7 @@ class Decision(struct.PyTreeNode):
         """Checks a rule's shapes where they enter the round."""
         shapes = dict.fromkeys(["accepted", "token", "from_residual"], p.shape[:1])
         shapes |= dict.fromkeys(["draws", "path", "terminal_draws"], p.shape[:2])
-        check_shapes("rule", self, shapes)
+        check_shapes("rule", self, shapes | {"chances": (len(p), p.shape[1] - 1)})
         return self
 
 
@@ -94,5 +97,5 @@ class AcceptanceRule(Part):
         if is_tree and not self.trees:
             raise ValueError(
                 f"{type(self).__name__} verifies chains, and this draft is a tree. It would test a "
-                "draft against the logits after its sibling, which would not be exact"
+                "draft against the logits after its sibling, and so change the output's law"
             )

@@ -21,12 +21,14 @@ class _Visit(struct.PyTreeNode):
     Attributes:
         weights: For each node entered, the chance that its whole path is still to be kept.
         left: What remains of each node's p, after the children that have failed.
+        chances: The weight that each node was tested with.
     """
 
     node: Nodes
     after: Nodes
     weights: Float[Array, "batch k+1"]
     left: Float[Array, "batch k+1 vocab"]
+    chances: Float[Array, "batch k+1"]
     done: Bool[Array, " batch"]
 
 
@@ -52,6 +54,7 @@ class BlockRule(AcceptanceRule):
             tested = ~visit.done & ~descends & (visit.node > 0)
             chance = jnp.where(tested, at(visit.weights, visit.node), 0)
             passed = acceptance.bernoulli(chance[:, None], jnp.maximum(visit.node - 1, 0))[:, 0]
+            chances = visit.chances.at[rows, jnp.where(tested, visit.node, 0)].set(chance)
             climbs = tested & ~passed
 
             # Either move crosses the edge between a `lower` node and its parent.
@@ -67,10 +70,11 @@ class BlockRule(AcceptanceRule):
             moved = descends | climbs
             weights = visit.weights.at[rows, jnp.where(moved, node, width)].set(weight, mode="drop")
             lefts = visit.left.at[rows, jnp.where(climbs, node, width)].set(residual, mode="drop")
-            return _Visit(node, lower, weights, lefts, ~moved)
+            return _Visit(node, lower, weights, lefts, chances, ~moved)
 
         root, p = jnp.zeros(len(rows), jnp.int32), jax.nn.softmax(scores.p)
-        first = _Visit(root, root, jnp.ones(p.shape[:2], p.dtype), p, draft.count == 0)
+        weights, chances = jnp.ones(p.shape[:2], p.dtype), walking.untested(draft, p.dtype)
+        first = _Visit(root, root, weights, p, chances, draft.count == 0)
         last = lax.while_loop(lambda visit: ~visit.done.all(), move, first)
         token = terminal.categorical(jnp.log(at(last.left, last.node)))
-        return walking.ending_at(draft, last.node, token)
+        return walking.ending_at(draft, last.node, token).replace(chances=last.chances[:, 1:])

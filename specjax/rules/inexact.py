@@ -33,7 +33,7 @@ class Lenient(AcceptanceRule):
         is_greedy = scores.temperature[:, None] == 0
         chance = jnp.where(is_greedy, is_close, capped_ratio(p, self.lenience * q))
         passed = acceptance.bernoulli(jnp.where(draft.drafted, chance, 0))
-        return up_to_first_failure(scores.p, draft, passed, terminal)
+        return up_to_first_failure(scores.p, draft, passed, terminal).replace(chances=chance)
 
 
 class Relaxed(AcceptanceRule):

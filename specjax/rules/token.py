@@ -14,6 +14,7 @@ from specjax.rules.walking import Nodes, Probabilities
 from specjax.scores import Scores
 
 Rows = Float[Array, "batch k+1 vocab"]
+_Carry = tuple[Nodes, Nodes, Probabilities, Float[Array, "batch k+1"]]
 
 
 class TokenRule(AcceptanceRule):
@@ -42,8 +43,10 @@ class Sequoia(TokenRule):
     needs_sampled_children = True
 
 
-class SpecInfer(Sequoia):
+class SpecInfer(TokenRule):
     """Multi-step sampling (Miao et al., 2023): children are independent draws, and may repeat."""
+
+    needs_sampled_children = True
 
     def draw(
         self, stream: Stream, q: Logits, unused: Logits, index: Array, depth: Array
@@ -70,20 +73,23 @@ def up_to_first_failure(
 
 
 def _top_down(p: Rows, draft: Draft, acceptance: Stream, terminal: Stream) -> Decision:
-    """The carry is the last accepted node, its child to try next, and what is left of its p."""
+    """The carry: the last accepted node, its next child, what is left of its p, and the chances."""
 
-    def test(carry: tuple[Nodes, Nodes, Probabilities]) -> tuple[Nodes, Nodes, Probabilities]:
-        node, child, left = carry
-        q, *chances = walking.proposal(draft, child, left)
-        ratio = jnp.where(child > 0, capped_ratio(*chances), 0)
+    def test(carry: _Carry) -> _Carry:
+        node, child, left, chances = carry
+        q, under_p, under_q = walking.proposal(draft, child, left)
+        ratio = jnp.where(child > 0, capped_ratio(under_p, under_q), 0)
+        chances = chances.at[jnp.arange(len(p)), child].set(ratio)
         passed = acceptance.bernoulli(ratio[:, None], jnp.maximum(child - 1, 0))[:, 0]
         residual, _ = walking.excess(left, q, jnp.ones_like(ratio))
         left = jnp.where((child > 0)[:, None], residual, left)
         left = jnp.where(passed[:, None], jax.nn.softmax(walking.at(p, child)), left)
         node = jnp.where(passed, child, node)
-        return node, jnp.where(child > 0, walking.next_child(draft, node, child), 0), left
+        return node, jnp.where(child > 0, walking.next_child(draft, node, child), 0), left, chances
 
     root = jnp.zeros(len(p), jnp.int32)
-    first = (root, walking.next_child(draft, root, root), jax.nn.softmax(p[:, 0]))
-    node, _, left = lax.while_loop(lambda carry: carry[1].any(), test, first)
-    return walking.ending_at(draft, node, terminal.categorical(jnp.log(left)))
+    child, left = walking.next_child(draft, root, root), jax.nn.softmax(p[:, 0])
+    first = (root, child, left, walking.untested(draft, p.dtype))
+    node, _, left, chances = lax.while_loop(lambda carry: carry[1].any(), test, first)
+    decision = walking.ending_at(draft, node, terminal.categorical(jnp.log(left)))
+    return decision.replace(chances=chances[:, 1:])

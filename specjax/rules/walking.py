@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.draft import Draft
@@ -43,6 +44,11 @@ def excess(p: Probabilities, q: Probabilities, weight: Array) -> tuple[Probabili
     mass = jnp.maximum(weight[:, None] * p - q, 0)
     total = mass.sum(axis=1, keepdims=True)
     return jnp.where(total > 0, mass / jnp.where(total > 0, total, 1), p), total[:, 0]
+
+
+def untested(draft: Draft, dtype: DTypeLike) -> Float[Array, "batch k+1"]:
+    """`Decision.chances` before any test, by node."""
+    return jnp.full((len(draft.count), draft.tokens.shape[1] + 1), -1, dtype)
 
 
 def ending_at(draft: Draft, node: Nodes, token: Int[Array, " batch"]) -> Decision:

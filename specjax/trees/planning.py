@@ -17,11 +17,12 @@ if TYPE_CHECKING:
     from specjax.results import Result
 
 
-def measure(results: Iterable["Result"]) -> list[float]:
+def measure(results: "Result | Iterable[Result]") -> list[float]:
     """For each rank b, how often the b-th child was accepted, of the nodes reached that had one.
 
     The results should come from a wide tree, such as `tree=[8]`, at the temperature to plan for.
     """
+    results = results if isinstance(results, Iterable) else [results]
     offered, accepted = collections.Counter[int](), collections.Counter[int]()
     for round_ in (round_ for result in results for round_ in result.trace):
         reached = {None, *(i for i, d in enumerate(round_.drafts) if d.verdict == "accepted")}
@@ -35,8 +36,9 @@ def measure(results: Iterable["Result"]) -> list[float]:
     return [share / max(1, sum(shares)) for share in shares]  # ranks may differ in their nodes
 
 
-def expected_tokens(tree: Tree, acceptance: Sequence[float]) -> float:
+def expected_tokens(tree: Tree | Sequence[int], acceptance: Sequence[float]) -> float:
     """Tokens per round: the sum, over the frontier and all drafts, of the chance to reach each."""
+    tree = tree if isinstance(tree, Tree) else Tree.of(tree)
     chances, reach = _checked(acceptance), {-1: 1.0}
     for index, parent in enumerate(tree.parents):
         rank = tree.parents[:index].count(parent)

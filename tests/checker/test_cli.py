@@ -31,6 +31,15 @@ def test_a_wrong_rule_fails_with_its_smallest_sequence(cli):
     assert "]: expected probability 0." in out and out.endswith("FAILED: exact, statistical\n")
 
 
+@pytest.mark.thorough
+def test_several_drafters_a_tree_and_a_controller_are_checked_together(cli):
+    options = ["--layout", "replay_frontier", "--samples", 2000, "--vocab-size", 3, "--tree", "2,1"]
+    drafts = ["--draft", "lookup", "--draft", "early-exit:1", "my_rules:Repeat"]
+    status, out, _ = cli(*drafts, "--k", "heuristic", *options)
+    named = "the drafter lookup, then early-exit:1, then Repeat, the tree [2, 1], the controller"
+    assert status == 0 and out.startswith(f"Checked {named} heuristic")
+
+
 def test_each_mistake_is_one_line_that_names_it(cli):
     for arguments, cause in [
         (["my_rules"], "not of the form module:name"),

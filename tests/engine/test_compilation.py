@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import specjax as sj
-from specjax import scheduling
+from specjax import code_space, scheduling
 from tests.checkpoints import llama, write
 from tests.plug_ins import Penalty
 
@@ -54,6 +54,22 @@ def test_parts_that_differ_in_their_class_alone_never_share_a_program(base):
     """`jit` tells them apart by the hash of their structure, and on a collision by equality."""
     first, second = (jax.tree.structure(type(name, (base,), {})()) for name in "AB")
     assert first != second
+
+
+@pytest.mark.thorough
+@pytest.mark.skipif(not code_space._USED.exists(), reason="the limit is Linux's")
+def test_compiled_programs_are_dropped_before_the_system_runs_out_of_mappings(
+    tiny, monkeypatch, tmp_path
+):
+    def mappings(k):
+        sj.generate(tiny(), "hi", draft="lookup", k=k, max_new_tokens=2)
+        return code_space._USED.read_bytes().count(b"\n")
+
+    jax.clear_caches()
+    used = [mappings(k) for k in (1, 2, 3)]
+    (limit := tmp_path / "limit").write_text(str(used[-1]))
+    monkeypatch.setattr(code_space, "_LIMIT", limit)
+    assert mappings(4) <= used[-1]
 
 
 def test_only_text_that_outgrows_the_cache_compiles_and_only_once(table):

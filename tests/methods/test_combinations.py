@@ -69,13 +69,16 @@ class ChainsOnly(sj.AcceptanceRule):
 @pytest.mark.parametrize(
     ("method", "reason"),
     [
-        ({"tree": Dynamic(), "rule": "specinfer"}, "no draws from q, so p/q would not be exact"),
+        (
+            {"tree": Dynamic(), "rule": "specinfer"},
+            "no draws from q, so its p/q would not be exact",
+        ),
         (
             {"draft": sj.drafters.ModelDrafter(TOY, tree=Dynamic()), "rule": "sequoia"},
             "no draws from q",
         ),
         ({"draft": ["lookup", TOY], "tree": Dynamic(), "rule": "sequoia"}, "no draws from q"),
-        ({"tree": [2], "rule": ChainsOnly()}, "verifies chains.* would not be exact"),
+        ({"tree": [2], "rule": ChainsOnly()}, "verifies chains.* change the output's law"),
         ({"draft": ["lookup", "lookahead"], "rule": ChainsOnly()}, "verifies chains"),
         ({"draft": ["lookup", "suffix"], "tree": [2]}, "FirstOf cannot grow a given tree"),
         ({"tree": []}, "tree must list the children"),

@@ -14,6 +14,8 @@ from tests.methods import catalogue
 from tests.methods.catalogue import COMBINATIONS, EACH_ONCE, around, keywords, name
 from tests.plug_ins import Penalty
 
+_NO_METHODS = {sj.Decision, sj.Controller, sj.controllers.Price}
+_WHOLE = ("lookahead", "string-level")  # a tree, and a text that is encoded as a whole
 QUICK = [("model", "block", "[2, 2]", "confidence"), ("lookup, then model", "gumbel", None, None)]
 PROMPTS = ["abcabcabcab", "x", "one, two, one, two, one", "\N{SLIGHTLY SMILING FACE} день"]
 
@@ -47,7 +49,7 @@ def test_the_catalogue_has_every_exact_method():
     modules = sj.drafters, sj.rules, sj.trees, sj.controllers
     exported = [getattr(module, each) for module in modules for each in module.__all__]
     kinds = {each for each in exported if inspect.isclass(each) and not inspect.isabstract(each)}
-    kinds = {kind for kind in kinds if getattr(kind, "exact", True)} - {sj.Decision, sj.Controller}
+    kinds = {kind for kind in kinds if getattr(kind, "exact", True)} - _NO_METHODS
 
     def parts(combination):
         decoder = sj.Decoder(toy, **around(toy, combination))
@@ -79,7 +81,7 @@ def test_greedy_tokens_are_the_targets_up_to_the_end_of_its_context(tiny, plain,
 
 
 @pytest.mark.parametrize("combination", cases(EACH_ONCE))
-def test_a_sample_depends_on_neither_its_neighbours_nor_its_budget(tiny, combination):
+def test_a_sample_does_not_depend_on_its_neighbours(tiny, combination):
     """The first prompt makes the cache grow under the others."""
     method = around(tiny(noise=0.05), combination) | {
         "chat": False,
@@ -88,9 +90,31 @@ def test_a_sample_depends_on_neither_its_neighbours_nor_its_budget(tiny, combina
     }
     prompts = ["ab" * 60, *PROMPTS[:2]]
     together = sj.generate(tiny(), prompts, **method, max_new_tokens=[160, 160, 9])
-    alone = sj.generate(tiny(), prompts, **method, max_new_tokens=[1, 160, 30], batch_size=1)
-    assert together[1] == alone[1]
-    assert together[2].tokens == alone[2].tokens[:9] and alone[0].tokens == together[0].tokens[:1]
+    assert together == sj.generate(
+        tiny(), prompts, **method, max_new_tokens=[160, 160, 9], batch_size=1
+    )
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "combination",
+    [
+        c
+        for c in EACH_ONCE
+        if c[1] == "gumbel" or (c[1:3] == ("token", None) and c[0] not in _WHOLE)
+    ],
+    ids=name,
+)
+def test_a_shorter_budget_gives_a_prefix_where_the_docs_say_so(combination):
+    target, draft = toy_pair(np.random.default_rng(0), 3, [0], 0, zeros=False)
+    options = {"temperature": 1.0, "n": 200, "batch_size": 200, "min_new_tokens": 99}
+    short, long = (
+        sj.generate(
+            target, [0, 1, 1, 0, 1], **around(draft, combination), **options, max_new_tokens=n
+        )
+        for n in (9, 16)
+    )
+    assert [r.tokens for r in short] == [r.tokens[:9] for r in long]
 
 
 @pytest.mark.parametrize("combination", cases(EACH_ONCE))

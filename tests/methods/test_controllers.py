@@ -7,7 +7,7 @@ import pytest
 
 import specjax as sj
 from specjax import ledger
-from specjax.controllers import Confidence, CostAware, Heuristic
+from specjax.controllers import Confidence, CostAware, Heuristic, Price
 from tests.methods.one_round import constant
 
 ALPHAS = [0.5, 0.6, 0.7, 0.8, 0.9]
@@ -91,9 +91,22 @@ def test_the_cost_aware_controller_gives_up_tries_again_and_recovers():
     assert found[-4:-1] == [8, 8, 8]
 
 
-def test_default_costs_come_from_the_weights(tiny):
-    def cost(draft):
-        return sj.Decoder(tiny(), draft=draft, k="cost-aware").controller.draft_cost
+def test_default_prices_come_from_the_weights_and_the_shape(tiny):
+    def price(draft, **tree):
+        return Price.of(sj.Decoder(tiny(), draft=draft, **tree).drafter, tiny(), 3)
 
-    assert [cost(draft) for draft in (tiny(), "lookup", ["lookup", "early-exit:1"])] == [1, 0, 0.5]
-    assert 0.25 < cost(tiny(quantize="int8")) < 0.4
+    assert [price(draft).draft for draft in (tiny(), "lookup", "early-exit:1")] == [1, 0, 0.5]
+    assert 0.25 < price(tiny(quantize="int8")).draft < 0.4
+    assert (price("lookup").widths, price(tiny(), tree=[3, 2]).widths) == ((1, 2, 3), (3, 9))
+
+
+def test_a_model_that_is_priced_out_leaves_lookup_on():
+    assert lengths([RightBetween(0, 999), constant([0.7, 0.3])], "cost-aware")[2:5] == [8, 8, 8]
+    assert lengths(constant([0.7, 0.3]), "cost-aware")[2:5] == [0, 0, 0]
+
+
+@pytest.mark.thorough
+def test_probes_are_priced_too(tiny):
+    options = {"k": CostAware(row_cost=0.08), "temperature": 1.0, "max_new_tokens": 200}
+    (result,) = sj.generate(tiny(), "hi", draft="lookahead", **options)
+    assert 0 < result.stats.probes <= 11 * result.stats.rounds / 12

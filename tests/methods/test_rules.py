@@ -91,6 +91,28 @@ def test_gumbel_drafts_match_as_often_as_the_closed_form_says():
     assert np.mean([r.stats.accepted for r in results]) == pytest.approx(111 / 160, abs=0.01)
 
 
+@thorough
+@pytest.mark.parametrize(
+    "method",
+    [
+        {"rule": "block"},
+        {"tree": [3, 1]},
+        {"tree": [3, 1], "rule": "specinfer"},
+        {"rule": Lenient(0.8)},
+    ],
+    ids=str,
+)
+def test_a_traces_uniforms_and_ratios_explain_its_verdicts(method):
+    target, draft = map(constant, TOY_A)
+    options = {"temperature": 1.0, "max_new_tokens": 25, "n": 20, "batch_size": 20}
+    results = sj.generate(target, [0], draft=draft, **method, **options)
+    drafts = [d for r in results for round_ in r.trace[:3] for d in round_.drafts]
+    tested = {
+        (d.uniform < d.ratio, d.verdict == "accepted") for d in drafts if d.uniform is not None
+    }
+    assert tested == {(True, True), (False, False)}
+
+
 def test_lenience_gives_the_law_that_its_formula_does():
     found = law(*TOY_A, k=1, rule=Lenient(0.8))
     assert first_token(found) == exactly([0.375, 0.4875, 0.1375])

@@ -19,6 +19,7 @@ REPOSITORY = np.array(COUNTS.split(), int) / 667
 
 
 def test_a_tree_is_laid_out_breadth_first():
+    assert expected_tokens([2, 1], [0.5, 0.25]) == 1 + 0.75 + 0.375
     assert Tree.of([2, 2]).parents == (-1, -1, 0, 0, 1, 1)
     assert Tree([-1, 0, 1, -1, 3, 0]) == Tree((-1, -1, 0, 0, 1, 2))
     assert Tree.of([3, 2, 1]).extent(None) == sj.Extent(3, 15, True)
@@ -73,6 +74,23 @@ def test_measured_acceptance_predicts_a_planned_trees_yield():
     tree = plan(acceptance, 4)
     yields = [round_.committed for result in run(tree) for round_ in result.trace[:6]]
     assert np.mean(yields) == pytest.approx(expected_tokens(tree, acceptance), abs=0.05)
+
+
+class Comb(sj.Drafter):
+    """Two children of the frontier, and then a chain that heeds no limit."""
+
+    def extent(self, k):
+        return sj.Extent(k, 5)
+
+    def propose(self, state, context, stream):
+        parents = np.array([[-1, -1, 1, 2, 3]])
+        return sj.Draft(0 * parents, np.array([5]), parents=parents), state
+
+
+def test_a_users_tree_is_held_to_its_depth_and_not_cut_further():
+    decoder = sj.Decoder(constant([1.0]), draft=Comb(), k=2)
+    _, draft = jax.jit(stages.propose)(decoder, sj.init(decoder, [0], jax.random.key(0)))
+    assert draft.count.tolist() == [3]
 
 
 def paths(draft):
