@@ -4,7 +4,7 @@ from specjax import controllers, coupling, drafters, errors, ledger, rules, tree
 from specjax.admission import admit
 from specjax.checker import Report, check
 from specjax.commits import SpeculativeCommit
-from specjax.context import Context, Extent, Feedback
+from specjax.context import Context, Extent, Feedback, Hidden
 from specjax.controllers import Controller
 from specjax.decoder import Decoder
 from specjax.draft import Draft
@@ -18,7 +18,7 @@ from specjax.round import step
 from specjax.rules import AcceptanceRule, Decision
 from specjax.saving import resume, save
 from specjax.scores import Scores
-from specjax.start import init
+from specjax.start import init, refresh
 from specjax.state import State
 from specjax.trace import Trace
 from specjax.transaction import Journal, Transaction
@@ -36,6 +36,7 @@ __all__ = [
     "Drafter",
     "Extent",
     "Feedback",
+    "Hidden",
     "Journal",
     "LogitsProcessor",
     "Manifest",
@@ -60,6 +61,7 @@ __all__ = [
     "init",
     "ledger",
     "load",
+    "refresh",
     "resume",
     "rules",
     "save",

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from specjax.processing import Policy
 from specjax.settings import Settings
 from specjax_models import Block, Cache, Model
+from specjax_models.contract import States
 
 DEFAULT_K = 4
 
@@ -103,3 +104,18 @@ class Feedback(struct.PyTreeNode):
     accepted: Int[Array, " batch"]
     rejected: Bool[Array, " batch"]
     published: Int[Array, " batch"]
+
+
+class Hidden(struct.PyTreeNode):
+    """The target's hidden states at `count` published tokens of each row, from `start` on.
+
+    They arrive in order, once for every token but the frontier.
+
+    Attributes:
+        states: [batch, width, features] for each layer that the drafter `reads`.
+    """
+
+    start: Int[Array, " batch"]
+    count: Int[Array, " batch"]
+    states: States
+    width: int = struct.field(pytree_node=False)

@@ -12,8 +12,9 @@ from jaxtyping import Array, Int
 
 from specjax import errors
 from specjax.arguments import is_list
-from specjax.context import Context, Extent, Feedback
+from specjax.context import Context, Extent, Feedback, Hidden
 from specjax.controllers import Controller, Price
+from specjax.describing import models_in
 from specjax.drafters import Drafter
 from specjax.drafters.choosing import DraftLike
 from specjax.layouts import Layout, layout_named
@@ -21,8 +22,10 @@ from specjax.methods import KLike, TreeLike, method_for
 from specjax.processing import LogitsProcessor, Policy, where_rows
 from specjax.randomness import Chance, Purpose, Stream
 from specjax.rules import AcceptanceRule
-from specjax.state import State
+from specjax.state import State, Status
 from specjax_models import Model
+from specjax_models.contract import States
+from specjax_models.versions import stamp_of
 
 _PARTS = (
     "target",
@@ -87,7 +90,7 @@ class Decoder:
         """A decoder with some attributes swapped. Unlike the constructor, it checks nothing."""
         if unknown := parts.keys() - set(_PARTS):
             raise TypeError(f"replace takes {', '.join(_PARTS)}, not {min(unknown)}")
-        return self.tree_unflatten(self.extent, (parts.get(n, getattr(self, n)) for n in _PARTS))
+        return self.tree_unflatten([self.extent], (parts.get(n, getattr(self, n)) for n in _PARTS))
 
     def require_fit(self, state: State) -> None:
         """Raises if the shape of `state` shows that another decoder made it."""
@@ -99,10 +102,22 @@ class Decoder:
             raise errors.ScheduleMismatch(f"{made} another controller")
         if (state.frontier_logits is not None) != self.layout.retained:
             raise errors.LayoutMismatch(f"{made} another layout than {self.layout.name}")
+        if state.stamps.shape[1] != 1 + len(models_in(self.drafter)):
+            raise errors.DrafterMismatch(f"{made} another number of draft models")
         if len(state.processors) != len(self.processors):
             raise errors.ProcessorMismatch(f"{made} another number of processors")
         if len(state.draft_processors) != len(self.draft_processors or ()):
             raise errors.DraftProcessorMismatch(f"{made} another number of draft_processors")
+
+    @property
+    def stamps(self) -> Int[Array, " models"]:
+        """The versions of the target's weights, and of each draft model's."""
+        return jnp.array([*map(stamp_of, [self.target, *models_in(self.drafter)])], jnp.int32)
+
+    def halt_stale(self, state: State) -> State:
+        """Stops the rows whose caches were filled by another version of the weights."""
+        stale = state.running & (state.stamps != self.stamps[None, :]).any(axis=1)
+        return state.replace(status=jnp.where(stale, jnp.int32(Status.STALE), state.status))
 
     def context(self, state: State) -> Context:
         """What the drafter may see."""
@@ -131,14 +146,19 @@ class Decoder:
             draw=Partial(type(self.rule).draw, self.rule),
         )
 
-    def observe(self, state: State, feedback: Feedback) -> State:
+    def observe(self, state: State, feedback: Feedback, states: States) -> State:
         """Tells the controller and the drafter of a round whose tokens are in `state`."""
         after = self.controller.observe(state.controller, feedback)
         state = state.replace(
             controller=where_rows(feedback.published > 0, after, state.controller)
         )
-        drafter_state = self.drafter.observe(state.drafter, self.context(state), feedback)
-        return state.replace(drafter=drafter_state)
+        context, count = self.context(state), feedback.published
+        rows = jnp.arange(len(count))[:, None]
+        path = feedback.path[:, : self.extent.depth + 1]
+        on_path = {layer: x[rows, path] for layer, x in states.items()}
+        hidden = Hidden(state.length - 1 - count, count, on_path, path.shape[1])
+        drafter_state = self.drafter.absorb(state.drafter, context, hidden)
+        return state.replace(drafter=self.drafter.observe(drafter_state, context, feedback))
 
     def stream(self, state: State, purpose: Purpose) -> Stream:
         return self.chance.stream(state, purpose, self.target.backend.kernels)
@@ -168,13 +188,14 @@ class Decoder:
             state = state.replace(draft_processors=self.draft_policy(state).after(tokens).states)
         return state.replace(processors=self.target_policy(state).after(tokens).states)
 
-    def tree_flatten(self) -> tuple[list[Any], Extent]:
-        return [getattr(self, name) for name in _PARTS], self.extent
+    def tree_flatten(self) -> tuple[list[Any], tuple[Extent, type]]:
+        # The class tells apart two targets that jax 0.10 would not: see `Part`.
+        return [getattr(self, name) for name in _PARTS], (self.extent, type(self.target))
 
     @classmethod
-    def tree_unflatten(cls, extent: Extent, parts: Iterable[object]) -> Self:
+    def tree_unflatten(cls, static: Sequence[Any], parts: Iterable[object]) -> Self:
         decoder = object.__new__(cls)
-        vars(decoder).update(zip(_PARTS, parts, strict=True), extent=extent)
+        vars(decoder).update(zip(_PARTS, parts, strict=True), extent=static[0])
         return decoder
 
 
@@ -187,7 +208,9 @@ def checked_decoder(decoder: Decoder) -> Decoder:
 def checked_target(target: Model) -> Model:
     if isinstance(target, Model):
         return target
-    raise TypeError(f"target must be a model from specjax.load, not {target!r:.60}")
+    raise TypeError(
+        f"target must be a model from specjax.load or from_function, not {target!r:.60}"
+    )
 
 
 def _processors(name: str, given: Sequence[LogitsProcessor]) -> tuple[LogitsProcessor, ...]:

@@ -7,6 +7,10 @@ class StaleGeneration(RuntimeError):
     """Another round was published after this transaction began."""
 
 
+class StaleCache(RuntimeError):
+    """A state was stepped with another version of the weights than filled its caches."""
+
+
 class NoTokenAllowed(ValueError):
     """A prompt's settings conflict: say, a grammar has ended and `min_new_tokens` bans the EOS."""
 

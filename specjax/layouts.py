@@ -1,14 +1,20 @@
 """Where the frontier's keys and values are between rounds. Both layouts give the same tokens."""
 
 import abc
+from collections.abc import Sequence
 from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from specjax.part import Part
 from specjax.state import State
 from specjax_models import Block, Cache, Model
+from specjax_models.contract import States, tap
+
+#: The logits after each token of a block, its hidden states, and the cache with its slots.
+Scored = tuple[Float[Array, "batch width vocab"], States, Cache]
 
 
 class Layout(Part):
@@ -19,16 +25,14 @@ class Layout(Part):
     retained: ClassVar[int]
 
     @abc.abstractmethod
-    def verify(
-        self, target: Model, state: State, block: Block
-    ) -> tuple[Float[Array, "batch k+1 vocab"], Cache]:
-        """The logits after each token of the block, and the cache with provisional slots."""
+    def verify(self, target: Model, state: State, block: Block, reads: Sequence[int]) -> Scored:
+        """Scores the block, whose slots are provisional, and keeps the layers in `reads`."""
 
     def slots(self, path: Int[Array, "batch k+1"]) -> Int[Array, "batch _"]:
         """The provisional slots that hold a path."""
         return jnp.maximum(path[:, self.retained :] - self.retained, 0)
 
-    def prepare(self, target: Model, state: State) -> State:
+    def prepare(self, target: Model, state: State, reads: Sequence[int]) -> State:
         """Readies a state whose cache holds all but the frontier for its next round."""
         return state
 
@@ -39,10 +43,8 @@ class ReplayFrontier(Layout):
     name = "replay_frontier"
     retained = 0
 
-    def verify(
-        self, target: Model, state: State, block: Block
-    ) -> tuple[Float[Array, "batch k+1 vocab"], Cache]:
-        return _score(target, state.cache, block)
+    def verify(self, target: Model, state: State, block: Block, reads: Sequence[int]) -> Scored:
+        return _score(target, state.cache, block, reads)
 
 
 class RetainedFrontier(Layout):
@@ -51,23 +53,22 @@ class RetainedFrontier(Layout):
     name = "retained_frontier"
     retained = 1
 
-    def verify(
-        self, target: Model, state: State, block: Block
-    ) -> tuple[Float[Array, "batch k+1 vocab"], Cache]:
-        first = jnp.asarray(state.frontier_logits)[:, None]
+    def verify(self, target: Model, state: State, block: Block, reads: Sequence[int]) -> Scored:
+        first = jax.tree.map(lambda x: x[:, None], (state.frontier_logits, state.frontier_hidden))
         if block.tokens.shape[1] == 1:
-            return first, state.cache
+            return first[0], first[1], state.cache
         drafts = Block(block.tokens[:, 1:], block.depth[:, 1:] - 1, block.visible[:, 1:, 1:])
-        rest, cache = _score(target, state.cache, drafts)
-        return jnp.concatenate([first, rest], axis=1), cache
+        logits, states, cache = _score(target, state.cache, drafts, reads)
+        logits, states = jax.tree.map(lambda *x: jnp.concatenate(x, 1), first, (logits, states))
+        return logits, states, cache
 
-    def prepare(self, target: Model, state: State) -> State:
+    def prepare(self, target: Model, state: State, reads: Sequence[int]) -> State:
         fed = state.running.astype(jnp.int32)  # a stopped row is not woken to fill its cache
-        logits, cache = _score(target, state.cache, Block.chain(state.frontier[:, None], fed))
-        return state.replace(
-            cache=target.commit(cache, cache.length + fed),
-            frontier_logits=jnp.where(state.running[:, None], logits[:, 0], 0),
-        )
+        block = Block.chain(state.frontier[:, None], fed)
+        *scored, cache = _score(target, state.cache, block, reads)
+        logits, states = jax.tree.map(lambda x: jnp.where(fed[:, None], x[:, 0], 0), scored)
+        cache = target.commit(cache, cache.length + fed)
+        return state.replace(cache=cache, frontier_logits=logits, frontier_hidden=states)
 
 
 LAYOUTS: dict[str, Layout] = {kind.name: kind for kind in (ReplayFrontier(), RetainedFrontier())}
@@ -79,8 +80,6 @@ def layout_named(name: str) -> Layout:
     raise ValueError(f"unknown layout {name!r:.60}; give {' or '.join(LAYOUTS)}")
 
 
-def _score(
-    target: Model, cache: Cache, block: Block
-) -> tuple[Float[Array, "batch width vocab"], Cache]:
-    features, cache = target.extend(cache, block)
-    return target.logits(features, block.live), cache
+def _score(target: Model, cache: Cache, block: Block, reads: Sequence[int]) -> Scored:
+    features, states, cache = tap(target, cache, block, reads)
+    return target.logits(features, block.live), states, cache

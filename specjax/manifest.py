@@ -33,7 +33,8 @@ class Manifest:
 
     Attributes:
         target_revision: A digest of the checkpoint's config and tensors.
-        adapter: A digest of the weights that were replaced since loading; None if none were.
+        adapter: The version that `with_params` gave, or else a digest of any weights that were
+            replaced since loading.
         token_mapping: A digest of what each id stands for.
         draft_revisions: The same for each model inside the drafter, as are the next two.
         schedule: How many drafts a round gets.
@@ -120,9 +121,8 @@ class Manifest:
 
 
 # What a manifest does not need from the device.
-_LARGE = dict.fromkeys(
-    ["frontier_logits", "drafter", "controller", "processors", "draft_processors", "tally"]
-)
+_LARGE = dict.fromkeys(["frontier_logits", "frontier_hidden", "drafter", "controller", "tally"])
+_LARGE |= dict.fromkeys(["processors", "draft_processors"])
 
 
 def manifests_of(

@@ -11,7 +11,7 @@ from specjax.drafters.base import Drafter, NoDrafter
 from specjax.drafters.choosing import DraftLike, as_drafter
 from specjax.rules import RULES, AcceptanceRule
 from specjax.trees import Shape, Tree
-from specjax_models import Card
+from specjax_models import LAST, Card
 
 KLike: TypeAlias = int | str | Controller | None
 TreeLike: TypeAlias = Sequence[int] | Shape | None
@@ -37,6 +37,7 @@ def method_for(
     if draft is None or controller.k == 0:
         return Method(NoDrafter(), rule, Fixed(), Extent.chain(0))
 
+    _require_layers(drafter, target)
     if shape is not None:
         if (grown := drafter.with_tree(shape)) is None:
             raise ValueError(
@@ -56,6 +57,16 @@ def method_for(
     rule.require_shape(extent.branches)
     # The extent carries k, so k=4 and the default share their compiled programs.
     return Method(drafter, rule, Fixed() if type(controller) is Fixed else controller, extent)
+
+
+def _require_layers(drafter: Drafter, target: Card) -> None:
+    shown = (target.layers or 0) if target.decoder_start_id is None else 0
+    for layer in drafter.reads:
+        if not LAST <= layer < shown:
+            raise ValueError(
+                f"{type(drafter).__name__} reads the input of layer {layer}, and the target "
+                f"{target.name!r} shows {shown} layers and its final features, which are {LAST}"
+            )
 
 
 def _controller(k: KLike) -> Controller:

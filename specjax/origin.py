@@ -25,11 +25,21 @@ def origin_of(target: Model) -> UInt32[np.ndarray, " 3"]:
 
 
 def require_origin(decoder: Decoder, state: State) -> None:
-    checked_decoder(decoder)
-    if not isinstance(state, State):
-        raise TypeError(f"state must be a State, not {state!r:.60}")
-    decoder.require_fit(state)
+    checked_decoder(decoder).require_fit(checked_state(state))
     rows = np.asarray(state.origin)
     for error, own, found in zip(_ERRORS, origin_of(decoder.target), rows.T, strict=True):
         if (rows.any(axis=1) & (found != own)).any():
-            raise error(f"the state's cache was filled by a target with another {error.field}")
+            raise error(
+                f"the state's cache was filled by a target with another {error.field}; "
+                "specjax.refresh reads its text again"
+            )
+    if (np.asarray(state.stamps)[:, 1:] != np.asarray(decoder.stamps)[None, 1:]).any():
+        raise errors.DraftAdapterMismatch(
+            "the state's draft cache is from another version; specjax.refresh reads its text again"
+        )
+
+
+def checked_state(state: State) -> State:
+    if isinstance(state, State):
+        return state
+    raise TypeError(f"state must be a State, not {state!r:.60}")

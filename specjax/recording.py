@@ -18,6 +18,7 @@ from specjax.state import Status, Tally
 from specjax.text import Text
 from specjax.trace import TraceWriter
 from specjax_models import Card
+from specjax_models.versions import version_of
 
 
 class Recorder:
@@ -61,6 +62,7 @@ class Recorder:
             finish_reason="stop" if status == Status.STOP else "length",
             exact=decoder.rule.exact,
             drafter=decoder.drafter.label(self.request.temperature == 0),
+            version=version_of(decoder.target),
             logprobs=self._logprobs[0] if logprobs else None,
             sampling_logprobs=self._logprobs[1] if logprobs else None,
             stats=stats,

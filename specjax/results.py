@@ -75,6 +75,7 @@ class Result:
         finish_reason: "length" at `max_new_tokens` or the end of the context, or else "stop".
         exact: Whether the rule claims to keep the target's distribution.
         drafter: What drafted, such as "model", "lookup", "string-level" or "none".
+        version: That of the target's weights, if `with_params` gave them one.
         logprobs: With `logprobs=True`, each token's under the target's raw logits.
         sampling_logprobs: The same under the distribution that it was drawn from.
         trace: The acceptance log, round by round.
@@ -86,6 +87,7 @@ class Result:
     finish_reason: Literal["stop", "length"]
     exact: bool
     drafter: str
+    version: int | str | None = dataclasses.field(compare=False)
     logprobs: list[float] | None
     sampling_logprobs: list[float] | None
     stats: Stats

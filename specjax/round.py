@@ -35,6 +35,7 @@ def step(decoder: Decoder, state: State) -> tuple[State, RoundInfo]:
 
 
 def propose(decoder: Decoder, state: State) -> tuple[State, Draft]:
+    state = decoder.halt_stale(state)
     context, stream = decoder.context(state), decoder.stream(state, decoder.rule.proposals)
     draft, drafter_state = decoder.drafter.propose(state.drafter, context, stream)
     cache = state.cache if draft.cache is None else draft.cache
@@ -44,9 +45,9 @@ def propose(decoder: Decoder, state: State) -> tuple[State, Draft]:
 def verify(decoder: Decoder, state: State, draft: Draft) -> tuple[State, Scores]:
     """One target pass, whose slots are provisional. Each row of p has its own history."""
     block = draft.block(state.frontier, state.running)
-    raw, cache = decoder.layout.verify(decoder.target, state, block)
+    raw, hidden, cache = decoder.layout.verify(decoder.target, state, block, decoder.drafter.reads)
     logits = decoder.target_policy(state).adjust_block(raw, draft.tokens, draft.parent_nodes)
-    return state.replace(cache=cache), Scores.of(block, raw, logits, state.settings)
+    return state.replace(cache=cache), Scores.of(block, raw, logits, state.settings, hidden)
 
 
 def decide(
@@ -89,5 +90,5 @@ def prepare(
 ) -> State:
     """The controller, the drafter and the layout catch up with what was published."""
     verdict = (decision.nodes, info.accepted, info.rejected, info.count)
-    state = decoder.observe(state, Feedback(scores.block, scores.raw, *verdict))
-    return decoder.layout.prepare(decoder.target, state)
+    state = decoder.observe(state, Feedback(scores.block, scores.raw, *verdict), scores.hidden)
+    return decoder.layout.prepare(decoder.target, state, decoder.drafter.reads)

@@ -10,6 +10,7 @@ from specjax.processing import is_distribution, soften, temper
 from specjax.settings import Settings
 from specjax.state import Status
 from specjax_models import Block
+from specjax_models.contract import States
 
 
 class Scores(struct.PyTreeNode):
@@ -19,6 +20,7 @@ class Scores(struct.PyTreeNode):
         p: What tokens are drawn from. Row 0 follows the frontier, and row i + 1 draft i.
         adjusted: After the penalties and the processors, and before the temperature.
         raw: The model's own.
+        hidden: The states of the layers that the drafter reads.
         fault: The `Status` of a row that reaches them: RUNNING if they left a distribution.
     """
 
@@ -28,13 +30,17 @@ class Scores(struct.PyTreeNode):
     temperature: Float[Array, " batch"]
     p: Float[Array, "batch k+1 vocab"]
     fault: Int[Array, "batch k+1"]
+    hidden: States
 
     @classmethod
-    def of(cls, block: Block, raw: Array, adjusted: Array, settings: Settings) -> Self:
+    def of(
+        cls, block: Block, raw: Array, adjusted: Array, settings: Settings, hidden: States
+    ) -> Self:
         banned = (adjusted == -jnp.inf).all(axis=-1) & is_distribution(raw)
         fault = jnp.where(banned, Status.NO_TOKEN, Status.BAD_LOGITS)
         fault = jnp.where(is_distribution(adjusted), Status.RUNNING, fault)
-        return cls(block, raw, adjusted, settings.temperature, temper(adjusted, settings), fault)
+        p = temper(adjusted, settings)
+        return cls(block, raw, adjusted, settings.temperature, p, fault, hidden)
 
     @property
     def soft(self) -> Float[Array, "batch k+1 vocab"]:

@@ -11,14 +11,15 @@ from jaxtyping import Array, Int, PRNGKeyArray, UInt32
 
 from specjax import randomness
 from specjax.arguments import check_rows
+from specjax.context import Hidden
 from specjax.decoder import Decoder, checked_decoder
 from specjax.options import Sampling, known
-from specjax.origin import origin_of
+from specjax.origin import checked_state, origin_of
 from specjax.prompts import Prompt
 from specjax.requests import Request, make_requests
 from specjax.settings import Settings, Shapes, shapes_for
 from specjax.state import State, Status, Tally
-from specjax_models import prefill
+from specjax_models.contract import States, first_cache, read_aloud
 
 MIN_CAPACITY = 256
 
@@ -103,8 +104,9 @@ def start(decoder: Decoder, rows: Rows) -> State:
         tokens=rows.tokens,
         length=rows.length,
         prompt_length=rows.length,
-        cache=prefill(decoder.target, rows.tokens, rows.length - 1),
+        cache=first_cache(decoder.target, rows.tokens, rows.length - 1),
         frontier_logits=None,
+        frontier_hidden={},
         drafter=None,
         controller=decoder.controller.init(batch),
         processors=(),
@@ -113,16 +115,49 @@ def start(decoder: Decoder, rows: Rows) -> State:
         key=jax.random.key_data(randomness.fold_in(randomness.wrap(rows.seed), rows.index)),
         counters=zeros(len(randomness.Purpose)),
         origin=zeros(3).astype(jnp.uint32),
+        stamps=jnp.tile(decoder.stamps[None, :], (batch, 1)),
         generation=zeros(),
         status=jnp.where(rows.settings.max_new_tokens > 0, zeros() + Status.RUNNING, Status.LENGTH),
         tally=Tally(zeros(), zeros(), zeros(decoder.k), zeros(decoder.k)),
     )
     check_rows("the controller", state.controller, batch)
     state = decoder.start_processors(state)
-    state = state.replace(drafter=decoder.drafter.init(decoder.context(state)))
     check_rows("a processor", (state.processors, state.draft_processors), batch)
-    check_rows("the drafter", state.drafter, batch)
-    return decoder.layout.prepare(decoder.target, state)
+    return _read(decoder, state)
+
+
+def refresh(decoder: Decoder, state: State) -> State:
+    """Reads each row's text again, so that it can go on under the decoder's new weights.
+
+    The caches and the drafter's state are made anew, and all else is kept.
+    """
+    checked_decoder(decoder).require_fit(checked_state(state))
+    origin = np.tile(origin_of(decoder.target), (len(state.length), 1))
+    return _refresh(decoder, state).replace(origin=jnp.asarray(origin))
+
+
+@jax.jit
+def _refresh(decoder: Decoder, state: State) -> State:
+    state = state.replace(
+        cache=first_cache(decoder.target, state.tokens, state.prompt_length - 1),
+        stamps=jnp.broadcast_to(decoder.stamps, state.stamps.shape),
+        status=jnp.where(state.status == Status.STALE, jnp.int32(Status.RUNNING), state.status),
+    )
+    return _read(decoder, state)
+
+
+def _read(decoder: Decoder, state: State) -> State:
+    """The drafter and the target read the text."""
+    target, drafter, context = decoder.target, decoder.drafter, decoder.context(state)
+    width = min(target.backend.prefill_width, state.tokens.shape[1])
+
+    def absorb(own: Any, first: Int[Array, " batch"], count: Array, states: States) -> Any:
+        return drafter.absorb(own, context, Hidden(first, count, states, width))
+
+    check_rows("the drafter", own := drafter.init(context), len(state.length))
+    text = (state.tokens, state.length - 1)
+    cache, own = read_aloud(target, state.cache, *text, drafter.reads, absorb, own)
+    return decoder.layout.prepare(target, state.replace(cache=cache, drafter=own), drafter.reads)
 
 
 def _with_key(rows: Rows, key: PRNGKeyArray) -> Rows:

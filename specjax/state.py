@@ -8,7 +8,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from specjax.errors import NoTokenAllowed
+from specjax.errors import NoTokenAllowed, StaleCache
 from specjax.history import History
 from specjax.settings import Settings
 from specjax_models import Cache
@@ -23,6 +23,7 @@ class Status(enum.IntEnum):
     LENGTH = 2  # the budget or the context is used up
     BAD_LOGITS = 3  # the target gave no distribution at a position that was reached
     NO_TOKEN = 4  # the settings and the processors ruled out every token there
+    STALE = 5  # the caches are from another version of the weights
 
 
 class Tally(struct.PyTreeNode):
@@ -51,12 +52,14 @@ class State(struct.PyTreeNode):
         cache: The target's. It holds every token but the last, the frontier. Under
             "retained_frontier", that of a running row holds the frontier too.
         frontier_logits: Under "retained_frontier", the target's raw logits after the frontier.
+        frontier_hidden: Likewise, its hidden states there that the drafter reads.
         drafter: Whatever the drafter keeps, as `controller` is for the controller.
         processors: The state of each of the target's processors, after the published tokens.
         draft_processors: The same for the drafter's, if it has its own.
         key: Threefry key data, one key per request. It never changes; `counters` do.
         counters: The proposal, acceptance and terminal draws that are used up.
         origin: Checksums of the target that filled the cache, or zeros. No round reads them.
+        stamps: The versions of the target and the draft models that filled their caches.
         generation: The number of rounds published.
         status: A `Status`. A round leaves a finished row as it is.
     """
@@ -66,6 +69,7 @@ class State(struct.PyTreeNode):
     prompt_length: Int[Array, " batch"]
     cache: Cache
     frontier_logits: Float[Array, "batch vocab"] | None
+    frontier_hidden: dict[int, Float[Array, "batch features"]]
     drafter: Any
     controller: Any
     processors: tuple[Any, ...]
@@ -74,6 +78,7 @@ class State(struct.PyTreeNode):
     key: UInt32[Array, "batch 2"]
     counters: Int[Array, "batch 3"]
     origin: UInt32[Array, "batch 3"]
+    stamps: Int[Array, "batch models"]
     generation: Int[Array, " batch"]
     status: Int[Array, " batch"]
     tally: Tally
@@ -111,4 +116,6 @@ def fault(status: int, prompt: int, published: int) -> Exception:
     where = f"for prompt {prompt + 1}, in the round after {published} new tokens"
     if status == Status.NO_TOKEN:
         return NoTokenAllowed(f"the settings and processors rule out every token {where}")
+    if status == Status.STALE:
+        return StaleCache(f"the weights changed {where}: call specjax.refresh on the state")
     return FloatingPointError(f"the target's logits are NaN or infinite {where}")

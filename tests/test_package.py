@@ -22,10 +22,10 @@ def signature(function):
 def test_the_public_names():
     assert {module.__name__: " ".join(module.__all__) for module in MODULES} == {
         "specjax": "AcceptanceRule Block CheckpointError Context Controller Decision Decoder Draft "
-        "Drafter Extent Feedback Journal LogitsProcessor Manifest Model Report Result RoundInfo "
-        "Scores SpeculativeCommit State Stats TextStream Trace Transaction admit check controllers "
-        "coupling drafters errors generate init ledger load resume rules save step stream trees "
-        "visibility",
+        "Drafter Extent Feedback Hidden Journal LogitsProcessor Manifest Model Report Result "
+        "RoundInfo Scores SpeculativeCommit State Stats TextStream Trace Transaction admit check "
+        "controllers coupling drafters errors generate init ledger load refresh resume rules save step "
+        "stream trees visibility",
         "specjax.controllers": "CONTROLLERS Confidence Controller CostAware Fixed Heuristic Price",
         "specjax.drafters": "Bigram CrossTokenizer Drafter EarlyExit FirstOf Lookahead Lookup "
         "ModelDrafter Stepwise Suffix Unigram",
@@ -97,8 +97,8 @@ SIGNATURES = {
     sj.ledger.best_k: "(alpha, c, *, max_k=256)",
 }
 FIELDS = {
-    sj.Result: "text tokens finish_reason exact drafter logprobs sampling_logprobs stats trace "
-    "manifest",
+    sj.Result: "text tokens finish_reason exact drafter version logprobs sampling_logprobs stats "
+    "trace manifest",
     sj.Stats: "new_tokens rounds proposed probes accepted acceptance_by_position drafter_counts "
     "provisional_kv_bytes committed_kv_bytes seconds compile_seconds profile",
     sj.RoundInfo: "tokens count proposed probes accepted status logprobs sampling_logprobs log",

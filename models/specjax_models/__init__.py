@@ -1,11 +1,12 @@
 """Language models for specjax: the contract that the round uses, architectures, and loading."""
 
 from specjax_models.card import Card
-from specjax_models.contract import Block, Cache, Model, catch_up, prefill, visibility
+from specjax_models.contract import LAST, Block, Cache, Model, catch_up, prefill, visibility
 from specjax_models.files import CheckpointError
 from specjax_models.loading import load
 
 __all__ = [
+    "LAST",
     "Block",
     "Cache",
     "Card",

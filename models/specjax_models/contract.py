@@ -1,6 +1,7 @@
 """What the round asks of a model."""
 
-from typing import Any, Protocol, Self, cast, runtime_checkable
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, Self, TypeVar, cast, runtime_checkable
 
 import jax.numpy as jnp
 from flax import struct
@@ -9,6 +10,12 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specjax_models.backends import Backend
 from specjax_models.card import Card
+
+#: Hidden states by layer. Layer i has the state that enters it, and `LAST` the final features.
+States = dict[int, Float[Array, "batch width features"]]
+LAST = -1
+
+_Reader = TypeVar("_Reader")
 
 
 def visibility(
@@ -124,6 +131,29 @@ class Encoding(Model, Protocol):
         """A cache as large as `text`, in which `text[:source]` of each row is committed."""
 
 
+class Open(Model, Protocol):
+    """What learned drafters ask of a target."""
+
+    def embed(self, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows features"]:
+        """The input embedding, if the card gives a `width`."""
+
+    def tap(
+        self, cache: Any, block: Block, wanted: Sequence[int]
+    ) -> tuple[Float[Array, "batch width features"], States, Any]:
+        """`extend` with the states that enter the `wanted` layers, if the card gives `layers`."""
+
+
+def tap(
+    model: Model, cache: Cache, block: Block, wanted: Sequence[int]
+) -> tuple[Float[Array, "batch width features"], States, Cache]:
+    """`extend`, with the `wanted` hidden states. Any model can give `LAST`."""
+    if inner := [layer for layer in wanted if layer != LAST]:
+        features, states, cache = cast(Open, model).tap(cache, block, inner)
+    else:
+        (features, cache), states = model.extend(cache, block), {}
+    return features, states | ({LAST: features} if LAST in wanted else {}), cache
+
+
 def prefill(
     model: Model,
     text: Int[Array, "batch capacity"],
@@ -134,22 +164,42 @@ def prefill(
 
     An encoder-decoder encodes all but the last token of the prompt, by default `text[:end + 1]`.
     """
+    source = end if prompt_length is None else jnp.minimum(prompt_length - 1, end)
+    return catch_up(model, first_cache(model, text, source), text, end)
+
+
+def first_cache(
+    model: Model, text: Int[Array, "batch capacity"], source: Int[Array, " batch"]
+) -> Cache:
+    """A cache as large as `text`. It is empty, but for an encoder-decoder's `text[:source]`."""
     if model.card.decoder_start_id is None:
-        first = model.empty_cache(*text.shape)
-    else:
-        source = end if prompt_length is None else jnp.minimum(prompt_length - 1, end)
-        first = cast(Encoding, model).encode(text, source.astype(jnp.int32))
-    return catch_up(model, first, text, end)
+        return model.empty_cache(*text.shape)
+    return cast(Encoding, model).encode(text, source.astype(jnp.int32))
 
 
 def catch_up(
     model: Model, cache: Cache, text: Int[Array, "batch capacity"], end: Int[Array, " batch"]
 ) -> Cache:
     """Commits each row's text from the cache's length up to `end`, in chunks."""
+    return read_aloud(model, cache, text, end, (), lambda *_: None, None)[0]
+
+
+def read_aloud(
+    model: Model,
+    cache: Cache,
+    text: Int[Array, "batch capacity"],
+    end: Int[Array, " batch"],
+    wanted: Sequence[int],
+    listen: Callable[[_Reader, Int[Array, " batch"], Int[Array, " batch"], States], _Reader],
+    listener: _Reader,
+) -> tuple[Cache, _Reader]:
+    """`catch_up`, folding `listen` over each chunk's start, count and `wanted` hidden states."""
     width = min(model.backend.prefill_width, text.shape[1])
 
-    def chunk(cache: Cache) -> Cache:
-        _, extended = model.extend(cache, Block.window(text, cache.length, end, width))
-        return model.commit(extended, jnp.minimum(cache.length + width, end))
+    def chunk(carry: tuple[Cache, _Reader]) -> tuple[Cache, _Reader]:
+        cache, listener = carry
+        start, stop = cache.length, jnp.minimum(cache.length + width, end)
+        _, states, extended = tap(model, cache, Block.window(text, start, end, width), wanted)
+        return model.commit(extended, stop), listen(listener, start, stop - start, states)
 
-    return lax.while_loop(lambda c: jnp.any(c.length < end), chunk, cache)
+    return lax.while_loop(lambda carry: jnp.any(carry[0].length < end), chunk, (cache, listener))

@@ -19,6 +19,7 @@ from specjax_models.card import Card
 from specjax_models.contract import Block
 from specjax_models.layers import Layer, activate
 from specjax_models.relative import relative_bias
+from specjax_models.versions import UNVERSIONED, Versioned
 
 Features = Float[Array, "batch width features"]
 Heads = Float[Array, "batch width heads dim"]
@@ -76,7 +77,7 @@ class Stack(nnx.Module):
         return x + self.down(activate(up, self.activation, self.mlp_width), live, layer)
 
 
-class EncoderDecoder(nnx.Module):
+class EncoderDecoder(Versioned):
     """Implements `specjax_models.Model`, with the `encode` that `prefill` calls first."""
 
     def __init__(
@@ -87,6 +88,7 @@ class EncoderDecoder(nnx.Module):
         self.encoding = architecture.encoder
         self.card = card
         self.backend = backend
+        self.stamp = nnx.data(UNVERSIONED)
         self.embedding = weights.linear("embedding", a.width, a.vocab_size)
         self.encoder = Stack(a, weights, "encoder", self.encoding.buckets)
         self.decoder = Stack(a, weights, "decoder", self.encoding.buckets)

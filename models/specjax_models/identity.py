@@ -15,6 +15,7 @@ import numpy as np
 import xxhash
 
 from specjax_models.contract import Model
+from specjax_models.versions import named_leaves, version_of
 
 # Saving a checkpoint again rewrites these, and they change no logit.
 _VOLATILE = ("_name_or_path", "transformers_version")
@@ -24,15 +25,21 @@ _digests: dict[int, str] = {}  # by the id of a living array
 
 @dataclasses.dataclass(frozen=True)
 class Identity:
-    """`adapter` is a digest of the weights that differ from those loaded, if any do."""
+    """`adapter` is the weights' version, or else a digest of any that differ from those loaded."""
 
     revision: str
     adapter: str | None
 
 
 def identify(model: Model) -> Identity:
-    """A model that no checkpoint gave is known by the digest of all its weights."""
+    """A model that no checkpoint gave is known by the digest of all its weights.
+
+    Weights that have a version are known by that, and are not read.
+    """
     revision, leaves = model.card.revision, jax.tree.leaves(model)
+    if (version := version_of(model)) is not None:
+        shapes = {name: np.shape(leaf) for name, leaf in named_leaves(model).items()}
+        return Identity(revision or text_digest(shapes), f"version {version!r}")
     if revision is None:
         return Identity(tree_digest(leaves), None)
     pairs = enumerate(itertools.zip_longest(map(array_digest, leaves), model.card.loaded))

@@ -84,10 +84,8 @@ class Checkpoint:
             given = {k: v for source in sources for k, v in source.items() if v is not None}
             ids = Config({**config.fields, **given})
             start_id = _start_id(ids, a.vocab_size) if a.encoder else None
-            tokenizer = Tokenizer.read(files)
-            self.card = Card(
-                name, a.vocab_size, a.context_length, _eos_ids(ids), tokenizer, start_id, a.layers
-            )
+            facts = (a.vocab_size, a.context_length, _eos_ids(ids), Tokenizer.read(files), start_id)
+            self.card = Card(name, *facts, a.layers, None if a.encoder else a.width, config=fields)
 
     def load(
         self, *, dtype: str | None, quantize: str | None, backend: str, progress: bool

@@ -30,8 +30,8 @@ class Tokenizer:
         self.chat_template = chat_template
         self._special_tokens = dict(special_tokens or {})
         # Padding or truncation saved with a tokenizer would silently change the prompt.
-        source = json.dumps({**definition, "padding": None, "truncation": None})
-        identity = source + json.dumps([chat_template, self._special_tokens])
+        self._source = source = json.dumps({**definition, "padding": None, "truncation": None})
+        identity = source + json.dumps([chat_template, self._special_tokens], sort_keys=True)
         self._digest = hashlib.sha256(identity.encode()).digest()
         self._added = {token["id"] for token in definition.get("added_tokens") or []}
         self._specials = {t["id"] for t in definition.get("added_tokens") or [] if t.get("special")}
@@ -58,6 +58,12 @@ class Tokenizer:
         definition = files.json("tokenizer.json", required=True)
         definition = _as_its_class_splits(_with_added_tokens(definition, config), config)
         return cls(definition, template or None, special)
+
+    def files(self) -> dict[str, str]:
+        """The text of the files, by name, from which `read` gives this tokenizer again."""
+        config = self._special_tokens | {"tokenizer_class": "PreTrainedTokenizerFast"}
+        config |= {"chat_template": self.chat_template} if self.chat_template else {}
+        return {"tokenizer.json": self._source, "tokenizer_config.json": json.dumps(config)}
 
     def encode(self, text: str, *, special: bool = True) -> list[int]:
         """Raw text. With `special`, it gets whatever the tokenizer adds, such as a BOS token."""

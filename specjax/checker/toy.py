@@ -17,10 +17,12 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from specjax_models import Block, Card
 from specjax_models.backends import Backend, choose
+from specjax_models.contract import States
 from specjax_models.tokenizer import Tokenizer
 
 ROWS = 64
 LAYERS = 128  # it has none, but any exit before this one gives another row half of the time
+WIDTH = 8  # its features are the bits of the row, as signs
 
 
 class ToyCache(struct.PyTreeNode):
@@ -42,18 +44,28 @@ class Toy(struct.PyTreeNode):
 
     def extend(
         self, cache: ToyCache, block: Block, *, layers: int = LAYERS
-    ) -> tuple[Float[Array, "batch width 1"], ToyCache]:
+    ) -> tuple[Float[Array, "batch width features"], ToyCache]:
         new = _key(block.tokens, cache.length[:, None] + block.depth)
         past = jnp.where(_committed(cache), cache.keys, 0).sum(axis=1, dtype=jnp.uint32)
         seen = jnp.where(block.visible, new[:, None, :], 0).sum(axis=2, dtype=jnp.uint32)
         row = _scramble(past[:, None] + seen) % ROWS
         row -= (layers < LAYERS) * (row % 2)
-        return row[..., None].astype(jnp.float32), _write(cache, jnp.where(block.live, new, 0))
+        return _signs(row), _write(cache, jnp.where(block.live, new, 0))
+
+    def tap(
+        self, cache: ToyCache, block: Block, wanted: Sequence[int]
+    ) -> tuple[Float[Array, "batch width features"], States, ToyCache]:
+        features, cache = self.extend(cache, block)
+        return features, {layer: jnp.roll(features, layer, axis=2) for layer in wanted}, cache
+
+    def embed(self, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows features"]:
+        return _signs(tokens)
 
     def logits(
-        self, features: Float[Array, "*rows 1"], live: Bool[Array, "*rows"]
+        self, features: Float[Array, "*rows features"], live: Bool[Array, "*rows"]
     ) -> Float[Array, "*rows vocab"]:
-        return jnp.asarray(self.table)[features[..., 0].astype(jnp.int32)]
+        row = ((features > 0) << _bits(features.shape)).sum(axis=-1)
+        return jnp.asarray(self.table)[row % ROWS]
 
     def commit(
         self,
@@ -99,7 +111,7 @@ def toy_card(vocab_size: int, context_length: int = 32) -> Card:
     """Its tokens spell "a", "b", "c" and so on."""
     name, eos_ids = f"{vocab_size}-token toy", (vocab_size - 1,)
     tokenizer = _tokenizer(tuple(_letters(vocab_size)))
-    return Card(name, vocab_size, context_length, eos_ids, tokenizer, layers=LAYERS)
+    return Card(name, vocab_size, context_length, eos_ids, tokenizer, layers=LAYERS, width=WIDTH)
 
 
 def foreign(toy: Toy) -> Toy:
@@ -107,6 +119,15 @@ def foreign(toy: Toy) -> Toy:
     *letters, _ = _letters(toy.card.vocab_size)
     tokenizer = _tokenizer((letters[0] + letters[-1], *reversed(letters)))
     return toy.replace(card=dataclasses.replace(toy.card, tokenizer=tokenizer, eos_ids=()))
+
+
+def _signs(numbers: Int[Array, "*rows"]) -> Float[Array, "*rows features"]:
+    bits = numbers.astype(jnp.int32)[..., None] >> _bits((*numbers.shape, WIDTH))
+    return (2 * (bits & 1) - 1).astype(jnp.float32)
+
+
+def _bits(shape: tuple[int, ...]) -> Int[Array, "*rows features"]:
+    return jax.lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1)
 
 
 def _committed(cache: ToyCache) -> Bool[Array, "batch capacity"]:

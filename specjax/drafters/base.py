@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from specjax.context import Context, Extent, Feedback
+from specjax.context import Context, Extent, Feedback, Hidden
 from specjax.describing import models_in
 from specjax.draft import Draft
 from specjax.part import Part
@@ -20,21 +20,31 @@ from specjax_models import Card, Model
 class Drafter(Part):
     """Subclasses are frozen dataclasses and pytrees: declare weights and tables as fields.
 
-    Only `propose` is required. It runs under `jax.jit`, as do `init` and `observe`. The state is
-    any pytree whose leaves have the row as their first axis. Where its shapes follow the capacity,
-    padding it with zeros must keep it valid. A row's draft must not depend on other rows.
+    Only `propose` is required. It runs under `jax.jit`, as do `init`, `absorb` and `observe`.
+    The state is any pytree whose leaves have the row as their first axis. Where its shapes follow
+    the capacity, padding it with zeros must keep it valid. A row's draft must not depend on other
+    rows.
     """
 
     #: Whether its models may have other tokenizers than the target. The checker's toy then does.
     translates: ClassVar[bool] = False
 
     def init(self, context: Context) -> Any:
-        """The state after reading the prompts."""
+        """The state after reading the prompts. The target reads them afterwards."""
         return ()
 
     @abc.abstractmethod
     def propose(self, state: Any, context: Context, stream: Stream) -> tuple[Draft, Any]:
         """Up to `context.limit` tokens a row, with any chance drawn from `stream`."""
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        """The target's layers whose input it wants in `absorb`. -1 gives the final features."""
+        return ()
+
+    def absorb(self, state: Any, context: Context, hidden: Hidden) -> Any:
+        """The state once the target has read more: a chunk of the prompts, or a round's path."""
+        return state
 
     def observe(self, state: Any, context: Context, feedback: Feedback) -> Any:
         """The state once the round's tokens are in `context`."""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from specjax.arguments import is_list
-from specjax.context import Context, Extent, Feedback
+from specjax.context import Context, Extent, Feedback, Hidden
 from specjax.draft import Draft, point_mass
 from specjax.drafters.base import Drafter
 from specjax.randomness import Stream
@@ -46,6 +46,14 @@ class FirstOf(Drafter):
         alike = [_like(draft, drafts, context) for draft in drafts]
         chosen = jax.tree.map(lambda *leaves: jnp.stack(leaves)[winner, rows], *alike)
         return chosen.replace(cache=context.cache), tuple(states)
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        return tuple(sorted({layer for drafter in self.drafters for layer in drafter.reads}))
+
+    def absorb(self, state: tuple[Any, ...], context: Context, hidden: Hidden) -> tuple[Any, ...]:
+        pairs = zip(self.drafters, state, strict=True)
+        return tuple(each.absorb(own, _own(each, context), hidden) for each, own in pairs)
 
     def observe(
         self, state: tuple[Any, ...], context: Context, feedback: Feedback

@@ -75,7 +75,7 @@ def test_a_state_serves_only_the_kind_of_decoder_that_made_it(example):
     state = sj.init(replay, [1, 4, 7, 9, 3, 12], KEY, max_new_tokens=9)
     with pytest.raises(sj.errors.LayoutMismatch):
         sj.step(retained, state)
-    with pytest.raises(sj.errors.ScheduleMismatch, match="k=3"):
+    with pytest.raises(sj.errors.ScheduleMismatch, match="3 drafts a round"):
         sj.Journal(sj.Decoder(replay.target), state)
     with pytest.raises(ValueError, match="replay_frontier or retained_frontier"):
         sj.Decoder(replay.target, layout="retained")

@@ -83,7 +83,7 @@ def test_the_xla_back_end_has_gradients(tiny):
         return jax.nn.log_softmax(logits(model, TEXT[:5]))[-1, 7]
 
     model = tiny(backend="xla")
-    gradient = jax.jit(jax.grad(loss))(model)
+    gradient = jax.jit(jax.grad(lambda params: loss(model.with_params(params))))(model.params)
     squared = sum(jnp.sum(g**2) for g in jax.tree.leaves(gradient))
-    moved = jax.tree.map(lambda w, g: w + 1e-2 * g / squared, model, gradient)
-    assert loss(moved) - loss(model) == pytest.approx(1e-2, rel=0.05)
+    moved = jax.tree.map(lambda w, g: w + 1e-2 * g / squared, model.params, gradient)
+    assert loss(model.with_params(moved)) - loss(model) == pytest.approx(1e-2, rel=0.05)
