@@ -14,6 +14,7 @@ from specjax.log import RoundInfo
 from specjax.manifest import Manifest
 from specjax.processing import LogitsProcessor
 from specjax.results import Result, Stats
+from specjax.rollouts import Rollouts, rollout
 from specjax.round import step
 from specjax.rules import AcceptanceRule, Decision
 from specjax.saving import resume, save
@@ -22,7 +23,7 @@ from specjax.start import init, refresh
 from specjax.state import State
 from specjax.trace import Trace
 from specjax.transaction import Journal, Transaction
-from specjax_models import Block, CheckpointError, Model, load, visibility
+from specjax_models import Block, CheckpointError, Model, Slots, from_function, load, visibility
 
 __all__ = [
     "AcceptanceRule",
@@ -43,8 +44,10 @@ __all__ = [
     "Model",
     "Report",
     "Result",
+    "Rollouts",
     "RoundInfo",
     "Scores",
+    "Slots",
     "SpeculativeCommit",
     "State",
     "Stats",
@@ -57,12 +60,14 @@ __all__ = [
     "coupling",
     "drafters",
     "errors",
+    "from_function",
     "generate",
     "init",
     "ledger",
     "load",
     "refresh",
     "resume",
+    "rollout",
     "rules",
     "save",
     "step",

@@ -22,6 +22,8 @@ from specjax.state import State, Status
 
 _SAMPLES = 2**31  # sample j > 0 folds this plus j into its prompt's key, far from the streams
 
+_Numbers = Int[Array, " n"] | Int[np.ndarray, " n"]
+
 
 def admit(
     decoder: Decoder,
@@ -73,11 +75,16 @@ class Places(struct.PyTreeNode):
         return cls(*(np.array([*x, *[pad] * (n - len(x))], np.int32) for x, pad in columns))
 
 
-def place_rows(decoder: Decoder, state: State, fresh: State, places: Places) -> State:
-    new = jax.tree.map(lambda leaf: leaf[places.source], fresh)
-    number = places.sample.astype(jnp.uint32) + np.uint32(_SAMPLES)
+def samples_of(fresh: State, source: _Numbers, sample: _Numbers) -> State:
+    """Row i is that `sample` of the prompt in row `source[i]`, with a key of its own."""
+    new = jax.tree.map(lambda leaf: leaf[source], fresh)
+    number = sample.astype(jnp.uint32) + np.uint32(_SAMPLES)
     own = jax.random.key_data(randomness.fold_in(randomness.wrap(new.key), number))
-    new = new.replace(key=jnp.where(places.sample[:, None] > 0, own, new.key))
+    return new.replace(key=jnp.where(sample[:, None] > 0, own, new.key))
+
+
+def place_rows(decoder: Decoder, state: State, fresh: State, places: Places) -> State:
+    new = samples_of(fresh, places.source, places.sample)
     return jax.tree.map(lambda old, rows: old.at[places.row].set(rows, mode="drop"), state, new)
 
 

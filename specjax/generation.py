@@ -87,7 +87,7 @@ def generate(
     options |= {"n": n, **known("generate", sampling)}
     parts = {"draft": draft, "tree": tree, "rule": rule, "layout": layout, "processors": processors}
     parts |= {"draft_processors": draft_processors}
-    decoder, requests = _prepare(target, prompts, chat, options, parts)
+    decoder, requests = prepare(target, prompts, chat, options, parts)
     run = Run(decoder, requests, batch_size=batch_size, logprobs=logprobs, profile=profile)
     results: list[Any] = [None] * run.total
     try:
@@ -142,20 +142,21 @@ def stream(
     options |= known("stream", sampling)
     parts = {"draft": draft, "tree": tree, "rule": rule, "layout": layout, "processors": processors}
     parts |= {"draft_processors": draft_processors}
-    decoder, requests = _prepare(target, prompt, chat, options, parts)
+    decoder, requests = prepare(target, prompt, chat, options, parts)
     if len(requests) != 1:
         raise ValueError(f"stream takes one prompt, not {len(requests)}")
     shared = {"logprobs": logprobs, "profile": profile}
     return TextStream(Run(decoder, requests, batch_size=1, streaming=True, **shared))
 
 
-def _prepare(
+def prepare(
     target: Model,
     prompts: Prompt | Iterable[Prompt],
     chat: bool,
     options: Mapping[str, Any],
     parts: Mapping[str, Any],
 ) -> tuple[Decoder, list[Request]]:
+    """`options` are the keywords that describe a request, and `parts` those of the decoder."""
     card, k = checked_target(target).card, plain(options["k"])
     if is_list(k):
         requests = make_requests(card, prompts, options, chat=chat)

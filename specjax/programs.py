@@ -32,10 +32,12 @@ class Programs:
         self.compile_seconds = 0.0
         self.seconds: dict[str, float] = collections.defaultdict(float)
         self._decoder = decoder
-        self._compiled: dict[tuple[Any, int], jax.stages.Compiled] = {}
+        self._compiled: dict[tuple[Any, ...], jax.stages.Compiled] = {}
 
     def call(self, function: Any, rows: Rows | State, *rest: Any) -> Any:
-        arguments, key = (self._decoder, rows, *rest), (function, rows.tokens.shape[1])
+        # Around sharded weights, each program may hand on the state in shardings of its own.
+        shardings = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves((rows, rest)))
+        arguments, key = (self._decoder, rows, *rest), (function, rows.tokens.shape[1], *shardings)
         debugging = jax.config.values["jax_disable_jit"]
         if not debugging and key not in self._compiled:
             began = time.perf_counter()

@@ -65,6 +65,7 @@ def _encode(card: Card, prompt: Any, chat: bool) -> list[int]:
 
 def _check_size(card: Card, characters: int) -> None:
     """Refuses what cannot fit, without the time that encoding it would take."""
+    card.tokenizer.require("a prompt of text")
     if characters > card.context_length and (
         characters > card.context_length * card.tokenizer.longest_piece
     ):

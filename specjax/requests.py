@@ -81,6 +81,9 @@ def _for_the_device(
     for name, ids in ("logit_bias", logit_bias), ("stop_token_ids", stop_token_ids):
         if ids and max(ids) >= card.vocab_size:
             raise ValueError(f"{name} has id {max(ids)}, and the vocabulary has {card.vocab_size}")
+    for name, text in ("stop", stop), ("json_schema", json_schema), ("regex", regex):
+        if text:
+            card.tokenizer.require(f"`{name}`")
     if logit_bias:
         fields["bias_ids"], fields["bias_values"] = zip(*sorted(logit_bias.items()), strict=True)
     if stop or stop_token_ids:

@@ -23,9 +23,9 @@ def test_the_public_names():
     assert {module.__name__: " ".join(module.__all__) for module in MODULES} == {
         "specjax": "AcceptanceRule Block CheckpointError Context Controller Decision Decoder Draft "
         "Drafter Extent Feedback Hidden Journal LogitsProcessor Manifest Model Report Result "
-        "RoundInfo Scores SpeculativeCommit State Stats TextStream Trace Transaction admit check "
-        "controllers coupling drafters errors generate init ledger load refresh resume rules save step "
-        "stream trees visibility",
+        "Rollouts RoundInfo Scores Slots SpeculativeCommit State Stats TextStream Trace "
+        "Transaction admit check controllers coupling drafters errors from_function generate init "
+        "ledger load refresh resume rollout rules save step stream trees visibility",
         "specjax.controllers": "CONTROLLERS Confidence Controller CostAware Fixed Heuristic Price",
         "specjax.drafters": "Bigram CrossTokenizer Drafter EarlyExit FirstOf Lookahead Lookup "
         "ModelDrafter Stepwise Suffix Unigram",
@@ -46,6 +46,14 @@ SIGNATURES = {
     "layout='replay_frontier', "
     "processors=(), draft_processors=None, max_new_tokens=128, temperature=0.0, seed=0, "
     "chat=True, logprobs=False, profile=False, **sampling)",
+    sj.from_function: "(apply, params, *, vocab_size, tokenizer=None, eos_ids=None, "
+    "context_length=None, cache=None, extend=None, head=None, embed=None, name='function', "
+    "version=None)",
+    sj.Slots.write: "(self, buffer, new, axis=1)",
+    sj.rollout: "(target, prompts, *, draft=None, k=None, tree=None, rule='token', "
+    "layout='replay_frontier', "
+    "processors=(), draft_processors=None, max_new_tokens=128, temperature=0.0, seed=0, "
+    "n=1, chat=True, batch_size=None, pad_to=None, **sampling)",
     sj.admit: "(decoder, state, row, prompt, key, *, max_new_tokens=128, temperature=0.0, "
     "chat=True, **sampling)",
     sj.Decoder: "(target, *, draft=None, k=None, tree=None, rule='token', "
@@ -99,6 +107,9 @@ SIGNATURES = {
 FIELDS = {
     sj.Result: "text tokens finish_reason exact drafter version logprobs sampling_logprobs stats "
     "trace manifest",
+    sj.Rollouts: "tokens mask logprobs sampling_logprobs length prompt_length stopped rounds "
+    "proposed tested accepted stamp exact card",
+    sj.Slots: "positions mask index",
     sj.Stats: "new_tokens rounds proposed probes accepted acceptance_by_position drafter_counts "
     "provisional_kv_bytes committed_kv_bytes seconds compile_seconds profile",
     sj.RoundInfo: "tokens count proposed probes accepted status logprobs sampling_logprobs log",

@@ -4,6 +4,8 @@ from specjax_models.card import Card
 from specjax_models.contract import LAST, Block, Cache, Model, catch_up, prefill, visibility
 from specjax_models.files import CheckpointError
 from specjax_models.loading import load
+from specjax_models.slots import Slots
+from specjax_models.wrapping import from_function
 
 __all__ = [
     "LAST",
@@ -12,7 +14,9 @@ __all__ = [
     "Card",
     "CheckpointError",
     "Model",
+    "Slots",
     "catch_up",
+    "from_function",
     "load",
     "prefill",
     "visibility",

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import warnings
 
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
@@ -92,7 +93,8 @@ def _fastest(platform: str) -> Backend:
 
 def _platform() -> str:
     """The platform that new arrays go to. Older NVIDIA cards and other GPUs count as "gpu"."""
-    (device,) = jnp.zeros(()).devices()
+    with jax.ensure_compile_time_eval():
+        device, *_ = jnp.zeros(()).devices()
     if device.platform == "gpu" and "cuda" in device.client.platform_version.lower():
         has_triton = float(device.compute_capability) >= 8
         return "cuda" if has_triton else "gpu"

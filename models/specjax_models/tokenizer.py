@@ -67,10 +67,12 @@ class Tokenizer:
 
     def encode(self, text: str, *, special: bool = True) -> list[int]:
         """Raw text. With `special`, it gets whatever the tokenizer adds, such as a BOS token."""
+        self.require("text")
         return self._encode(text, add_special_tokens=special)
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """A conversation, up to the assistant's turn. Only the template adds special tokens."""
+        self.require("a chat")
         if self.chat_template is None:
             raise ValueError("the checkpoint has no chat template; give a string or token ids")
         text = chat.render(self.chat_template, messages, self._special_tokens)
@@ -93,6 +95,19 @@ class Tokenizer:
     @functools.cached_property
     def special_ids(self) -> Mapping[str, int]:
         return {self.pieces[token]: token for token in self._specials if token in self.pieces}
+
+    @property
+    def eos_ids(self) -> tuple[int, ...]:
+        """The id of the `eos_token`, if it names one."""
+        eos = self._special_tokens.get("eos_token")
+        return tuple(token for token, piece in self.pieces.items() if piece == eos)
+
+    def agrees_with(self, other: "Tokenizer") -> bool:
+        """Whether an id is the same token to both. Without a tokenizer, it is taken to be."""
+        return not self.pieces or not other.pieces or self.pieces == other.pieces
+
+    def require(self, use: str) -> None:
+        """Raises if the model has no tokenizer."""
 
     @functools.cached_property
     def longest_piece(self) -> int:
@@ -140,6 +155,26 @@ class Tokenizer:
 
     def __hash__(self) -> int:
         return hash(self._digest)
+
+
+class NoTokenizer(Tokenizer):
+    """That of a model which knows only ids. No token spells anything."""
+
+    def __init__(self) -> None:
+        self.chat_template, self._digest, self._special_tokens = None, b"", {}
+        self._specials, self._spellings = set(), {}
+        vars(self)["pieces"] = {}
+
+    def require(self, use: str) -> None:
+        raise ValueError(
+            f"{use} needs a tokenizer, and this model knows only token ids: give from_function one"
+        )
+
+    def files(self) -> dict[str, str]:
+        return {}
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return ""
 
 
 def _as_its_class_splits(definition: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:

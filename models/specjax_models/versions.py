@@ -10,7 +10,7 @@ import numbers
 import secrets
 import zlib
 from collections.abc import Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -78,8 +78,12 @@ def stamp_of(model: Any) -> Stamp:
 
 def version_of(model: Any) -> Version | None:
     """None for a model that was never given one."""
-    stamp = int(stamp_of(model))
-    return stamp if stamp >= 0 else None if stamp == UNVERSIONED else model.card.version
+    return read_stamp(model.card, stamp_of(model))
+
+
+def read_stamp(card: Card, stamp: Stamp) -> Version | None:
+    number = int(stamp)
+    return number if number >= 0 else None if number == UNVERSIONED else card.version
 
 
 def named_leaves(tree: Any) -> dict[str, Any]:
@@ -92,18 +96,18 @@ def with_leaves(tree: _Tree, leaves: Mapping[str, Any]) -> _Tree:
     return copy.copy(jax.tree.map_with_path(lambda at, leaf: leaves.get(_name(at), leaf), tree))
 
 
-def require_alike(old: Any, new: Any) -> None:
+def require_alike(old: Any, new: Any, what: str = "params") -> None:
     """Weights of another structure, shape or type would be another model, compiled anew."""
     ours, theirs = named_leaves(old), named_leaves(new)
     for name in sorted(ours.keys() ^ theirs.keys()):
         has = "lack" if name in ours else "have the unknown entry"
-        raise ValueError(f"the new params {has} {name or 'a bare array'!r:.80}")
+        raise ValueError(f"the new {what} {has} {name or 'a bare array'!r:.80}")
     for name, leaf in ours.items():
         if (found := _kind(theirs[name])) != _kind(leaf):
             raise ValueError(f"the new {name or 'array'} is {found}, and was {_kind(leaf)}")
-    shapes: list[Any] = [jax.tree.structure(tree) for tree in (new, old)]
-    if shapes[0] != shapes[1]:
-        raise ValueError("the new params are held as {!s:.200}, not as {!s:.200}".format(*shapes))
+    now, before = (cast(object, jax.tree.structure(tree)) for tree in (new, old))
+    if now != before:
+        raise ValueError(f"the new {what} are held as {now!s:.200}, not as {before!s:.200}")
 
 
 def _kind(leaf: Any) -> str:

@@ -46,7 +46,7 @@ def as_drafter(draft: DraftLike, target: Card) -> Drafter:
 
 def kind_for(target: Card, draft: Card) -> type[ModelDrafter] | type[CrossTokenizer]:
     """The drafter that serves a pair of models. It raises if none does."""
-    if target.tokenizer.pieces == draft.tokenizer.pieces:
+    if target.tokenizer.agrees_with(draft.tokenizer):
         check_token_mapping(target, draft)
         return ModelDrafter
     check_decoders(target, draft)

@@ -1,7 +1,7 @@
 """The texts that tables and the suffix drafter are built from."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 from jaxtyping import Int
@@ -9,8 +9,16 @@ from jaxtyping import Int
 from specjax.arguments import is_integer, is_list, plain
 from specjax_models import Model
 
-#: Strings, lists of token ids, or results, of which the new tokens count. One alone will do too.
-Corpus: TypeAlias = str | Sequence[int] | Iterable[Any]
+
+@runtime_checkable
+class _Batch(Protocol):
+    """Rollouts, or a state."""
+
+    def output(self) -> list[list[int]]: ...
+
+
+#: Strings, lists of ids, or results or rollouts, whose new tokens count. One alone will do too.
+Corpus: TypeAlias = str | Sequence[int] | _Batch | Iterable[Any]
 
 SEPARATOR = -1
 
@@ -18,12 +26,15 @@ SEPARATOR = -1
 def joined(corpus: Corpus, target: Model | None) -> Int[np.ndarray, " tokens"]:
     """The texts' ids in one array, with a separator after each."""
     if not isinstance(target, Model | None):
-        raise TypeError(f"target must be a model from specjax.load, not {target!r:.60}")
+        raise TypeError(
+            f"target must be a model from specjax.load or from_function, not {target!r:.60}"
+        )
     corpus = plain(corpus)
     is_one = isinstance(corpus, str | bytes | Mapping) or not isinstance(corpus, Iterable)
     texts = [corpus] if is_one else list(map(plain, corpus))
     if texts and is_integer(texts[0]):
         texts = [texts]
+    texts = [t for each in texts for t in (each.output() if isinstance(each, _Batch) else [each])]
     ids: list[int] = []
     for number, text in enumerate(texts, start=1):
         if tokens := _ids(text, f"text {number} of the corpus", target):

@@ -48,7 +48,7 @@ def check_token_mapping(target: Card, draft: Card) -> None:
             "both encoder-decoders with one start token"
         )
     ours, theirs = target.tokenizer.pieces, draft.tokenizer.pieces
-    if ours != theirs:
+    if not target.tokenizer.agrees_with(draft.tokenizer):
         token = min(i for i in ours.keys() | theirs.keys() if ours.get(i) != theirs.get(i))
         raise ValueError(
             f"the draft {draft.name!r} has a different token mapping from the target "
