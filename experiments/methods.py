@@ -64,6 +64,18 @@ def sampling_methods(draft: sj.Model, foreign: sj.Model, planned: sj.trees.Tree)
     }
 
 
+def learned_methods(folders: list[Path]) -> Methods:
+    methods: Methods = {}
+    for drafter in (sj.load(folder, quantize="int8") for folder in folders):
+        methods[f"Trained {drafter.kind}, k = 2"] = {"draft": drafter, "k": 2}
+        methods[f"Trained {drafter.kind}, k = 3"] = {"draft": drafter, "k": 3}
+        methods[f"Trained {drafter.kind}, dynamic tree of 4"] = {
+            "draft": drafter,
+            "tree": sj.trees.Dynamic(4, depth=3),
+        }
+    return methods
+
+
 def plan_tree(target: sj.Model, draft: sj.Model, texts: list[str], budget: int) -> sj.trees.Tree:
     """From the acceptance on prompts that are not timed."""
     prompts = [text[:200] for text in texts[:4]]
@@ -99,6 +111,7 @@ def main() -> None:
     parser.add_argument("--per-group", type=int, default=2, help="prompts from each of 4 groups")
     parser.add_argument("--max-new-tokens", type=int, default=workload.NEW_TOKENS)
     parser.add_argument("--only", default="", metavar="REGEX", help="the methods to run")
+    parser.add_argument("--trained", type=Path, nargs="+", default=[], help="drafters' folders")
     a = parser.parse_args()
 
     target = sj.load(a.target)
@@ -109,9 +122,10 @@ def main() -> None:
     ]
     print(workload.describe_machine(target))
     planned = plan_tree(target, draft, texts, a.max_new_tokens)
+    trained = learned_methods(a.trained)
     groups = (
-        greedy_methods(target, draft, foreign, texts),
-        sampling_methods(draft, foreign, planned),
+        greedy_methods(target, draft, foreign, texts) | trained,
+        sampling_methods(draft, foreign, planned) | trained,
     )
 
     def run(options: dict[str, Any], prompt: list[int], budget: int) -> sj.Result:

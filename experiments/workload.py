@@ -36,15 +36,19 @@ def first_turns(path: Path) -> list[tuple[str, str]]:
         return [(record["category"], record["turns"][0]) for record in records]
 
 
-def choose_prompts(path: Path, target: sj.Model, per_group: int) -> list[list[int]]:
-    """A seeded sample of short first turns, one from each group in turn."""
+def short_prompts(path: Path, target: sj.Model) -> dict[str, list[list[int]]]:
     groups: dict[str, list[list[int]]] = {group: [] for group in SHORT_GROUPS}
     for category, text in first_turns(path):
         ids = target.card.tokenizer.encode_chat([{"role": "user", "content": text}])
         if category not in LONG_GROUPS and len(ids) < MAX_PROMPT_TOKENS:
             groups.get(category, groups["chat"]).append(ids)
+    return groups
+
+
+def choose_prompts(path: Path, target: sj.Model, per_group: int) -> list[list[int]]:
+    """A seeded sample of short first turns, one from each group in turn."""
     rng = random.Random(0)
-    samples = [rng.sample(group, per_group) for group in groups.values()]
+    samples = [rng.sample(group, per_group) for group in short_prompts(path, target).values()]
     return [prompt for turn in zip(*samples, strict=True) for prompt in turn]
 
 

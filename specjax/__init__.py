@@ -1,6 +1,6 @@
 """Exact speculative decoding in JAX. `p` is the target's distribution and `q` the draft's."""
 
-from specjax import controllers, coupling, drafters, errors, ledger, rules, trees
+from specjax import controllers, coupling, drafters, errors, ledger, rules, training, trees
 from specjax.admission import admit
 from specjax.checker import Report, check
 from specjax.commits import SpeculativeCommit
@@ -10,6 +10,7 @@ from specjax.decoder import Decoder
 from specjax.draft import Draft
 from specjax.drafters import Drafter
 from specjax.generation import TextStream, generate, stream
+from specjax.loading import load
 from specjax.log import RoundInfo
 from specjax.manifest import Manifest
 from specjax.processing import LogitsProcessor
@@ -23,7 +24,7 @@ from specjax.start import init, refresh
 from specjax.state import State
 from specjax.trace import Trace
 from specjax.transaction import Journal, Transaction
-from specjax_models import Block, CheckpointError, Model, Slots, from_function, load, visibility
+from specjax_models import Block, CheckpointError, Model, Slots, from_function, visibility
 
 __all__ = [
     "AcceptanceRule",
@@ -72,6 +73,7 @@ __all__ = [
     "save",
     "step",
     "stream",
+    "training",
     "trees",
     "visibility",
 ]

@@ -119,3 +119,10 @@ class Hidden(struct.PyTreeNode):
     count: Int[Array, " batch"]
     states: States
     width: int = struct.field(pytree_node=False)
+
+    def newest(
+        self, values: Float[Array, "batch width n"], before: Float[Array, "batch n"]
+    ) -> Float[Array, "batch n"]:
+        """Each row's entry for the last of these tokens, or what it had `before` if none came."""
+        found = values[jnp.arange(len(values)), self.count - 1].astype(before.dtype)
+        return jnp.where(self.count[:, None] > 0, found, before)

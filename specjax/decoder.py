@@ -110,6 +110,10 @@ class Decoder:
             raise errors.DraftProcessorMismatch(f"{made} another number of draft_processors")
 
     @property
+    def reads(self) -> tuple[int, ...]:
+        return self.drafter.reads(self.target.card)
+
+    @property
     def stamps(self) -> Int[Array, " models"]:
         """The versions of the target's weights, and of each draft model's."""
         return jnp.array([*map(stamp_of, [self.target, *models_in(self.drafter)])], jnp.int32)

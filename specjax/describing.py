@@ -38,6 +38,8 @@ def describe(value: Any, depth: int = 0) -> str:
         return f"{value.dtype}{list(value.shape)}#{array_digest(value)}"
     if isinstance(value, Model):
         return "<model>"  # its weights have fields of their own in the manifest
+    if callable(own := getattr(value, "weights_description", None)) and not inspect.isclass(value):
+        return call(own(), {"tree": value.tree})
     if isinstance(value, functools.partial):
         return f"partial{inner([value.func, value.args, value.keywords])}"
     if isinstance(value, types.ModuleType) or (callable(value) and hasattr(value, "__name__")):

@@ -66,6 +66,16 @@ class Draft(struct.PyTreeNode):
         assert self.logits is not None
         return self.logits
 
+    def ancestors_of(self, wanted: Int[Array, "batch n"], live: Bool[Array, "batch n"]) -> Block:
+        """The drafts as a block, in which the wanted ones and those on the way to them are live.
+
+        A block sees no provisional slot but its own, so the ancestors must go through again.
+        """
+        visible = self.ancestry[:, 1:, 1:]
+        needed = (visible[jnp.arange(len(live))[:, None], wanted] & live[:, :, None]).any(axis=1)
+        depth = visible.sum(axis=2, dtype=jnp.int32) - 1
+        return Block(self.tokens, depth, visible & needed[:, :, None])
+
     def probabilities(
         self, p: Float[Array, "batch k+1 vocab"]
     ) -> tuple[Float[Array, "batch k"], Float[Array, "batch k"]]:

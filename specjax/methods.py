@@ -37,7 +37,7 @@ def method_for(
     if draft is None or controller.k == 0:
         return Method(NoDrafter(), rule, Fixed(), Extent.chain(0))
 
-    _require_layers(drafter, target)
+    require_layers(drafter, target)
     if shape is not None:
         if (grown := drafter.with_tree(shape)) is None:
             raise ValueError(
@@ -59,9 +59,9 @@ def method_for(
     return Method(drafter, rule, Fixed() if type(controller) is Fixed else controller, extent)
 
 
-def _require_layers(drafter: Drafter, target: Card) -> None:
+def require_layers(drafter: Drafter, target: Card) -> None:
     shown = (target.layers or 0) if target.decoder_start_id is None else 0
-    for layer in drafter.reads:
+    for layer in drafter.reads(target):
         if not LAST <= layer < shown:
             raise ValueError(
                 f"{type(drafter).__name__} reads the input of layer {layer}, and the target "

@@ -45,7 +45,7 @@ def propose(decoder: Decoder, state: State) -> tuple[State, Draft]:
 def verify(decoder: Decoder, state: State, draft: Draft) -> tuple[State, Scores]:
     """One target pass, whose slots are provisional. Each row of p has its own history."""
     block = draft.block(state.frontier, state.running)
-    raw, hidden, cache = decoder.layout.verify(decoder.target, state, block, decoder.drafter.reads)
+    raw, hidden, cache = decoder.layout.verify(decoder.target, state, block, decoder.reads)
     logits = decoder.target_policy(state).adjust_block(raw, draft.tokens, draft.parent_nodes)
     return state.replace(cache=cache), Scores.of(block, raw, logits, state.settings, hidden)
 
@@ -91,4 +91,4 @@ def prepare(
     """The controller, the drafter and the layout catch up with what was published."""
     verdict = (decision.nodes, info.accepted, info.rejected, info.count)
     state = decoder.observe(state, Feedback(scores.block, scores.raw, *verdict), scores.hidden)
-    return decoder.layout.prepare(decoder.target, state, decoder.drafter.reads)
+    return decoder.layout.prepare(decoder.target, state, decoder.reads)

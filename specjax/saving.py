@@ -47,7 +47,7 @@ def save(path: str | os.PathLike[str], decoder: Decoder, state: State) -> None:
     }
     folder = _folder(path)
     folder.mkdir(parents=True, exist_ok=True)
-    with _manager(folder) as manager:
+    with manager_for(folder, _PREFIX) as manager:
         items = ocp.args.Composite(
             header=ocp.args.JsonSave(header), arrays=ocp.args.PyTreeSave(arrays)
         )
@@ -69,12 +69,12 @@ def resume(path: str | os.PathLike[str], decoder: Decoder) -> State:
         raise SaveError(f"{folder} holds no saved state")
 
     def read(**item: Any) -> Any:
-        with _manager(folder) as manager:
+        with manager_for(folder, _PREFIX) as manager:
             if (step := manager.latest_step()) is None:
                 raise SaveError(f"{folder} holds no saved state: its only save was interrupted")
             return manager.restore(step, args=ocp.args.Composite(**item))[min(item)]
 
-    with _blaming(folder):
+    with blaming(folder):
         header = read(header=ocp.args.JsonRestore())
         if (version := header["format_version"]) != FORMAT_VERSION:
             raise SaveError(
@@ -90,7 +90,7 @@ def resume(path: str | os.PathLike[str], decoder: Decoder) -> State:
             f"the state was saved with {k} drafts a round, and this decoder has {decoder.k}"
         )
 
-    with _blaming(folder):
+    with blaming(folder):
         arrays = read(arrays=ocp.args.PyTreeRestore())
         for name, digest in header["digests"].items():
             if array_digest(arrays[name]) != digest:
@@ -135,17 +135,17 @@ def _folder(path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser().resolve()
 
 
-def _manager(folder: Path) -> Any:
+def manager_for(folder: Path, prefix: str) -> Any:
     import orbax.checkpoint as ocp
 
     options = ocp.CheckpointManagerOptions(
-        step_prefix=_PREFIX, max_to_keep=1, create=False, enable_async_checkpointing=False
+        step_prefix=prefix, max_to_keep=1, create=False, enable_async_checkpointing=False
     )
     return ocp.CheckpointManager(folder, options=options)
 
 
 @contextlib.contextmanager
-def _blaming(folder: Path) -> Iterator[None]:
+def blaming(folder: Path) -> Iterator[None]:
     try:
         yield
     except (SaveError, PermissionError, MemoryError):

@@ -156,8 +156,8 @@ def _read(decoder: Decoder, state: State) -> State:
 
     check_rows("the drafter", own := drafter.init(context), len(state.length))
     text = (state.tokens, state.length - 1)
-    cache, own = read_aloud(target, state.cache, *text, drafter.reads, absorb, own)
-    return decoder.layout.prepare(target, state.replace(cache=cache, drafter=own), drafter.reads)
+    cache, own = read_aloud(target, state.cache, *text, decoder.reads, absorb, own)
+    return decoder.layout.prepare(target, state.replace(cache=cache, drafter=own), decoder.reads)
 
 
 def _with_key(rows: Rows, key: PRNGKeyArray) -> Rows:

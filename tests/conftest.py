@@ -1,6 +1,7 @@
 import functools
 import os
 import shutil
+from unittest import mock
 
 import jax
 import pytest
@@ -13,12 +14,27 @@ from tests import checkpoints
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
+def is_tiny(config):
+    """Whether this is the default suite or the thorough one."""
+    return "thorough" in config.option.markexpr
+
+
+def pytest_configure(config):
+    """Compiling is most of the tests' time, and XLA's older CPU emitters are quicker at it.
+
+    Real checkpoints, and the processes that tests start, get the compiler that users have.
+    """
+    if jax.__version__.startswith("0.10.") and is_tiny(config):
+        flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
+        with mock.patch.dict(os.environ, XLA_FLAGS=flags):
+            jax.jit(jax.numpy.sin)(0.0)  # XLA reads its flags once
+
+
 @pytest.fixture(autouse=True, scope="module")
 def quick_compilation(request):
-    """Compiling is most of the default suite's time, except where it draws many samples."""
+    """Optimisations pay only where many samples are drawn, or a model is real."""
     samples_a_lot = request.path.stem in ("test_check", "test_failure_lab", "test_sampling")
-    is_default = "not thorough" in request.config.option.markexpr
-    jax.config.update("jax_disable_most_optimizations", is_default and not samples_a_lot)
+    jax.config.update("jax_disable_most_optimizations", is_tiny(request.config) and not samples_a_lot)
 
 
 def pytest_runtest_setup(item):

@@ -23,7 +23,11 @@ def blocks(page):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/methods.md", "docs/round.md", "docs/settings.md", "docs/state.md"]
+    "page",
+    [
+        *("README.md", "docs/methods.md", "docs/round.md", "docs/settings.md", "docs/state.md"),
+        pytest.param("docs/learned.md", marks=pytest.mark.thorough),
+    ],
 )
 def test_the_python_in_the_docs_runs(page, tiny, monkeypatch, capsys):
     target, draft = tiny(), tiny(noise=0.05)

@@ -10,7 +10,7 @@ import pytest
 import specjax as sj
 
 ROOT = Path(__file__).parent.parent
-MODULES = (sj, sj.controllers, sj.drafters, sj.ledger, sj.rules, sj.trees)
+MODULES = (sj, sj.controllers, sj.drafters, sj.ledger, sj.rules, sj.training, sj.trees)
 
 
 def signature(function):
@@ -25,13 +25,16 @@ def test_the_public_names():
         "Drafter Extent Feedback Hidden Journal LogitsProcessor Manifest Model Report Result "
         "Rollouts RoundInfo Scores Slots SpeculativeCommit State Stats TextStream Trace "
         "Transaction admit check controllers coupling drafters errors from_function generate init "
-        "ledger load refresh resume rollout rules save step stream trees visibility",
+        "ledger load refresh resume rollout rules save step stream training trees visibility",
         "specjax.controllers": "CONTROLLERS Confidence Controller CostAware Fixed Heuristic Price",
-        "specjax.drafters": "Bigram CrossTokenizer Drafter EarlyExit FirstOf Lookahead Lookup "
-        "ModelDrafter Stepwise Suffix Unigram",
+        "specjax.drafters": "KINDS MTP Bigram Blockwise CrossTokenizer DFlash Drafter Eagle Eagle3 "
+        "EarlyExit FirstOf Learned Lookahead Lookup Medusa ModelDrafter SpecDec Stepwise Suffix "
+        "Unigram",
         "specjax.ledger": "best_k expected_tokens operations speedup",
         "specjax.rules": "RULES AcceptanceRule BlockRule Decision GumbelRule Lenient Relaxed "
         "Sequoia SpecInfer TokenRule Typical",
+        "specjax.training": "LOSSES Guess Metrics Score Texts TrainState Trained annotate evaluate "
+        "init language_model read sample train train_step",
         "specjax.trees": "Dynamic Shape Tree expected_tokens fastest measure plan",
     }
 
@@ -59,8 +62,8 @@ SIGNATURES = {
     sj.Decoder: "(target, *, draft=None, k=None, tree=None, rule='token', "
     "layout='replay_frontier', "
     "processors=(), draft_processors=None)",
-    sj.check: "(draft=None, *, rule='token', processors=(), draft_processors=None, step=None, "
-    "k=None, tree=None, "
+    sj.check: "(draft=None, *, model=None, rule='token', processors=(), draft_processors=None, "
+    "step=None, k=None, tree=None, "
     "layout=None, temperature=(0.75, 0.0, 1.5), vocab_size=None, samples=None, seed=0, "
     "target=None, prompts=None, max_new_tokens=32, strict=False, quiet=False, **sampling)",
     sj.save: "(path, decoder, state)",
@@ -94,6 +97,21 @@ SIGNATURES = {
     sj.drafters.Suffix.extend: "(self, corpus, target=None)",
     sj.drafters.Unigram.fit: "(corpus, target)",
     sj.drafters.Bigram.fit: "(corpus, target, *, keep=32)",
+    sj.Drafter.reads: "(self, target)",
+    sj.Drafter.absorb: "(self, state, context, hidden)",
+    sj.drafters.Eagle3.create: "(target, *, depth=None, layers=None, mlp_width=None, reads=None, "
+    "vocabulary=None, seed=0)",
+    sj.training.init: "(drafter, optimizer, key)",
+    sj.training.train_step: "(state, target, texts, *, optimizer, loss=None)",
+    sj.training.evaluate: "(drafter, target, texts, *, loss=None)",
+    sj.training.annotate: "(drafter, target, texts)",
+    sj.training.train: "(drafter, target, texts, folder, *, steps=1000, batch_size=8, "
+    "learning_rate=0.003, loss=None, seed=0, save_every=100, progress=True)",
+    sj.training.read: "(corpus, model, *, length=128)",
+    sj.training.sample: "(target, prompts, *, length=128, n=1, temperature=1.0, seed=0, chat=True, "
+    "folder=None, progress=True)",
+    sj.training.language_model: "(like=None, *, layers=4, width=128, mlp_width=None, "
+    "context_length=1024, seed=0)",
     sj.rules.Lenient: "(lenience=0.5)",
     sj.rules.Relaxed: "(top=5, gap=3.0)",
     sj.rules.Typical: "(epsilon=0.09, delta=0.3)",
@@ -119,6 +137,12 @@ FIELDS = {
     sj.SpeculativeCommit: "request_id round_id expected_generation layout accepted_draft_count "
     "terminal_kind emitted_token_ids committed_kv_token_ids discarded_kv_token_ids rng_before "
     "rng_after processor_before_hash processor_after_hash manifest_digest",
+    sj.Hidden: "start count states width",
+    sj.training.TrainState: "drafter optimizer step key",
+    sj.training.Metrics: "loss acceptance agreement count",
+    sj.training.Score: "step loss acceptance agreement",
+    sj.training.Trained: "drafter scores",
+    sj.training.Texts: "tokens start length states",
     sj.Report: "subject findings",
     sj.checker.Finding: "check model layout status summary figures counterexample",
     sj.checker.Counterexample: "tokens expected observed prompt temperature k max_new_tokens",

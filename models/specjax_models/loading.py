@@ -14,6 +14,7 @@ import rich.progress
 from specjax_models import backends, identity
 from specjax_models.card import Card
 from specjax_models.encoder_decoder import EncoderDecoder
+from specjax_models.export import require_format
 from specjax_models.families import FAMILIES
 from specjax_models.families.base import Config
 from specjax_models.files import CheckpointError, Files
@@ -35,26 +36,8 @@ def load(
     revision: str | None = None,
     progress: bool = True,
 ) -> Transformer | EncoderDecoder:
-    """Loads a checkpoint with its tokenizer, chat template and EOS ids.
-
-    It may be a Llama, Qwen2, Qwen3, Mistral, Gemma 3, GPT-2 or T5.
-
-    Args:
-        source: A Hugging Face Hub id, or a folder with config.json, tokenizer.json and weights in
-            safetensors. Nothing is unpickled, and no code of the checkpoint's is run.
-        dtype: The weights' type, "bfloat16" or "float32". The default is the checkpoint's, with
-            float16 widened to float32.
-        quantize: "int8" stores matrices in 8 bits. That leaves the output untouched for a draft,
-            and changes it for a target.
-        backend: "auto" takes the fastest that works, and `model.backend.name` tells which. Any
-            other, such as "native", "pallas" or "xla", runs or raises.
-        revision: A branch, tag or commit of a hub id.
-        progress: Whether to show progress on standard error.
-
-    Raises:
-        CheckpointError: If the checkpoint is missing, damaged or not supported.
-    """
-    _check_options(dtype, quantize, backend)
+    """Loads a model. `specjax.load` describes the arguments."""
+    check_options(dtype, quantize, backend)
     return Checkpoint(source, revision).load(
         dtype=dtype, quantize=quantize, backend=backend, progress=progress
     )
@@ -63,11 +46,18 @@ def load(
 class Checkpoint:
     """A checkpoint whose config and tokenizer have been read, and whose weights have not."""
 
-    def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        revision: str | None = None,
+        *,
+        files: Files | None = None,
+    ) -> None:
         name = os.fspath(source)
-        with _naming(name):
-            self._files = files = Files(source, revision)
+        with naming(name):
+            self._files = files = files or Files(source, revision)
             self._fields = fields = files.json("config.json", required=True)
+            require_format(fields)
             kind = fields.get("model_type")
             if not isinstance(kind, str) or kind not in FAMILIES:
                 supported = ", ".join(FAMILIES)
@@ -91,7 +81,7 @@ class Checkpoint:
         self, *, dtype: str | None, quantize: str | None, backend: str, progress: bool
     ) -> Transformer | EncoderDecoder:
         chosen, a = backends.choose(backend), self._architecture
-        with _naming(self.card.name):
+        with naming(self.card.name):
             tensors = Tensors(self._files, self._family.prefixes)
             with _progress_bar(self.card.name, tensors.total_bytes, progress) as advance:
                 weights = StoredWeights(
@@ -108,7 +98,7 @@ class Checkpoint:
         return model
 
 
-def _check_options(dtype: str | None, quantize: str | None, backend: str) -> None:
+def check_options(dtype: str | None, quantize: str | None, backend: str) -> None:
     options = {
         "dtype": (dtype, (None, *DTYPES)),
         "quantize": (quantize, (None, *QUANTIZATIONS)),
@@ -138,7 +128,7 @@ def _eos_ids(config: Config) -> tuple[int, ...]:
 
 
 @contextlib.contextmanager
-def _naming(name: str) -> Iterator[None]:
+def naming(name: str) -> Iterator[None]:
     try:
         yield
     except (CheckpointError, OSError) as error:

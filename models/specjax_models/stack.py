@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
@@ -73,6 +74,13 @@ class Stack(nnx.Module):
             return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
 
         return rotate
+
+
+def attend_densely(
+    queries: Heads, keys: Heads, values: Heads, mask: Bool[Array, "queries keys"]
+) -> Heads:
+    """Differentiable attention under one mask for all rows."""
+    return jax.nn.dot_product_attention(queries, keys, values, mask=mask[None, None], scale=1.0)
 
 
 def _normed(norm: Norm | None, x: Array, layer: Layer) -> Array:

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,30 +13,46 @@ import safetensors
 
 from specjax_models.files import CheckpointError, Files
 
-_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+_INDEX = "model.safetensors.index.json"
 _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
 
 
 class Tensors:
-    """Names are looked up without their `prefixes`. Only what an index assigns is read."""
+    """Only what an index assigns is read.
 
-    def __init__(self, files: Files, prefixes: Sequence[str]) -> None:
+    Names are looked up without their `prefixes`, and after the `renames` of regular expressions.
+    """
+
+    def __init__(
+        self,
+        files: Files,
+        prefixes: Sequence[str] = (),
+        *,
+        single: str = "model.safetensors",
+        renames: Mapping[str, str] | None = None,
+    ) -> None:
+        def short(name: str) -> str:
+            name = functools.reduce(str.removeprefix, prefixes, name)
+            for pattern, replacement in (renames or {}).items():
+                name = re.sub(pattern, replacement, name)
+            return name
+
         shards = files.json(_INDEX).get("weight_map", {})
         if not isinstance(shards, dict) or not all(isinstance(s, str) for s in shards.values()):
             raise CheckpointError(f"the weight_map of {_INDEX} does not map tensors to files")
         # Saving one file over a sharded checkpoint removes the shards and leaves their index.
-        if not shards or (files.has(_SINGLE) and not any(map(files.has, shards.values()))):
-            with _open(files.weights(_SINGLE)) as file:
-                shards = dict.fromkeys(file.keys(), _SINGLE)
+        if not shards or (files.has(single) and not any(map(files.has, shards.values()))):
+            with _open(files.weights(single)) as file:
+                shards = dict.fromkeys(file.keys(), single)
         paths = {shard: files.weights(shard) for shard in sorted(set(shards.values()))}
-        self._places = {
-            functools.reduce(str.removeprefix, prefixes, name): (paths[shard], name)
-            for name, shard in shards.items()
-        }
+        self._places = {short(name): (paths[shard], name) for name, shard in shards.items()}
         self.total_bytes = sum(path.stat().st_size for path in paths.values())
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
 
     def describe(self, name: str) -> tuple[tuple[int, ...], np.dtype]:
         """A tensor's shape and type, without reading it."""
@@ -51,6 +68,14 @@ class Tensors:
         # A file that stayed open would stay mapped, and its pages would count as ours.
         path, stored_name = self._place(name)
         with _open(path) as file:
+            return file.get_tensor(stored_name)
+
+    def integers(self, name: str) -> np.ndarray:
+        path, stored_name = self._place(name)
+        with _open(path) as file:
+            header = file.get_slice(stored_name)
+            if header.get_dtype() not in ("I32", "I64") or len(header.get_shape()) != 1:
+                raise CheckpointError(f"tensor {name} is not a vector of integers")
             return file.get_tensor(stored_name)
 
     def _place(self, name: str) -> tuple[Path, str]:

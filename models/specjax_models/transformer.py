@@ -12,7 +12,7 @@ from specjax_models.backends import Backend
 from specjax_models.cache import KVCache
 from specjax_models.card import Card
 from specjax_models.contract import Block, States
-from specjax_models.stack import Features, Heads, Stack
+from specjax_models.stack import Features, Heads, Stack, attend_densely
 from specjax_models.versions import UNVERSIONED, Versioned
 
 _Carry = tuple[Features, States, KVCache]
@@ -67,6 +67,17 @@ class Transformer(Stack, Versioned):
         first = (x, dict.fromkeys(wanted, x), cache)
         x, states, cache = lax.fori_loop(0, layers or self.architecture.layers, layer, first)
         return self.final_norm(x), states, cache
+
+    def forward(self, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length vocab"]:
+        """The logits after every token, with no cache. It is the pass that training takes."""
+        a, positions = self.architecture, jnp.arange(tokens.shape[1])[None, :]
+        live, back = jnp.ones(tokens.shape, bool), positions.T - positions
+        x, rotate = self._inputs(tokens, positions), self.rotation(positions)
+        for index in range(a.layers):
+            mask = (back >= 0) & (back < (a.windows[index] if a.windows else tokens.shape[1]))
+            heads = self.project(self.attention_norm(x, index), live, rotate, index)
+            x = self.finish(x, attend_densely(*heads, mask), live, index)
+        return self.logits(self.final_norm(x), live)
 
     def logits(
         self, features: Float[Array, "*rows features"], live: Bool[Array, "*rows"]

@@ -81,7 +81,8 @@ class StoredWeights:
             to_device(stack),
             jnp.asarray(scales) if quantize else None,
             self._vectors(role, "bias", parts) if bias else None,
-            outputs=total,
+            role=role,
+            parts=parts,
             backend=self.backend,
         )
 
@@ -89,7 +90,7 @@ class StoredWeights:
         a = self.architecture
         bias = self._vectors(role, "bias", [width]) if a.layer_norm else None
         scale = self._vectors(role, "weight", [width], a.norm_offset)
-        return Norm(scale, bias, epsilon=a.norm_epsilon)
+        return Norm(scale, bias, role=role, epsilon=a.norm_epsilon)
 
     def has_own_head(self) -> bool:
         """As in transformers, a stored head that differs from the embedding overrides a tie."""

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from specjax.cli import check, generate
+from specjax.cli import check, generate, train
 from specjax.cli.terminal import one_line
 from specjax_models.native.build import BuildError
 
@@ -23,6 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     generate.add_command(commands)
     check.add_command(commands)
+    train.add_command(commands)
     arguments = parser.parse_args(argv)
     try:
         with warnings.catch_warnings():

@@ -26,6 +26,7 @@ from specjax.results import Result, Stats
 from specjax.rules import RULES
 from specjax.scheduling import Run, Update, in_order
 from specjax_models import backends, loading
+from specjax_models.loading import Checkpoint
 
 JSON_FORMAT_VERSION = 1
 
@@ -51,7 +52,8 @@ def add_command(commands: Any) -> None:
         metavar="ID",
         action="append",
         default=[],
-        help=f"a smaller model, or {', '.join(NAMES)}; of several, the first with a proposal wins",
+        help=f"a smaller model, a trained drafter, or {', '.join(NAMES)}; of several, the first "
+        "with a proposal wins",
     )
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", metavar="TEXT", help="one prompt, whose text is streamed")
@@ -124,23 +126,20 @@ def _prepare(a: argparse.Namespace) -> tuple[Decoder, list[Request]]:
     labels = a.prompts and [f"{a.prompts}, line {line}" for line, _ in numbered]
     options = {name: getattr(a, name) for name in ("max_new_tokens", "temperature", "seed", "n")}
     options |= {"k": MAX_K, **sampling.keywords(a)}  # the decoder cuts it to size
-    target, prompts = loading.Checkpoint(a.target, a.revision), [prompt for _, prompt in numbered]
+    target, prompts = Checkpoint(a.target, a.revision), [prompt for _, prompt in numbered]
     requests = make_requests(target.card, prompts, options, chat=not a.no_chat, labels=labels)
-    models = {d: methods.draft_checkpoint(d, a.draft_revision) for d in a.draft if not is_name(d)}
+    how = {"dtype": a.dtype, "quantize": a.quantize_draft, "backend": a.backend}
+    found = [d if is_name(d) else methods.find_draft(d, a.draft_revision, **how) for d in a.draft]
     choices: dict[str, Any] = {"k": methods.k(a.k), "tree": methods.tree(a.tree), "rule": a.rule}
     unloaded = [
-        kind_for(target.card, models[d].card)(cast(Any, models[d])) if d in models else d
-        for d in a.draft
+        kind_for(target.card, d.card)(cast(Any, d)) if isinstance(d, Checkpoint) else d
+        for d in found
     ]
     method_for(target.card, unloaded or None, **choices)  # it reads no more than the cards
 
-    shared = {"dtype": a.dtype, "backend": a.backend, "progress": True}
-    loaded = {name: each.load(quantize=a.quantize_draft, **shared) for name, each in models.items()}
-    drafts = [loaded.get(name, name) for name in a.draft] or None
-    decoder = Decoder(
-        target.load(quantize=None, **shared), draft=drafts, layout=a.layout, **choices
-    )
-    return decoder, requests
+    drafts = [d.load(progress=True, **how) if isinstance(d, Checkpoint) else d for d in found]
+    model = target.load(dtype=a.dtype, quantize=None, backend=a.backend, progress=True)
+    return Decoder(model, draft=drafts or None, layout=a.layout, **choices), requests
 
 
 def _json(result: Result, place: tuple[int, int], with_trace: bool) -> str:

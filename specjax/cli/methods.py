@@ -1,9 +1,12 @@
 """The flags that choose a drafter, a tree and a controller."""
 
 import argparse
+from typing import Any
 
 from specjax.controllers import CONTROLLERS
+from specjax.drafters import Learned
 from specjax.drafters.choosing import NAMES
+from specjax.loading import find
 from specjax.methods import KLike, TreeLike
 from specjax.trees import Dynamic
 from specjax_models import CheckpointError, loading
@@ -20,9 +23,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def draft_checkpoint(source: str, revision: str | None = None) -> loading.Checkpoint:
+def find_draft(source: str, revision: str | None, **how: Any) -> loading.Checkpoint | Learned:
     try:
-        return loading.Checkpoint(source, revision)
+        return find(source, revision, **how)
     except CheckpointError as error:
         if "/" in source:
             raise

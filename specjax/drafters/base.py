@@ -37,8 +37,7 @@ class Drafter(Part):
     def propose(self, state: Any, context: Context, stream: Stream) -> tuple[Draft, Any]:
         """Up to `context.limit` tokens a row, with any chance drawn from `stream`."""
 
-    @property
-    def reads(self) -> tuple[int, ...]:
+    def reads(self, target: Card) -> tuple[int, ...]:
         """The target's layers whose input it wants in `absorb`. -1 gives the final features."""
         return ()
 
@@ -63,7 +62,7 @@ class Drafter(Part):
 
     def cost(self, target: Model) -> float:
         """What one draft costs in passes of the target, judged by the bytes of their weights."""
-        return _bytes(models_in(self)) / _bytes(target)
+        return weight_bytes(models_in(self)) / weight_bytes(target)
 
     @property
     def members(self) -> Sequence["Drafter"]:
@@ -90,5 +89,5 @@ class NoDrafter(Drafter):
         return "none"
 
 
-def _bytes(weights: Any) -> int:
+def weight_bytes(weights: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(weights))

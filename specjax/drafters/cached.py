@@ -39,13 +39,8 @@ class Cached(Stepwise):
         wanted: Int[Array, "batch n"],
         live: Bool[Array, "batch n"],
     ) -> tuple[Float[Array, "batch n vocab"], Cache]:
-        # A block sees no provisional slot but its own, so the ancestors go through again.
         model, rows = self.network(context), jnp.arange(len(wanted))[:, None]
-        visible = draft.ancestry[:, 1:, 1:]
-        needed = (visible[rows, wanted] & live[:, :, None]).any(axis=1)
-        depth = visible.sum(axis=2, dtype=jnp.int32) - 1
-        block = Block(draft.tokens, depth, visible & needed[:, :, None])
-        features, cache = model.extend(state, block)
+        features, cache = model.extend(state, draft.ancestors_of(wanted, live))
         return _resize(model.logits(features[rows, wanted], live), context.vocab_size), cache
 
 

@@ -47,9 +47,8 @@ class FirstOf(Drafter):
         chosen = jax.tree.map(lambda *leaves: jnp.stack(leaves)[winner, rows], *alike)
         return chosen.replace(cache=context.cache), tuple(states)
 
-    @property
-    def reads(self) -> tuple[int, ...]:
-        return tuple(sorted({layer for drafter in self.drafters for layer in drafter.reads}))
+    def reads(self, target: Card) -> tuple[int, ...]:
+        return tuple(sorted({layer for each in self.drafters for layer in each.reads(target)}))
 
     def absorb(self, state: tuple[Any, ...], context: Context, hidden: Hidden) -> tuple[Any, ...]:
         pairs = zip(self.drafters, state, strict=True)

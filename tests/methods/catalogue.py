@@ -1,15 +1,28 @@
 """Every exact method, as keywords of `generate` and `check`. A new one needs only an entry here."""
 
+from itertools import cycle
+
 import numpy as np
 
 import specjax as sj
 from specjax.controllers import Confidence, CostAware, Heuristic
-from specjax.drafters import Bigram, CrossTokenizer, Lookahead, Suffix, Unigram
+from specjax.drafters import KINDS, Bigram, CrossTokenizer, Lookahead, Suffix, Unigram
 from specjax.trees import Dynamic, plan
 
 
 def corpus(model):
     return np.random.default_rng(0).integers(min(model.card.vocab_size, 128), size=(6, 40))
+
+
+def learned(kind):
+    """Untrained, and for the target, which has the draft model's shape."""
+    size = {"eagle3": 2, "medusa": 3}.get(kind)  # one vocabulary is reduced, and one head its own
+
+    def make(model):
+        kept = size and range(model.card.vocab_size * size // 3)
+        return KINDS[kind].create(model, depth=4, vocabulary=kept)
+
+    return make
 
 
 # Each makes a `draft` from a draft model, which has the target's vocabulary.
@@ -24,6 +37,7 @@ DRAFTERS = {
     "cross-tokenizer": lambda model: CrossTokenizer(model),
     "lookahead": lambda model: Lookahead(window=2, ngram=3, guesses=2),
     "lookup, then model": lambda model: [sj.drafters.Lookup(shortest=2), model],
+    **{kind: learned(kind) for kind in KINDS},
 }
 GROWERS = ("model", "unigram", "bigram", "early exit", "lookup, then model")
 RULES = ("token", "block", "gumbel")
@@ -37,7 +51,10 @@ CONTROLLERS = {
 
 
 def _combinations():
-    yield from ((drafter, rule, None, None) for drafter in DRAFTERS for rule in RULES)
+    for drafter in DRAFTERS:  # the learned ones draw their drafts with the code of the others
+        yield from ((drafter, rule, None, None) for rule in RULES[: 1 if drafter in KINDS else 3])
+    for kind, rule, tree in zip(KINDS, cycle(RULES), cycle(["[2, 2]", "dynamic"])):
+        yield kind, rule, tree, None
     yield from (("model", rule, tree, None) for tree in TREES for rule in RULES)
     yield from (("model", rule, "[2, 2]", None) for rule in TREE_RULES)
     yield from (("model", rule, None, k) for k in CONTROLLERS for rule in RULES)

@@ -26,6 +26,16 @@ def pack(
     return panels.swapaxes(1, 2)
 
 
+def unpack(
+    packed: Shaped[Array, "layers panels inputs panel"], outputs: int
+) -> Shaped[Array, "layers outputs inputs"]:
+    """The inverse of `pack`, with bfloat16 widened."""
+    if packed.dtype == jnp.uint32:
+        packed = jnp.concatenate([packed << 16, packed >> 16 << 16], axis=3).view(jnp.float32)
+    layers, _, inputs, _ = packed.shape
+    return packed.swapaxes(2, 3).reshape(layers, -1, inputs)[:, :outputs]
+
+
 def lookup(
     packed: Shaped[Array, "layers panels inputs panel"],
     rows: Int[Array, "*shape"],

@@ -1,0 +1,12 @@
+"""A tokenizer that needs no training: one token for each byte."""
+
+from specjax_models.tokenizer import _BYTES as BYTES
+from specjax_models.tokenizer import Tokenizer
+
+
+def byte_tokenizer() -> Tokenizer:
+    step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    step |= {"use_regex": False}
+    model = {"type": "BPE", "vocab": BYTES, "merges": []}
+    parts = {"model": model, "pre_tokenizer": step, "decoder": step, "added_tokens": []}
+    return Tokenizer({"version": "1.0", **parts})

@@ -1,0 +1,88 @@
+"""Writing weights as a checkpoint: the inverse of `weights.StoredWeights`."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors.numpy
+
+from specjax_models.families import FAMILIES
+from specjax_models.families.base import Family
+from specjax_models.files import CheckpointError
+from specjax_models.fresh import unpacked
+from specjax_models.layers import Linear, Norm
+from specjax_models.transformer import Transformer
+
+FORMAT_VERSION = 1
+VERSION_FIELD = "specjax_format_version"
+
+
+def require_format(config: Mapping[str, Any]) -> None:
+    """A checkpoint that specjax did not write has no version."""
+    if (version := config.get(VERSION_FIELD, FORMAT_VERSION)) != FORMAT_VERSION:
+        raise CheckpointError(
+            f"it has format version {version!r:.20}, and this specjax reads version "
+            f"{FORMAT_VERSION}"
+        )
+
+
+def save_model(folder: Path, model: Transformer, notes: Mapping[str, Any]) -> None:
+    """In its family's own layout, which transformers reads too. `notes` join the config."""
+    config = dict(model.card.config or {})
+    family = FAMILIES[config["model_type"]]
+    config.pop("torch_dtype", None)
+    config |= {"dtype": "float32", "tie_word_embeddings": model.head is None}
+    config |= {"eos_token_id": list(model.card.eos_ids) or None, **notes}
+    heads = tuple(f"{name}." for name in family.modules["head"])
+    tensors = {
+        name if name.startswith(heads) else family.prefixes[-1] + name: values
+        for name, values in stored_tensors(model, family, model.architecture.norm_offset)
+    }
+    write_checkpoint(folder, config, tensors, model.card.tokenizer.files())
+
+
+def stored_tensors(
+    tree: Any, family: Family, norm_offset: float = 0.0
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Every `Linear` and `Norm` of the tree in float32, under the names of the family."""
+
+    def is_module(node: Any) -> bool:
+        return isinstance(node, Linear | Norm)
+
+    for module in filter(is_module, jax.tree.leaves(unpacked(tree), is_leaf=is_module)):
+        names, is_norm = family.modules[module.role], isinstance(module, Norm)
+        stacks = {"weight": np.asarray(module.scale) - norm_offset if is_norm else module.weight}
+        stacks |= {} if module.bias is None else {"bias": module.bias}
+        cuts: Any = [] if len(names) == 1 else np.cumsum(module.parts)[:-1]
+        for kind, stack in stacks.items():
+            for layer, values in enumerate(np.asarray(stack)):
+                for name, part in zip(names, np.split(values, cuts), strict=True):
+                    part = part.T if family.transposed and "{}" in name else part
+                    yield f"{name.format(layer)}.{kind}", np.ascontiguousarray(part)
+
+
+def write_checkpoint(
+    folder: Path,
+    config: Mapping[str, Any],
+    tensors: dict[str, np.ndarray],
+    texts: Mapping[str, str] | None = None,
+) -> None:
+    """Each file appears whole or not at all, and config.json comes last."""
+    folder.mkdir(parents=True, exist_ok=True)
+    write_whole(folder / "model.safetensors", safetensors.numpy.save(tensors, {"format": "pt"}))
+    described = json.dumps({**config, VERSION_FIELD: FORMAT_VERSION}, indent=2) + "\n"
+    for name, text in {**(texts or {}), "config.json": described}.items():
+        write_whole(folder / name, text.encode())
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)

@@ -1,0 +1,156 @@
+"""`specjax train`."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+from specjax import training
+from specjax.arguments import integer
+from specjax.cli import terminal
+from specjax.cli.prompt_file import READERS, plain, read_prompts
+from specjax.cli.prompt_file.source import LineError, read_text
+from specjax.drafters import KINDS
+from specjax.loading import load
+from specjax.prompts import encode_all
+from specjax.training import Texts, folders, trainees
+from specjax.training.losses import loss_for
+from specjax.training.running import checked_settings
+from specjax.training.texts import DEFAULT_LENGTH
+from specjax_models import CheckpointError, Model, loading
+
+LANGUAGE_MODEL = "lm"
+
+_OPENING = 4  # with --sample, the target continues a quarter of each row
+_SETTINGS = ("steps", "batch_size", "learning_rate", "seed", "save_every")
+_OF_MODELS = ("layers", "width", "mlp_width", "context_length")
+_OF_DRAFTERS = ("layers", "mlp_width", "depth", "vocabulary")
+
+
+def add_command(commands: Any) -> None:
+    summary = "train a drafter for a frozen target, or a small language model"
+    parser = commands.add_parser(
+        "train",
+        help=summary,
+        description=f"{summary}; the same command goes on with a run that was stopped",
+        allow_abbrev=False,
+    )
+    parser.set_defaults(run=run, error_status=1)
+    defaults = (training.train.__kwdefaults__ or {}) | {"length": DEFAULT_LENGTH}
+
+    def setting(flag: str, kind: type, meaning: str) -> None:
+        default = defaults[flag.removeprefix("--").replace("-", "_")]
+        add(flag, type=kind, metavar="N", default=default, help=f"{meaning} (default {default})")
+
+    add = parser.add_argument
+    add(
+        "what",
+        metavar="WHAT",
+        help=f"{', '.join(KINDS)}; {LANGUAGE_MODEL} for a new language model; or the hub id or "
+        "folder of a model or a drafter to start from",
+    )
+    add("--out", required=True, metavar="FOLDER", type=Path, help="for checkpoints and the result")
+    add("--target", metavar="ID", help="without one, a language model learns the text alone")
+    source = parser.add_mutually_exclusive_group(required=True).add_argument
+    source("--corpus", metavar="FILE", type=Path, nargs="+", help="text, or JSON or CSV of texts")
+    source("--prompts", metavar="FILE", type=Path, help="to train on the target's answers to these")
+    add("--sample", action="store_true", help="have the target continue openings from the corpus")
+    add("--n", type=int, metavar="N", help="the target's samples of each prompt (default 1)")
+    add("--temperature", type=float, metavar="T", help="of those samples (default 1)")
+    add("--no-chat", action="store_true", help="skip the chat template for --prompts")
+    add("--loss", choices=training.LOSSES, metavar="NAME", help="%(choices)s")
+    setting("--steps", int, "updates")
+    setting("--batch-size", int, "rows in each")
+    setting("--length", int, "tokens in a row")
+    setting("--learning-rate", float, "at its peak")
+    setting("--seed", int, "for the weights, the samples and their order")
+    setting("--save-every", int, "steps between checkpoints and held-out scores")
+
+    add = parser.add_argument_group("the shape of what is new").add_argument
+    add("--layers", type=int, metavar="N", help="for lm, medusa, specdec and dflash")
+    add("--mlp-width", type=int, metavar="N")
+    add("--depth", type=int, metavar="N", help="the drafts that a drafter is trained for")
+    add("--vocabulary", type=int, metavar="N", help="a drafter keeps to the N commonest tokens")
+    add("--width", type=int, metavar="N", help="for lm")
+    add("--context-length", type=int, metavar="N", help="for lm")
+    add("--tokenizer", metavar="ID", help="for lm, that model's (default: the target's, or bytes)")
+
+
+def run(a: argparse.Namespace) -> int:
+    settings = {name: getattr(a, name) for name in _SETTINGS}
+    checked_settings(**settings)
+    shape = _check_flags(a)
+    given = read_prompts(a.prompts) if a.prompts else [t for f in a.corpus for t in _documents(f)]
+    target = None if a.target is None else loading.load(a.target)
+    trainee = _trainee(a, target, shape | {"seed": a.seed})
+    trainees.require_fit(trainees.prepared(trainee), target)
+    folders.claim(a.out)
+    texts = _texts(a, given, target or trainee)
+    if a.vocabulary:
+        reduced = {"vocabulary": texts.commonest(a.vocabulary), "seed": a.seed}
+        trainee = _trainee(a, target, shape | reduced)
+    count = sum(leaf.size for leaf in trainees.prepared(trainee).params.values())
+    tokens = int((texts.length - texts.start).sum())
+    print(f"training {count:,} weights, with {tokens:,} tokens of text", file=sys.stderr)
+    done = training.train(trainee, target, texts, a.out, loss=a.loss, **settings)
+    terminal.write(f"{done.scores[0]}\n{done.scores[-1]}\nsaved in {a.out}\n")
+    return 0
+
+
+def _check_flags(a: argparse.Namespace) -> dict[str, Any]:
+    """Refuses what would be ignored, and gives the keywords for the shape."""
+    is_model, samples = a.what == LANGUAGE_MODEL, a.prompts or a.sample
+    allowed = (*_OF_MODELS, "tokenizer") if is_model else _OF_DRAFTERS if a.what in KINDS else ()
+    for name in (*_OF_MODELS, *_OF_DRAFTERS, "tokenizer"):
+        if getattr(a, name) is not None and name not in allowed:
+            raise ValueError(f"--{name.replace('_', '-')} does not apply to {a.what}")
+    if a.target is None and (samples or a.what in KINDS):
+        raise ValueError(f"{'sampling' if samples else a.what} needs a --target")
+    if not samples and (a.n is not None or a.temperature is not None):
+        raise ValueError("--n and --temperature need --prompts or --sample")
+    if a.vocabulary is not None:
+        integer("--vocabulary", a.vocabulary, minimum=1)
+    loss_for(a.loss, has_target=a.target is not None)
+    chosen = {name: getattr(a, name) for name in allowed if name not in ("tokenizer", "vocabulary")}
+    return {name: value for name, value in chosen.items() if value is not None}
+
+
+def _trainee(a: argparse.Namespace, target: Any, shape: dict[str, Any]) -> Any:
+    if a.what in KINDS:
+        return KINDS[a.what].create(target, **shape)
+    if a.what == LANGUAGE_MODEL:
+        like = target if a.tokenizer is None else loading.Checkpoint(a.tokenizer).card
+        return training.language_model(like, **shape)
+    try:
+        return load(a.what, dtype="float32", backend="xla")
+    except CheckpointError as error:
+        if "/" in a.what:
+            raise
+        raise CheckpointError(f"{error} (WHAT may also be lm, {', '.join(KINDS)})") from error
+
+
+def _documents(path: Path) -> list[Any]:
+    """A file of prompts holds many texts, and any other file is one."""
+    if READERS.get(path.suffix.strip().lower(), plain.read) is not plain.read:
+        return read_prompts(path)
+    try:
+        return [read_text(path)]
+    except OSError as error:
+        raise ValueError(f"{path} cannot be read: {error.strerror}") from error
+    except LineError as error:
+        raise ValueError(f"{path}, line {error.line}: {error}") from error
+
+
+def _texts(a: argparse.Namespace, given: list[Any], model: Model) -> Texts:
+    if a.prompts is None:
+        corpus = [
+            t if isinstance(t, str) else encode_all(model.card, [t], chat=True)[0] for t in given
+        ]
+        texts = training.read(corpus, model, length=a.length)
+        if not a.sample:
+            return texts
+        texts.split()  # which refuses too little text
+        given = texts.tokens[: a.steps * a.batch_size + 1, : max(1, a.length // _OPENING)].tolist()
+    chosen = {name: getattr(a, name) for name in ("n", "temperature", "length", "seed")}
+    options = {name: value for name, value in chosen.items() if value is not None}
+    return training.sample(model, given, chat=not a.no_chat, folder=a.out, **options)

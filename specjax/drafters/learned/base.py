@@ -1,0 +1,237 @@
+"""What all learned drafters share: their weights, their vocabulary, and how they are trained."""
+
+import abc
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from specjax.arguments import MAX_K, integer, is_list, plain
+from specjax.drafters.base import weight_bytes
+from specjax.drafters.learned.spec import FAMILY, Spec, facts_of
+from specjax.drafters.stepwise import Stepwise
+from specjax_models import LAST, Card, Model, backends
+from specjax_models.architecture import Weights
+from specjax_models.contract import Open, States
+from specjax_models.fresh import FreshWeights, layer_config
+from specjax_models.identity import text_digest, tree_digest
+from specjax_models.layers import Layer, Linear
+from specjax_models.versions import named_leaves, require_alike, with_leaves
+
+Tokens = Int[Array, "batch length"]
+MAX_LAYERS, MAX_WIDTH = 256, 2**17
+
+
+class Guess(struct.PyTreeNode):
+    """A drafter's logits at one depth, for many places in a text that it is shown.
+
+    Attributes:
+        logits: Over the drafter's own vocabulary.
+        positions: The token that each follows. One past the end of the text is left out.
+        weight: This depth's share of the loss.
+        penalty: Any loss of the drafter's own.
+    """
+
+    logits: Float[Array, "batch n vocab"]
+    positions: Int[Array, " n"]
+    weight: float = 1.0
+    penalty: Float[Array, "batch n"] | None = None
+
+
+class Learned(Stepwise):
+    """A small network beside the target, whose embedding and head it shares unless it has its own.
+
+    Make one with `create`, or with `specjax.load`. A subclass declares its weights as fields, and
+    gives `parts` to build them, `guesses` to train them, and a way to draft.
+
+    Attributes:
+        token_ids: The target's id of each output of its own head, if that is reduced.
+    """
+
+    kind: ClassVar[str]
+    #: Fields of a new one's config. "depth" is the number of drafts that it is trained for.
+    defaults: ClassVar[Mapping[str, Any]]
+    #: The weight of each depth's loss against the one before.
+    decay: ClassVar[float] = 0.8
+    #: For `FreshWeights`.
+    gains: ClassVar[Mapping[str, float]] = {}
+
+    spec: Spec = struct.field(pytree_node=False)
+    embedding: Linear | None
+    head: Linear | None
+    token_ids: Int[Array, " kept"] | None
+
+    @classmethod
+    @abc.abstractmethod
+    def parts(cls, spec: Spec, weights: Weights) -> dict[str, Any]:
+        """The subclass's own fields."""
+
+    @abc.abstractmethod
+    def guesses(
+        self, target: Model, tokens: Tokens, states: States, key: PRNGKeyArray | None
+    ) -> list[Guess]:
+        """For each depth, what it would draft if the drafts before had been the text's tokens.
+
+        `key` is for whatever is random in its training, and None when it is being measured.
+        """
+
+    @classmethod
+    def create(
+        cls,
+        target: Model,
+        *,
+        depth: int | None = None,
+        layers: int | None = None,
+        mlp_width: int | None = None,
+        reads: Sequence[int] | None = None,
+        vocabulary: Sequence[int] | None = None,
+        seed: int = 0,
+    ) -> Self:
+        """An untrained drafter for `target`.
+
+        Args:
+            depth: How many drafts it is trained for. Heads and masks draft no more than that.
+            layers: Its own, for Medusa, SpecDec and DFlash.
+            mlp_width: By default twice the target's width.
+            reads: For EAGLE-3 and DFlash, the target's layers to fuse; -1 is the final features.
+            vocabulary: The only ids that it may draft. It then has a head of its own, which starts
+                as the target's.
+        """
+        if not isinstance(target, Model):
+            raise TypeError(f"target must be a model, not {target!r:.60}")
+        card, xla = target.card, backends.choose("xla")
+        Spec.of({}, xla).require_fit(cls.kind, card)
+        width, fields = card.width or 0, dict(cls.defaults)
+        given = {"depth": (depth, MAX_K), "layers": (layers, MAX_LAYERS), "reads": (reads, 0)}
+        for name, (value, most) in given.items():
+            if value is not None and name not in fields:
+                raise ValueError(f"{name} does not apply to {cls.kind}")
+            if value is not None and most:
+                fields[name] = integer(name, value, minimum=1, maximum=most)
+        if "reads" in fields:
+            fields["reads"] = _layers(cls.usual_reads(card) if reads is None else reads, card)
+        inner = 2 * width if mlp_width is None else mlp_width
+        inner = integer("mlp_width", inner, minimum=1, maximum=MAX_WIDTH)
+        ids = None if vocabulary is None else checked_ids(vocabulary, card.vocab_size)
+        fields |= layer_config(width, cls.stacked(fields), inner) | facts_of(card)
+        spec = Spec.of(fields | {"head_size": None if ids is None else len(ids)}, xla)
+        rng = np.random.default_rng(integer("seed", seed))
+        drafter = cls.assemble(spec, FreshWeights(FAMILY, spec.architecture, rng, cls.gains), ids)
+        if drafter.head is None:
+            return drafter
+        rows = jnp.broadcast_to(_head_of(target)[ids], drafter.head.weight.shape)
+        return with_leaves(drafter, {"head.weight": rows})
+
+    @classmethod
+    def assemble(cls, spec: Spec, weights: Weights, ids: Int[np.ndarray, " kept"] | None) -> Self:
+        c, width = spec.config, spec.architecture.width
+        embedding = head = None
+        if c.flag("own_embedding", False):
+            embedding = weights.linear("embedding", width, c.size("vocab_size"))
+        if c.fields.get("head_size") is not None:
+            role = "lm_heads.{}" if c.flag("head_per_depth", False) else "head"
+            head = weights.linear(role, width, c.size("head_size"))
+        token_ids = None if ids is None else jnp.asarray(ids, jnp.int32)
+        return cls(spec, embedding, head, token_ids, **cls.parts(spec, weights))
+
+    @classmethod
+    def stacked(cls, fields: Mapping[str, Any]) -> int:
+        """How many of each layered part it has."""
+        return fields.get("layers", 1)
+
+    @classmethod
+    def usual_reads(cls, target: Card) -> Sequence[int]:
+        """A low, a middle and a high layer."""
+        if (count := target.layers or 0) >= 7:
+            return 2, count // 2, count - 3
+        return (*sorted({count // 3, 2 * count // 3} - {0}), LAST)
+
+    @property
+    def depth(self) -> int:
+        return self.spec.config.size("depth")
+
+    @property
+    def params(self) -> dict[str, Array]:
+        """The weights by name."""
+        leaves = named_leaves(self.replace(tree=None, token_ids=None))
+        return dict(sorted(leaves.items()))
+
+    def with_params(self, params: Mapping[str, Array]) -> Self:
+        """This drafter with other weights, laid out like `params`. It compiles nothing."""
+        require_alike(self.params, params)
+        return with_leaves(self, params)
+
+    def embed(self, target: Model, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows features"]:
+        own = self.embedding
+        found = cast(Open, target).embed(tokens) if own is None else own.lookup(tokens)
+        return found.astype(jnp.float32)
+
+    def own_logits(
+        self, target: Model, features: Array, live: Bool[Array, "*rows"], head: Layer = 0
+    ) -> Float[Array, "*rows kept"]:
+        if self.head is None:
+            return target.logits(features, live)
+        return self.head(features, live, head)
+
+    def widened(self, logits: Float[Array, "*rows kept"], vocab_size: int) -> Array:
+        """Over the target's ids."""
+        if self.token_ids is not None:
+            nothing = jnp.full((*logits.shape[:-1], vocab_size), -jnp.inf, logits.dtype)
+            logits = nothing.at[..., self.token_ids].set(logits, unique_indices=True)
+        return logits.astype(float)
+
+    def reads(self, target: Card) -> tuple[int, ...]:
+        if "reads" not in self.defaults:
+            return (LAST,)
+        return tuple(self.spec.config.fields.get("reads") or self.usual_reads(target))
+
+    def check(self, target: Card) -> None:
+        super().check(target)
+        self.spec.require_fit(self.kind, target)
+        fused = self.spec.config.fields.get("fused")
+        if fused not in (None, len(self.reads(target))):
+            raise ValueError(
+                f"this {self.kind} drafter fuses {fused} layers, which the {target.layers} layers "
+                f"of the target {target.name!r} do not give"
+            )
+
+    def cost(self, target: Model) -> float:
+        shared = 0 if self.head else 2 * target.card.vocab_size * self.spec.architecture.width
+        return (weight_bytes(self.replace(embedding=None)) + shared) / weight_bytes(target)
+
+    def label(self, greedy: bool) -> str:
+        return self.kind
+
+    def weights_description(self) -> str:
+        """For the manifest. Loaded weights are known by their checkpoint, however packed."""
+        notes, weights = self.spec.notes, tree_digest(self.replace(tree=None))
+        weights = notes["revision"] if notes.get("loaded") == weights else weights
+        return f"{type(self).__name__}#{text_digest([self.spec.text, weights])}"
+
+
+def checked_ids(ids: Any, vocab_size: int) -> Int[np.ndarray, " kept"]:
+    array = np.asarray(plain(ids))
+    if array.ndim != 1 or array.dtype.kind not in "iu" or len(set(array.tolist())) < len(array):
+        raise ValueError(f"the vocabulary must be a list of different token ids, not {ids!r:.60}")
+    if not 0 <= array.min() <= array.max() < vocab_size:
+        raise ValueError(f"the vocabulary has an id that is not from 0 to {vocab_size - 1}")
+    return array.astype(np.int32)
+
+
+def _layers(given: Sequence[int], target: Card) -> list[int]:
+    if not is_list(given := plain(given)) or not given:
+        raise ValueError(f"reads must be a list of layers, not {given!r:.60}")
+    last = (target.layers or 0) - 1
+    return [integer("each layer in reads", n, minimum=LAST, maximum=last) for n in given]
+
+
+@jax.jit
+def _head_of(target: Model) -> Float[Array, "vocab features"]:
+    """The head as a matrix, whatever form the target keeps it in."""
+    probes = jnp.eye((width := target.card.width or 0) + 1, width, dtype=jnp.float32)
+    logits = target.logits(probes, jnp.ones(width + 1, bool))
+    return jnp.nan_to_num(logits[:-1] - logits[-1:], posinf=0, neginf=0).T.astype(jnp.float32)

@@ -1,0 +1,88 @@
+"""EAGLE (Li et al., 2024) and EAGLE-3 (Li et al., 2025)."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import PRNGKeyArray
+
+from specjax.drafters.learned.base import Guess
+from specjax.drafters.learned.features import FeatureLevel
+from specjax.drafters.learned.parts import Fusion
+from specjax.drafters.learned.spec import Spec
+from specjax_models import LAST
+from specjax_models.architecture import Weights
+from specjax_models.contract import States
+from specjax_models.layers import Linear, Norm
+from specjax_models.stack import Features, Live, Stack
+
+_NOISE = 0.1  # on the features that EAGLE trains on, to either side
+_TOKEN_LOSS = 0.1  # its weight against the regression
+
+
+class Eagle(FeatureLevel):
+    """Predicts the target's next final features, and is trained by regression on them too."""
+
+    kind = "eagle"
+    defaults: ClassVar = {"depth": 1}
+
+    fc: Linear
+
+    @classmethod
+    def parts(cls, spec: Spec, weights: Weights) -> dict[str, Any]:
+        a, bias = spec.architecture, spec.config.flag("bias", True)
+        fc = weights.linear("fc", 2 * a.width, a.width, bias=bias)
+        return {"stack": Stack(a, weights), "fc": fc}
+
+    def join(self, state: Features, embedded: Features, live: Live) -> tuple[Features, Features]:
+        x = self.fc(jnp.concatenate([embedded, state], axis=-1), live)
+        return x, x
+
+    def noised(self, states: States, key: PRNGKeyArray) -> States:
+        clean = states[LAST]
+        return {LAST: clean + jax.random.uniform(key, clean.shape, clean.dtype, -_NOISE, _NOISE)}
+
+    def penalised(self, guess: Guess, output: Features, features: Features) -> Guess:
+        error = optax.huber_loss(output, features[:, guess.positions]).mean(axis=2)
+        return guess.replace(weight=guess.weight * _TOKEN_LOSS, penalty=error / _TOKEN_LOSS)
+
+
+class Eagle3(FeatureLevel):
+    """Reads several of the target's layers, and is trained on its own drafts.
+
+    A new one norms each layer before fusing them, as EAGLE 3.1 does.
+    """
+
+    kind = "eagle3"
+    defaults: ClassVar = {"depth": 4, "reads": (), "fc_norm": True}
+
+    fusion: Fusion
+    embedding_norm: Norm
+    hidden_norm: Norm
+    final_norm: Norm
+
+    @classmethod
+    def parts(cls, spec: Spec, weights: Weights) -> dict[str, Any]:
+        a = spec.architecture
+        return {
+            "stack": Stack(a, weights, inputs=2 * a.width),
+            "fusion": Fusion(spec, weights),
+            "embedding_norm": weights.norm("attention_norm", a.width),
+            "hidden_norm": weights.norm("hidden_norm", a.width),
+            "final_norm": weights.norm("final_norm", a.width),
+        }
+
+    def seed(self, states: list[Features], live: Live) -> Features:
+        return self.fusion(states, live)
+
+    def join(self, state: Features, embedded: Features, live: Live) -> tuple[Features, Features]:
+        normed = self.hidden_norm(state)
+        x = normed if self.spec.config.flag("norm_before_residual", False) else state
+        return x, jnp.concatenate([self.embedding_norm(embedded), normed], axis=-1)
+
+    def carry(self, output: Features) -> Features:
+        return self.finish(output) if self.spec.config.flag("norm_output", False) else output
+
+    def finish(self, output: Features) -> Features:
+        return self.final_norm(output)

@@ -1,0 +1,162 @@
+"""Drafting at the level of features, with one decoder layer that has a cache of its own.
+
+Slot t takes the target's state at token t and the embedding of token t + 1, and gives the logits of
+token t + 2. Past the published text, the layer's own output stands in for the target's state.
+"""
+
+import abc
+from typing import Any
+
+import jax.numpy as jnp
+from flax import struct
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
+
+from specjax.context import Context, Hidden
+from specjax.draft import Draft
+from specjax.drafters.learned.base import Guess, Learned, Tokens
+from specjax.drafters.learned.parts import Attention, CachedAttention, DenseAttention, empty_cache
+from specjax.drafters.stepwise import Logits
+from specjax.history import History
+from specjax.randomness import Stream
+from specjax_models import LAST, Block, Model
+from specjax_models.cache import KVCache
+from specjax_models.contract import States
+from specjax_models.stack import Features, Live, Stack
+
+
+class Memory(struct.PyTreeNode):
+    """`last` is the output of the newest committed slot.
+
+    While a tree grows, `outputs` are those of its nodes. A growing tree may move its nodes, so they
+    are known by `paths`: a hash of the tokens on the way to each.
+    """
+
+    cache: KVCache
+    last: Float[Array, "batch features"]
+    paths: UInt32[Array, "batch k"] | None = None
+    outputs: Features | None = None
+
+
+class FeatureLevel(Learned):
+    stack: Stack
+
+    @abc.abstractmethod
+    def join(self, state: Features, embedded: Features, live: Live) -> tuple[Features, Features]:
+        """The start of the residual stream, and what attention reads."""
+
+    def seed(self, states: list[Features], live: Live) -> Features:
+        """A slot's state, from the layers that it reads."""
+        return states[0]
+
+    def carry(self, output: Features) -> Features:
+        """A slot's state, from the output of the slot before."""
+        return output
+
+    def finish(self, output: Features) -> Features:
+        """What the head reads."""
+        return output
+
+    def init(self, context: Context) -> Memory:
+        batch, capacity = context.tokens.shape
+        last = jnp.zeros((batch, self.spec.architecture.width), jnp.float32)
+        return Memory(empty_cache(self.spec, batch, capacity), last)
+
+    def absorb(self, state: Memory, context: Context, hidden: Hidden) -> Memory:
+        end = hidden.start + hidden.count
+        block = Block.window(context.tokens, hidden.start + 1, end + 1, hidden.width)
+        seeds = self._seed(context.target, hidden.states, block.live)
+        outputs, cache = self._extend(context.target, state.cache, seeds, block)
+        return Memory(cache.replace(length=end), hidden.newest(outputs, state.last))
+
+    def propose(self, state: Memory, context: Context, stream: Stream) -> tuple[Draft, Memory]:
+        shape, growing = (len(state.last), context.k), state
+        if self.tree is not None:
+            outputs = jnp.zeros((*shape, state.last.shape[1]), jnp.float32)
+            growing = state.replace(paths=jnp.zeros(shape, jnp.uint32), outputs=outputs)
+        draft, grown = super().propose(growing, context, stream)
+        return draft, state.replace(cache=grown.cache.replace(length=state.cache.length))
+
+    def read(
+        self, context: Context, state: Memory, history: History, live: Bool[Array, " batch"]
+    ) -> tuple[Logits, Memory]:
+        behind = live & (state.cache.length < history.length - 1)
+
+        def advance(state: Memory) -> Memory:
+            block = Block.chain(history.last[:, None], behind)
+            carried = self.carry(state.last[:, None])
+            output, cache = self._extend(context.target, state.cache, carried, block)
+            last = jnp.where(behind[:, None], output[:, 0], state.last)
+            return state.replace(cache=cache.replace(length=cache.length + behind), last=last)
+
+        state = lax.cond(behind.any(), advance, lambda same: same, state)
+        return self._logits(context, state.last, live), state
+
+    def peek(
+        self,
+        context: Context,
+        state: Memory,
+        draft: Draft,
+        wanted: Int[Array, "batch n"],
+        live: Bool[Array, "batch n"],
+    ) -> tuple[Float[Array, "batch n vocab"], Memory]:
+        assert state.paths is not None and state.outputs is not None
+        rows, block = jnp.arange(len(wanted))[:, None], draft.ancestors_of(wanted, live)
+        paths = _paths(block)
+        parent = paths[rows, draft.parent_nodes - 1]
+        before = state.outputs[rows, (parent[:, :, None] == state.paths[:, None, :]).argmax(axis=2)]
+        before = jnp.where((block.depth == 0)[:, :, None], state.last[:, None], before)
+        outputs, cache = self._extend(context.target, state.cache, self.carry(before), block)
+        logits = self._logits(context, outputs[rows, wanted], live)
+        return logits, state.replace(cache=cache, paths=paths, outputs=outputs)
+
+    def guesses(
+        self, target: Model, tokens: Tokens, states: States, key: PRNGKeyArray | None
+    ) -> list[Guess]:
+        """Step j at slot t sees step 0 up to t, and slot t alone of later steps, as a draft does."""
+        order, live = jnp.arange(tokens.shape[1]), jnp.ones(tokens.shape, bool)
+        state = self._seed(target, states if key is None else self.noised(states, key), live)
+        mask, attend, found = order[None, :] <= order[:, None], None, []
+        for step in range(self.depth):
+            attend = DenseAttention(len(tokens), order + step, mask, attend)
+            output = self._layer(target, state, jnp.roll(tokens, -1 - step, axis=1), attend)
+            logits = self.own_logits(target, self.finish(output), live)
+            guess = Guess(logits, order + 1 + step, self.decay**step)
+            found.append(self.penalised(guess, output, states[LAST]))
+            state = self.carry(output)
+            mask = jnp.concatenate([mask, jnp.eye(len(order), dtype=bool)], axis=1)
+        return found
+
+    def noised(self, states: States, key: PRNGKeyArray) -> States:
+        """The target's states as it trains on them."""
+        return states
+
+    def penalised(self, guess: Guess, output: Features, features: Features) -> Guess:
+        """With any loss on the output itself. `features` are the target's final ones."""
+        return guess
+
+    def _seed(self, target: Model, states: States, live: Live) -> Features:
+        return self.seed([states[i].astype(jnp.float32) for i in self.reads(target.card)], live)
+
+    def _layer(self, target: Model, state: Features, tokens: Tokens, attend: Attention) -> Features:
+        x, normed = self.join(state, self.embed(target, tokens), attend.live)
+        heads = self.stack.project(normed, attend.live, self.stack.rotation(attend.positions), 0)
+        return self.stack.finish(x, attend(*heads, 0), attend.live, 0)
+
+    def _extend(
+        self, target: Model, cache: KVCache, state: Features, block: Block
+    ) -> tuple[Features, KVCache]:
+        attend = CachedAttention(self.spec.backend, cache, block)
+        return self._layer(target, state, block.tokens, attend), attend.cache
+
+    def _logits(self, context: Context, output: Any, live: Bool[Array, "*rows"]) -> Array:
+        logits = self.own_logits(context.target, self.finish(output), live)
+        return self.widened(logits, context.vocab_size)
+
+
+def _paths(block: Block) -> UInt32[Array, "batch k"]:
+    """Padding gets 0. A collision would cost a good draft, and never exactness."""
+    word = ((block.tokens + 1) * 257 + block.depth).astype(jnp.uint32)
+    for factor in 0x2C1B3C6D, 0x297A2D39:
+        word = (word ^ (word >> 15)) * factor
+    return jnp.where(block.visible, word[:, None, :], 0).sum(axis=2, dtype=jnp.uint32)

@@ -1,0 +1,39 @@
+"""A multi-token-prediction module (DeepSeek-V3, 2024)."""
+
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+
+from specjax.drafters.learned.features import FeatureLevel
+from specjax.drafters.learned.spec import Spec
+from specjax_models.architecture import Weights
+from specjax_models.layers import Linear, Norm
+from specjax_models.stack import Features, Live, Stack
+
+
+class MTP(FeatureLevel):
+    """One module, which is applied again for each further draft."""
+
+    kind = "mtp"
+    defaults: ClassVar = {"depth": 1}
+
+    fc: Linear
+    hidden_norm: Norm
+    embedding_norm: Norm
+    attention_norm: Norm
+    final_norm: Norm
+
+    @classmethod
+    def parts(cls, spec: Spec, weights: Weights) -> dict[str, Any]:
+        a, roles = spec.architecture, ("hidden", "embedding", "attention", "final")
+        norms = {f"{role}_norm": weights.norm(f"{role}_norm", a.width) for role in roles}
+        fc = weights.linear("fc", 2 * a.width, a.width)
+        return {"stack": Stack(a, weights), "fc": fc, **norms}
+
+    def join(self, state: Features, embedded: Features, live: Live) -> tuple[Features, Features]:
+        both = jnp.concatenate([self.hidden_norm(state), self.embedding_norm(embedded)], axis=-1)
+        x = self.fc(both, live)
+        return x, self.attention_norm(x)
+
+    def finish(self, output: Features) -> Features:
+        return self.final_norm(output)

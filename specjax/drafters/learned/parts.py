@@ -1,0 +1,75 @@
+"""Pieces that several learned drafters are made of."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool
+
+from specjax.drafters.learned.spec import Spec
+from specjax_models import Block
+from specjax_models.architecture import Weights
+from specjax_models.backends import Backend
+from specjax_models.cache import KVCache
+from specjax_models.stack import Features, Heads, Live, attend_densely
+
+
+class Fusion(nnx.Module):
+    """Several of the target's layers as one state. They may be normed first, apart or together."""
+
+    def __init__(self, spec: Spec, weights: Weights) -> None:
+        c, width = spec.config, spec.architecture.width
+        count = len(c.fields.get("reads") or ()) or c.size("fused")
+        apart = range(count if c.flag("fc_norm", False) else 0)
+        self.apart = nnx.List([weights.norm(f"fc_norm.{i}", width) for i in apart])
+        joint = c.flag("norm_before_fc", False)
+        self.joint = weights.norm("input_norm", count * width) if joint else None
+        self.fc = weights.linear("fc", count * width, width)
+
+    def __call__(self, states: Sequence[Features], live: Live) -> Features:
+        normed = [norm(x) for norm, x in zip(self.apart, states, strict=False)]
+        x = jnp.concatenate(normed or states, axis=-1)
+        return self.fc(x if self.joint is None else self.joint(x), live)
+
+
+class CachedAttention:
+    """One block's attention while drafting. `cache` gains its provisional slots layer by layer."""
+
+    def __init__(self, backend: Backend, cache: KVCache, block: Block) -> None:
+        self._backend, self.cache, self._block = backend, cache, block
+        self.positions, self.live = cache.length[:, None] + block.depth, block.live
+
+    def __call__(self, queries: Heads, keys: Heads, values: Heads, layer: int) -> Heads:
+        cache = self.cache = self.cache.write(layer, self._block, keys, values)
+        slots = (cache.keys, cache.values, cache.length, self._block.visible)
+        return self._backend.attend(queries, *slots, layer)
+
+
+class DenseAttention:
+    """One pass's attention while training, over the keys of an `earlier` pass and then its own."""
+
+    def __init__(
+        self,
+        batch: int,
+        positions: Array,
+        mask: Bool[Array, "queries keys"],
+        earlier: "DenseAttention | None" = None,
+    ) -> None:
+        self.positions, self.live = positions[None, :], jnp.ones((batch, len(positions)), bool)
+        self._mask = mask
+        self._seen: dict[int, Array] = dict(earlier._seen) if earlier else {}
+
+    def __call__(self, queries: Heads, keys: Heads, values: Heads, layer: int) -> Heads:
+        seen: Array = jnp.stack([keys, values])
+        if layer in self._seen:
+            seen = jnp.concatenate([self._seen[layer], seen], axis=2)
+        self._seen[layer] = seen
+        return attend_densely(queries, seen[0], seen[1], self._mask)
+
+
+Attention = CachedAttention | DenseAttention
+
+
+def empty_cache(spec: Spec, batch: int, capacity: int) -> KVCache:
+    a = spec.architecture
+    return KVCache.empty((batch, a.layers, a.kv_heads, capacity, a.head_dim), jnp.float32)

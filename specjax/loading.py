@@ -1,0 +1,61 @@
+"""`load`, for models and learned drafters alike."""
+
+import os
+from typing import Any
+
+from specjax.drafters.learned import storing
+from specjax.drafters.learned.base import Learned
+from specjax_models.files import Files
+from specjax_models.loading import Checkpoint, check_options, naming
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    dtype: str | None = None,
+    quantize: str | None = None,
+    backend: str = "auto",
+    revision: str | None = None,
+    progress: bool = True,
+) -> Any:
+    """Loads a `Model` with its tokenizer, chat template and EOS ids, or a learned `Drafter`.
+
+    A model may be a Llama, Qwen2, Qwen3, Mistral, Gemma 3, GPT-2 or T5. A drafter may come from
+    `specjax train`, or be a published EAGLE, EAGLE-3, Medusa or DFlash.
+
+    Args:
+        source: A Hugging Face Hub id, or a folder with config.json, weights in safetensors and,
+            for a model, tokenizer.json. Nothing is unpickled, and no code of the checkpoint's runs.
+        dtype: The weights' type, "bfloat16" or "float32". The default is the checkpoint's, with
+            float16 widened to float32.
+        quantize: "int8" stores matrices in 8 bits. That leaves the output untouched for a draft,
+            and changes it for a target.
+        backend: "auto" takes the fastest that works, and `model.backend.name` tells which. Any
+            other, such as "native", "pallas" or "xla", runs or raises.
+        revision: A branch, tag or commit of a hub id.
+        progress: Whether to show progress on standard error.
+
+    Raises:
+        CheckpointError: If the checkpoint is missing, damaged or not supported.
+    """
+    found = find(source, revision, dtype=dtype, quantize=quantize, backend=backend)
+    if isinstance(found, Learned):
+        return found
+    return found.load(dtype=dtype, quantize=quantize, backend=backend, progress=progress)
+
+
+def find(
+    source: str | os.PathLike[str],
+    revision: str | None,
+    *,
+    dtype: str | None,
+    quantize: str | None,
+    backend: str,
+) -> Checkpoint | Learned:
+    """A drafter is small, and is read at once. A model's weights wait."""
+    check_options(dtype, quantize, backend)
+    with naming(os.fspath(source)):
+        files = Files(source, revision)
+        if reader := storing.reader_for(files):
+            return storing.load(files, reader, dtype=dtype, quantize=quantize, backend=backend)
+    return Checkpoint(source, files=files)

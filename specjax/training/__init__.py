@@ -1,0 +1,27 @@
+"""Training learned drafters, distilling draft models, and small language models from scratch."""
+
+from specjax.drafters.learned.base import Guess
+from specjax.training.losses import LOSSES
+from specjax.training.running import Score, Trained, train
+from specjax.training.sampling import sample
+from specjax.training.steps import Metrics, TrainState, annotate, evaluate, init, train_step
+from specjax.training.texts import Texts, read
+from specjax.training.trainees import language_model
+
+__all__ = [
+    "LOSSES",
+    "Guess",
+    "Metrics",
+    "Score",
+    "Texts",
+    "TrainState",
+    "Trained",
+    "annotate",
+    "evaluate",
+    "init",
+    "language_model",
+    "read",
+    "sample",
+    "train",
+    "train_step",
+]

@@ -1,0 +1,191 @@
+"""`train`: steps in a loop, with held-out acceptance, checkpoints and a saved result."""
+
+import dataclasses
+import functools
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from specjax.arguments import integer, real
+from specjax.describing import describe
+from specjax.drafters.base import weight_bytes
+from specjax.loading import load
+from specjax.training import folders, trainees
+from specjax.training.display import bar, say
+from specjax.training.losses import Loss, loss_for
+from specjax.training.steps import TrainState, annotate, evaluate, init, train_step
+from specjax.training.texts import Texts, checked_length
+from specjax.training.trainees import Trainee
+from specjax_models import Model
+from specjax_models.identity import identify, tree_digest
+
+_KEPT_BYTES = 2**32  # of the target's states, which are then computed once and not once an epoch
+_HELD_OUT_BATCHES = 8
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Score:
+    """`Metrics` on the held-out texts, after so many steps."""
+
+    step: int
+    loss: float
+    acceptance: list[float]
+    agreement: list[float]
+
+    def __str__(self) -> str:
+        rates = (" ".join(f"{x:.3f}" for x in xs) for xs in (self.acceptance, self.agreement))
+        return "step {:,}: held-out loss {:.3f}; acceptance by depth {}; when greedy {}".format(
+            self.step, self.loss, *rates
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Trained:
+    """`drafter` is what `specjax.load` gives for the folder. `scores` begin at step 0."""
+
+    drafter: Trainee
+    scores: list[Score]
+
+
+def train(
+    drafter: Trainee,
+    target: Model | None,
+    texts: Any,
+    folder: str | os.PathLike[str],
+    *,
+    steps: int = 1000,
+    batch_size: int = 8,
+    learning_rate: float = 3e-3,
+    loss: str | Loss | None = None,
+    seed: int = 0,
+    save_every: int = 100,
+    progress: bool = True,
+) -> Trained:
+    """Trains a learned drafter or a language model, and saves it in `folder`.
+
+    A run that was stopped goes on from its last checkpoint when it is called again, and ends with
+    the weights of an unbroken run on the same machine.
+
+    Args:
+        target: It stays frozen. None trains a language model on the text alone.
+        texts: From `read` or `sample`, or token ids. The last 5% of the rows are held out.
+        learning_rate: AdamW's peak, between a short warm-up and a cosine decay.
+        loss: As in `train_step`.
+        save_every: The steps between checkpoints, at each of which it is scored.
+    """
+    settings = checked_settings(steps, batch_size, learning_rate, seed, save_every)
+    settings["loss"] = describe(loss := loss_for(loss, has_target=target is not None))
+    optimizer = _optimizer(settings["learning_rate"], settings["steps"])
+    state = init(drafter, optimizer, jax.random.key(seed))
+    trainees.require_storable(drafter)
+    trainees.require_fit(drafter, target)
+    texts = _checked(texts, [m for m in (drafter, target) if isinstance(m, Model)])
+    own, held_out = texts.split()
+    made_for = None if target is None else {"name": target.card.name, **vars(identify(target))}
+    settings |= {"drafter": tree_digest(state.drafter.params), "text": tree_digest(texts)}
+    settings["target"] = made_for and [made_for["revision"], made_for["adapter"]]
+    folders.agree(folder := folders.claim(folder), settings)
+
+    with_states = functools.partial(annotate, state.drafter, target)
+    batches = _Batches(own, batch_size, seed, with_states)
+    tests = [with_states(some) for some in _cut(held_out, batch_size)[:_HELD_OUT_BATCHES]]
+    state, history = folders.restore(folder, state) or (state, [])
+    scores = [Score(**each) for each in history] or [_score(state, target, tests, loss)]
+    say(f"resuming after {scores[-1]}" if history else str(scores[-1]), show=progress)
+    with bar("training", steps, show=progress) as advance:
+        for step in range(int(state.step) + 1, steps + 1):
+            state, metrics = train_step(
+                state, target, batches[step - 1], optimizer=optimizer, loss=loss
+            )
+            if not math.isfinite(metrics.loss):
+                raise FloatingPointError(
+                    f"the loss is {metrics.loss} at step {step}; try a lower learning rate"
+                )
+            advance(step, f"loss {metrics.loss:.3f}")
+            if step % save_every == 0 or step == steps:
+                scores.append(_score(state, target, tests, loss))
+                folders.save(folder, step, state, list(map(vars, scores)))
+                say(str(scores[-1]), show=progress)
+    trainees.save(folder, state.drafter, {"trained_for": made_for})
+    return Trained(drafter=load(folder, progress=False), scores=scores)
+
+
+def checked_settings(
+    steps: int, batch_size: int, learning_rate: float, seed: int, save_every: int
+) -> dict[str, Any]:
+    """Those that have a say in the weights."""
+    integer("save_every", save_every, minimum=1)
+    return {
+        "steps": integer("steps", steps, minimum=1, maximum=2**31 - 1),
+        "batch_size": integer("batch_size", batch_size, minimum=1, maximum=2**20),
+        "learning_rate": real("learning_rate", learning_rate, maximum=10),
+        "seed": integer("seed", seed, maximum=2**32 - 1),
+    }
+
+
+class _Batches:
+    """The rows are dealt into batches once. Each epoch takes those in an order of its own."""
+
+    def __init__(
+        self, texts: Texts, size: int, seed: int, prepare: Callable[[Texts], Texts]
+    ) -> None:
+        self._texts, self._seed, self._prepare = texts, seed, prepare
+        rows = np.random.default_rng(seed).permutation(len(texts))
+        self._rows = np.resize(rows, (math.ceil(len(rows) / size), size))
+        self._kept: dict[int, Texts] = {}
+
+    def __getitem__(self, step: int) -> Texts:
+        epoch, place = divmod(step, count := len(self._rows))
+        index = int(np.random.default_rng([self._seed, epoch]).permutation(count)[place])
+        if index in self._kept:
+            return self._kept[index]
+        batch = self._prepare(self._texts[self._rows[index]])
+        if (len(self._kept) + 1) * weight_bytes(batch) <= _KEPT_BYTES:
+            self._kept[index] = jax.device_get(batch)
+        return batch
+
+
+@functools.lru_cache(maxsize=16)  # the same optimizer again compiles nothing
+def _optimizer(peak: float, steps: int) -> optax.GradientTransformation:
+    warm_up = steps // 20
+    rate = optax.warmup_cosine_decay_schedule(peak / 10, peak, warm_up, steps, peak / 20)
+
+    def is_matrix(params: Any) -> Any:
+        return jax.tree.map(lambda leaf: leaf.ndim == 3, params)
+
+    adamw = optax.adamw(rate, b2=0.95, weight_decay=0.1, mask=is_matrix)
+    return optax.chain(optax.clip_by_global_norm(1.0), adamw)
+
+
+def _checked(given: Any, models: Sequence[Model]) -> Texts:
+    texts = jax.device_get(Texts.of(given)).replace(states=None)
+    for card in (model.card for model in models):
+        checked_length(texts.tokens.shape[1], card)
+        if len(texts) and not 0 <= texts.tokens.min() <= texts.tokens.max() < card.vocab_size:
+            raise ValueError(f"the texts have an id outside the vocabulary of {card.name!r}")
+    return texts
+
+
+def _cut(texts: Texts, size: int) -> list[Texts]:
+    """Batches of one size. The rows that fill the last one count for nothing."""
+    rows = np.arange(math.ceil(len(texts) / size) * size)
+    filled = texts[rows % len(texts)]
+    filled = filled.replace(length=filled.length * (rows < len(texts)))
+    return [filled[some] for some in rows.reshape(-1, size)]
+
+
+def _score(state: TrainState, target: Model | None, tests: Sequence[Texts], loss: Loss) -> Score:
+    each = jax.device_get([evaluate(state.drafter, target, some, loss=loss) for some in tests])
+    counts = np.array([metrics.count for metrics in each])
+    shares = counts / np.maximum(counts.sum(axis=0), 1)
+    return Score(
+        step=int(state.step),
+        loss=float(shares[:, 0] @ [metrics.loss for metrics in each]),
+        acceptance=(shares * [metrics.acceptance for metrics in each]).sum(axis=0).tolist(),
+        agreement=(shares * [metrics.agreement for metrics in each]).sum(axis=0).tolist(),
+    )

@@ -1,0 +1,153 @@
+"""One step of training, and the measure of acceptance, as pure functions."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
+
+from specjax.drafters.learned.base import Guess
+from specjax.training import trainees
+from specjax.training.losses import Logs, Loss, loss_for
+from specjax.training.texts import Texts
+from specjax.training.trainees import Trainee
+from specjax_models import LAST, Block, Model
+from specjax_models.contract import tap
+
+_FLOOR = -1e4  # for the log of 0, so that no loss meets an infinity
+
+
+class TrainState(struct.PyTreeNode):
+    """`drafter` is ready to draft at any step. `key` is Threefry key data, and never changes."""
+
+    drafter: Trainee
+    optimizer: optax.OptState
+    step: Int[Array, ""]
+    key: UInt32[Array, " 2"]
+
+
+class Metrics(struct.PyTreeNode):
+    """Means over the predicted tokens, when every earlier draft was the text's own token.
+
+    Attributes:
+        acceptance: For each depth, the sum of min(p, q) at temperature 1.
+        agreement: How often the two likeliest tokens are the same: the acceptance when greedy.
+            Without a target, p is the text's token.
+        count: The predictions that those means are over.
+    """
+
+    loss: Float[Array, ""]
+    acceptance: Float[Array, " depth"]
+    agreement: Float[Array, " depth"]
+    count: Int[Array, " depth"]
+
+
+def init(
+    drafter: Trainee, optimizer: optax.GradientTransformation, key: PRNGKeyArray
+) -> TrainState:
+    """The state before the first step, with the weights in plain float32."""
+    drafter, step = trainees.prepared(drafter), jnp.zeros((), jnp.int32)
+    return TrainState(drafter, optimizer.init(drafter.params), step, jax.random.key_data(key))
+
+
+@functools.partial(jax.jit, static_argnames=("optimizer", "loss"))
+def train_step(
+    state: TrainState,
+    target: Model | None,
+    texts: Any,
+    *,
+    optimizer: optax.GradientTransformation,
+    loss: str | Loss | None = None,
+) -> tuple[TrainState, Metrics]:
+    """One update of the drafter against a frozen target. It is pure, and donates nothing.
+
+    Args:
+        target: None trains a language model on the text alone.
+        texts: `Texts`, `Rollouts` or an array of token ids.
+        loss: A name from `LOSSES` or a function like those. By default it is the forward KL, or
+            without a target the cross-entropy.
+    """
+    texts, step = annotate(state.drafter, target, texts), state.step + 1
+    key = jax.random.fold_in(jax.random.wrap_key_data(state.key, impl="threefry2x32"), state.step)
+
+    def objective(params: Any) -> tuple[Array, Metrics]:
+        drafter = trainees.with_params(state.drafter, params, step)
+        metrics = _measure(drafter, target, texts, loss, key)
+        return metrics.loss, metrics
+
+    params = state.drafter.params
+    gradients, metrics = jax.grad(objective, has_aux=True)(params)
+    updates, moments = optimizer.update(gradients, state.optimizer, params)
+    drafter = trainees.with_params(state.drafter, optax.apply_updates(params, updates), step)
+    return state.replace(drafter=drafter, optimizer=moments, step=step), metrics
+
+
+@functools.partial(jax.jit, static_argnames="loss")
+def evaluate(
+    drafter: Trainee, target: Model | None, texts: Any, *, loss: str | Loss | None = None
+) -> Metrics:
+    """What `train_step` reports, without its noise and without an update."""
+    drafter = trainees.prepared(drafter)
+    return _measure(drafter, target, annotate(drafter, target, texts), loss, None)
+
+
+@jax.jit
+def annotate(drafter: Trainee, target: Model | None, texts: Any) -> Texts:
+    """The texts with the target's hidden states. Texts that are used again need that only once."""
+    trainees.require_fit(drafter, target)
+    if (texts := Texts.of(texts)).states is not None or target is None:
+        return texts
+    cache, block = target.empty_cache(*texts.tokens.shape), Block.chain(texts.tokens, texts.length)
+    states = tap(target, cache, block, trainees.reads(drafter, target))[1]
+    return texts.replace(
+        states={i: jnp.where(block.live[..., None], x, 0) for i, x in states.items()}
+    )
+
+
+def _measure(
+    drafter: Trainee,
+    target: Model | None,
+    texts: Texts,
+    loss: str | Loss | None,
+    key: PRNGKeyArray | None,
+) -> Metrics:
+    guesses = trainees.guesses(drafter, target, texts, key)
+    divergence, following = (
+        loss_for(loss, has_target=target is not None),
+        jnp.roll(texts.tokens, -1, 1),
+    )
+    size, reduced = guesses[0].logits.shape[2], getattr(drafter, "token_ids", None)
+    ids = jnp.arange(size) if reduced is None else reduced
+    p, best = None, following
+    if target is not None and texts.states is not None:
+        live = texts.predicts(jnp.arange(following.shape[1]))
+        whole = _logs(target.logits(texts.states[LAST], live))
+        p, best = whole[..., :size] if reduced is None else whole[..., ids], whole.argmax(axis=2)
+
+    def at_depth(guess: Guess) -> tuple[Array, ...]:
+        at, q = guess.positions, _logs(guess.logits)
+        counted, is_next = texts.predicts(at), following[:, at, None] == ids[None, None, :]
+        own = is_next.astype(q.dtype) if p is None else jnp.exp(p[:, at])
+        # Where a reduced vocabulary lacks the text's token, there is nothing to learn.
+        losses = divergence(None if p is None else _logs(p[:, at]), q, is_next.argmax(axis=2))
+        losses += 0 if guess.penalty is None else guess.penalty
+        return (
+            guess.weight * _mean(losses, counted & is_next.any(axis=2)),
+            _mean(jnp.minimum(own, jnp.exp(q)).sum(axis=2), counted),
+            _mean(ids[q.argmax(axis=2)] == best[:, at], counted),
+            counted.sum(),
+        )
+
+    losses, *rest = map(jnp.stack, zip(*map(at_depth, guesses), strict=True))
+    return Metrics(losses.sum() / sum(guess.weight for guess in guesses), *rest)
+
+
+def _logs(logits: Float[Array, "*rows vocab"]) -> Logs:
+    return jnp.maximum(jax.nn.log_softmax(logits.astype(jnp.float32)), _FLOOR)
+
+
+def _mean(values: Float[Array, "rows n"], counted: Bool[Array, "rows n"]) -> Float[Array, ""]:
+    return jnp.where(counted, values, 0).sum() / jnp.maximum(counted.sum(), 1)
