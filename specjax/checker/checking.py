@@ -6,6 +6,7 @@ from typing import Any, Unpack
 from specjax import arguments
 from specjax import round as stages
 from specjax.checker.bench import Step
+from specjax.checker.model import check_model
 from specjax.checker.plan import MAX_K, Plan
 from specjax.checker.report import Report
 from specjax.checker.subject import AnyDraft, Subject, built
@@ -26,11 +27,13 @@ PROMPTS = (
     "Write a Python function that checks whether a number is prime.",
     "Count from one to ten in words, and then do it again.",
 )
+PROMPT_IDS = ([1, 2, 3, 1, 2], [5, 4])  # for a target without a tokenizer
 
 
 def check(
     draft: AnyDraft = None,
     *,
+    model: Model | None = None,
     rule: str | AcceptanceRule | type[AcceptanceRule] = "token",
     processors: Sequence[LogitsProcessor] = (),
     draft_processors: Sequence[LogitsProcessor] | None = None,
@@ -57,6 +60,8 @@ def check(
     Args:
         draft: As in `generate`, or a class or function that makes that from nothing or from a
             `model`. On the toy, a toy draft takes the place of any model in it.
+        model: A model of your own to check alone, in place of all that: its blocks, trees, padding
+            and rollback against single steps.
         rule: As in `generate`, as are `tree`, `processors` and `draft_processors`.
         step: A round of your own, in place of `sj.step`.
         k: The most drafts in a round, or a controller. Fewer are checked too.
@@ -72,6 +77,14 @@ def check(
         quiet: Whether to leave the printing to the caller.
         **sampling: As in `generate`. The toy's tokens spell "a", "b", "c" and so on.
     """
+    seed = arguments.integer("seed", seed, maximum=arguments.MAX_SEED)
+    if model is not None:
+        others = (draft, draft_processors, step, k, tree, layout, target, prompts)
+        if any(each is not None for each in others) or rule != "token" or processors or sampling:
+            raise ValueError(
+                "a model is checked alone; to check a method on it, make it the target"
+            )
+        return _shown(check_model(model, seed), quiet)
     subject = Subject(
         draft=draft,
         rule=built(rule) if isinstance(rule, type) else rule,
@@ -99,14 +112,18 @@ def check(
         temperatures=_temperatures(temperature),
         vocab_size=vocab_size,
         samples=samples,
-        seed=arguments.integer("seed", seed, maximum=arguments.MAX_SEED),
+        seed=seed,
         target=target,
         real_requests=_real_requests(target, prompts, subject, max_new_tokens),
         strict=strict,
     )
     findings = plan.run(list(LAYOUTS) if layout is None else [layout_named(layout).name])
     heat = ", ".join(f"{value:g}" for value in plan.temperatures)
-    report = Report(f"{subject}, at k = {plan.depth} and temperature {heat}", tuple(findings))
+    title = f"{subject}, at k = {plan.depth} and temperature {heat}"
+    return _shown(Report(title, tuple(findings)), quiet)
+
+
+def _shown(report: Report, quiet: bool) -> Report:
     if not quiet:
         print(report)
     return report
@@ -135,7 +152,9 @@ def _real_requests(
         return []
     card = checked_target(target).card
     options = {"k": arguments.MAX_K, "max_new_tokens": budget, **subject.sampling}
-    prompts = PROMPTS if prompts is None else prompts
+    if prompts is None:
+        ids = [[token % card.vocab_size for token in prompt] for prompt in PROMPT_IDS]
+        prompts = PROMPTS if card.tokenizer.pieces else ids
     if not (requests := make_requests(card, prompts, options, chat=True)):
         raise ValueError("the check of a target needs at least one prompt")
     return requests

@@ -15,6 +15,7 @@ from specjax.decoder import Decoder
 from specjax.log import RoundInfo
 from specjax.state import State, Status
 from specjax_models import Cache, Model, prefill
+from specjax_models.function import FunctionModel
 
 
 def check_state(bench: Bench, rng: np.random.Generator) -> Finding:
@@ -41,6 +42,10 @@ def check_state(bench: Bench, rng: np.random.Generator) -> Finding:
 
 def is_narrow(model: Model) -> bool:
     """Whether the model computes with fewer bits than float32 has."""
+    if isinstance(model, FunctionModel):  # it may narrow its operands anywhere inside
+        traced = jax.make_jaxpr(lambda own: own.forward(jnp.zeros((1, 2), jnp.int32)))(model)
+        if "f16[" in str(traced):
+            return True
     cache = jax.eval_shape(functools.partial(model.empty_cache, 1, 1))
     return any(leaf.dtype in (jnp.bfloat16, jnp.float16) for leaf in jax.tree.leaves(cache))
 

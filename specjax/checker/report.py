@@ -9,6 +9,11 @@ from specjax.drawing import visible
 
 TOLERANCE = 1e-12  # of the exact check in float64
 
+Check = (
+    Literal["exact", "statistical", "state", "greedy"]
+    | Literal["causal", "block", "rollback", "tree", "path", "padding", "growth", "forward"]
+)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Counterexample:
@@ -38,10 +43,11 @@ class Finding:
 
     Attributes:
         model: Such as "4-token toy", or the real target's name.
+        layout: Empty in the checks of a model alone.
         figures: The numbers in `summary`, by name.
     """
 
-    check: Literal["exact", "statistical", "state", "greedy"]
+    check: Check
     model: str
     layout: str
     status: Literal["passed", "failed", "skipped"]
@@ -86,7 +92,8 @@ class Report:
     def __str__(self) -> str:
         lines, heading = [f"Checked {visible(self.subject)}"], None
         for finding in self.findings:
-            if heading != (heading := f"\n{visible(finding.model)}, {finding.layout}"):
+            place = ", ".join(filter(None, [visible(finding.model), finding.layout]))
+            if heading != (heading := f"\n{place}"):
                 lines.append(heading)
             lines.append(str(finding))
         return "\n".join([*lines, "", self._verdict()])
@@ -95,7 +102,7 @@ class Report:
         if self.failures:
             return f"FAILED: {', '.join(dict.fromkeys(f.check for f in self.failures))}"
         exact = [f for f in self.findings if f.check == "exact"]
-        if all(f.status == "skipped" for f in exact):
+        if exact and all(f.status == "skipped" for f in exact):
             gap = min(f.figures.get("detectable_error", 1) for f in self.findings)
             return (
                 f"PASSED, on statistical evidence alone: an error under {gap:.2g} could be missed"

@@ -43,6 +43,7 @@ def add_command(commands: Any) -> None:
         default=[],
         help=f"a drafter, a model, or {', '.join(NAMES)}; may be repeated",
     )
+    add("--model", metavar=_CODE, help="check a model alone: your own, a hub id or a folder")
     add("--rule", metavar=_CODE, help=f"a rule, or {', '.join(RULES)}")
     add("--processor", metavar=_CODE, action="append", default=[], help="may be repeated")
     add("--draft-processor", metavar=_CODE, action="append", help="where the draft's differ")
@@ -78,6 +79,8 @@ def run(a: argparse.Namespace) -> int:
     names = ("layout", "temperature", "vocab_size", "samples", "seed", "max_new_tokens")
     options |= {name: value for name in names if (value := getattr(a, name)) is not None}
     options["prompts"] = a.prompt if a.prompts is None else read_prompts(a.prompts)
+    if a.model is not None:
+        options["model"] = _model(a)
     if a.target is not None:
         options["target"] = load(a.target, dtype=a.dtype, backend=a.backend)
     how = {"dtype": a.dtype, "quantize": a.quantize_draft, "backend": a.backend}
@@ -119,6 +122,12 @@ def _plug_ins(a: argparse.Namespace, models: list[str]) -> dict[str, Any]:
         if not callable(options["step"]):
             raise ValueError(f"{a.step} is no function")
     return options
+
+
+def _model(a: argparse.Namespace) -> Model:
+    if plug_ins.names_code(a.model):
+        return _instance(a.model, Model)
+    return load(a.model, dtype=a.dtype, backend=a.backend)
 
 
 def _draft(text: str) -> Any:
