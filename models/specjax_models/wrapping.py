@@ -105,7 +105,7 @@ def _try(f: Functions, params: Any, card: Card) -> int | None:
         )
         raise
     width, last = card.vocab_size, "vocab_size"
-    if f.head is not None and getattr(output, "ndim", 0):
+    if f.head is not None and isinstance(output, jax.ShapeDtypeStruct) and output.shape:
         width, last = output.shape[-1], "features"
     _require("apply", output, (*rows, width), f"[batch, length] ids map to [batch, length, {last}]")
     if f.head is not None:

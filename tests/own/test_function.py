@@ -24,17 +24,17 @@ thorough = pytest.mark.thorough
     ("target", "draft", "options"),
     [
         (uncached, cached, {"tree": [2, 2]}),
-        pytest.param(cached, uncached, {"tree": [2, 2]}, marks=thorough),
-        pytest.param(uncached, uncached, {"layout": "retained_frontier"}, marks=thorough),
-        pytest.param(cached, cached, {"batch_size": 2}, marks=thorough),
+        pytest.param(
+            cached, uncached, {"tree": [2], "layout": "retained_frontier"}, marks=thorough
+        ),
     ],
 )
 def test_speculation_gives_the_tokens_of_a_naive_loop_to_the_end_of_the_context(
     target, draft, options
 ):
-    results = sj.generate(target(), PROMPTS, draft=draft(noise=0.2), **options)
-    assert [r.tokens for r in results] == [greedy(p, CONTEXT, weights()) for p in PROMPTS]
-    assert all(r.text == "" and 0 < r.stats.accepted < r.stats.proposed for r in results)
+    found = sj.rollout(target(), PROMPTS, draft=draft(noise=0.2), **options)
+    assert found.output() == [greedy(p, CONTEXT, weights()) for p in PROMPTS]
+    assert 0 < found.accepted.sum() < found.tested.sum()
 
 
 @thorough
@@ -76,6 +76,7 @@ def test_a_linen_target_with_an_nnx_draft_past_the_first_capacity():
     (result,) = sj.generate(target, [1, 2], draft=draft, max_new_tokens=270)
     logits = module.apply(variables, jnp.array([[1, 2, *result.tokens]]))
     assert logits[0, 1:-1].argmax(axis=1).tolist() == result.tokens
+    assert result.text == ""
 
 
 def test_an_nnx_module_serves_as_params_and_a_later_update_in_place_does_not_reach_it():

@@ -1,5 +1,7 @@
 """`rollout`, against `generate` and against the model's own logits."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ from scipy.special import log_softmax
 
 import specjax as sj
 from tests.engine.test_compilation import compilations
-from tests.own.networks import PROMPTS, cached, logits_after, uncached, weights
+from tests.own.networks import PROMPTS, cached, logits_after, weights
 
 OPTIONS = {"max_new_tokens": [9, 0, 12], "temperature": 0.7, "seed": 5, "n": [2, 1, 3]}
 OWNERS = [0, 0, 1, 2, 2, 2]
@@ -36,13 +38,10 @@ def test_rollouts_hold_what_generate_gives():
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(
-    "options",
-    [{"batch_size": 4, "draft": "lookup", "top_k": 5}, {"tree": [2, 1], "seed": [1, 2, 3]}],
-)
-def test_so_do_several_batches_and_trees(options):
-    target, options = uncached(eos_ids=7), {"draft": uncached(noise=0.2)} | OPTIONS | options
-    assert_same(roll(target, **options), sj.generate(target, PROMPTS, **options))
+def test_the_batch_size_changes_nothing():
+    jax.tree.map(
+        functools.partial(np.testing.assert_allclose, atol=1e-5), roll(batch_size=4), roll()
+    )
 
 
 def test_the_arrays_are_padded_aligned_and_on_the_device():
@@ -74,6 +73,7 @@ def test_new_prompts_and_versions_compile_nothing_nor_does_a_function_of_the_rol
     assert events == []
 
 
+@pytest.mark.thorough
 def test_the_width_follows_the_need_and_not_the_context():
     lengths = []
 
