@@ -118,11 +118,19 @@ def _assemble(decoder: Decoder, arrays: dict[str, Any], batch: int, capacity: in
             f"the saved {name} has shape {saved.get(name)}, and this decoder's has "
             f"{shapes.get(name)}: the code of a plug-in has changed"
         )
-    leaves = [
-        jnp.asarray(arrays[name], leaf.dtype) if leaf.size else jnp.zeros(leaf.shape, leaf.dtype)
-        for name, leaf in wanted.items()
-    ]
+    leaves = [_like(leaf, arrays.get(name)) for name, leaf in wanted.items()]
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+
+def _like(leaf: jax.ShapeDtypeStruct, saved: Any) -> jax.Array:
+    """On a mesh with Explicit axes, the sharding is part of the type."""
+    array = jnp.asarray(saved, leaf.dtype) if leaf.size else jnp.zeros(leaf.shape, leaf.dtype)
+    spec = getattr(leaf.sharding, "spec", ())
+    return jax.device_put(array, spec) if any(spec) and _has_mesh() else array
+
+
+def _has_mesh() -> bool:
+    return not jax.sharding.get_abstract_mesh().empty
 
 
 def _named(state: State) -> dict[str, Any]:

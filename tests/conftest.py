@@ -34,7 +34,9 @@ def pytest_configure(config):
 def quick_compilation(request):
     """Optimisations pay only where many samples are drawn, or a model is real."""
     samples_a_lot = request.path.stem in ("test_check", "test_failure_lab", "test_sampling")
-    jax.config.update("jax_disable_most_optimizations", is_tiny(request.config) and not samples_a_lot)
+    jax.config.update(
+        "jax_disable_most_optimizations", is_tiny(request.config) and not samples_a_lot
+    )
 
 
 def pytest_runtest_setup(item):

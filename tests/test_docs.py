@@ -67,6 +67,9 @@ def test_the_tutorial_gives_what_it_shows(tmp_path):
 def test_links_lead_to_their_file_heading_or_test(page):
     for label, link in re.findall(r"\[([^\]\n]+)\]\((?!https?:)([^)\s]+)\)", read(page)):
         path, _, anchor = link.partition("#")
+        if path.endswith(".png"):
+            assert (page.parent / path).is_file()
+            continue
         text = read(page.parent / path if path else page)
         headings = [h.lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", text, re.M)]
         assert not anchor or anchor in headings

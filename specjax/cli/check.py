@@ -12,9 +12,10 @@ from specjax.controllers import Controller
 from specjax.drafters import Drafter
 from specjax.drafters.choosing import NAMES, is_name
 from specjax.layouts import LAYOUTS
+from specjax.loading import load
 from specjax.processing import LogitsProcessor
 from specjax.rules import RULES, AcceptanceRule
-from specjax_models import Model, backends, load, loading
+from specjax_models import Model, backends, loading
 
 _CODE = "MODULE:NAME"
 

@@ -157,6 +157,7 @@ class CrossTokenizer(Drafter):
 
 def check_decoders(target: Card, draft: Card) -> None:
     for card in target, draft:
+        card.tokenizer.require("translating a draft")
         if card.decoder_start_id is not None:
             raise ValueError(
                 f"the draft {draft.name!r} has a different token mapping from the target "

@@ -102,7 +102,7 @@ class Bigram(Table):
 
 def _unigram(ids: Int[np.ndarray, " tokens"], target: Model) -> Float[Array, " vocab"]:
     if target is None:
-        raise TypeError("target must be a model from specjax.load, not None")
+        raise TypeError("target must be a model, not None")
     if not len(ids):
         raise ValueError("the corpus has no tokens to count")
     counts = np.bincount(ids[ids != SEPARATOR], minlength=target.card.vocab_size)

@@ -98,7 +98,9 @@ def with_params(trainee: Trainee, params: Any, step: Array) -> Trainee:
 def require_storable(trainee: Trainee) -> None:
     if isinstance(trainee, Learned):
         storing.require_kind(trainee)
-    elif not isinstance(trainee, Transformer):
+    elif isinstance(trainee, Transformer):
+        trainee.card.tokenizer.require("saving a language model")
+    else:
         raise TypeError(
             "train saves a checkpoint that specjax.load reads, which a model of your own is not: "
             "loop over train_step, and save its params yourself"

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -14,6 +15,7 @@ import specjax as sj
 from specjax import cli, training
 from specjax.drafters import KINDS
 from specjax.training import trainees
+from tests.golden import drafters
 from tests.learned.test_drafters import shaken
 
 TEXT = "the quick brown fox jumps over the lazy dog. " * 30
@@ -148,3 +150,20 @@ def test_a_folder_with_other_files_is_left_alone(corpus, tmp_path, capsys):
     assert run("train", "lm", "--corpus", corpus, "--out", tmp_path) == 1
     assert "holds 'corpus.txt' and no training run" in capsys.readouterr().err
     assert [file.name for file in tmp_path.iterdir()] == ["corpus.txt"]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_drafter_of_format_1_gives_the_logits_that_it_did(tiny, kind, tmp_path):
+    record = json.loads((drafters.HERE / "drafters-1.json").read_text())[kind]
+    found = drafters.logits(sj.load(drafters.write(tmp_path, record)), tiny())
+    np.testing.assert_allclose(found, record["logits"], atol=2e-4)
+
+
+@pytest.mark.thorough
+def test_the_changing_policy_compiles_nothing_after_its_first_update(corpus, tmp_path):
+    script = Path(__file__).parents[2] / "experiments" / "changing_policy.py"
+    command = [sys.executable, script, corpus, tmp_path / "out", "--steps", "5", "--updates", "2"]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    assert [line.endswith(" 0 compiled") for line in lines] == [False, True, True]
+    assert (tmp_path / "out" / "acceptance.png").is_file()

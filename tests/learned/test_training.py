@@ -11,6 +11,7 @@ from specjax import training
 from specjax.drafters import KINDS
 from specjax.training import Texts
 from tests import checkpoints
+from tests.own import networks
 
 KEY = jax.random.key(0)
 TOKENS = np.random.default_rng(0).integers(256, size=(3, 12))
@@ -148,3 +149,19 @@ def test_samples_are_the_targets_and_are_kept(tiny, tmp_path, monkeypatch):
     np.testing.assert_array_equal(again.tokens, texts.tokens)
     with pytest.raises(TypeError, match="not callable"):  # another target's are not these
         training.sample(tiny(seed=1), prompts[:2], temperature=0, **options)
+
+
+@pytest.mark.thorough
+def test_a_learned_drafter_trains_on_rollouts_of_a_model_of_ones_own():
+    parts = {"head": networks.head, "embed": networks.embed, **networks.SIZES}
+    target = sj.from_function(networks.features, networks.weights(), **parts)
+    state = training.init(KINDS["eagle3"].create(target), ADAM, KEY)
+    options = {"max_new_tokens": 20}
+    before = sj.rollout(target, networks.PROMPTS, draft=state.drafter, **options)
+    for _ in range(100):
+        state, _ = training.train_step(state, target, before, optimizer=ADAM)
+    after = sj.rollout(target, networks.PROMPTS, draft=state.drafter, **options)
+    assert after.output() == [networks.greedy(p, 20, networks.weights()) for p in networks.PROMPTS]
+    assert after.rounds.sum() < before.rounds.sum() / 2
+    with pytest.raises(ValueError, match="without head and embed"):
+        KINDS["medusa"].create(networks.uncached())

@@ -1,6 +1,7 @@
 """Decodes around sharded weights. Run as a process of its own, which can simulate four devices."""
 
 import sys
+import tempfile
 
 import jax
 import jax.numpy as jnp
@@ -51,6 +52,12 @@ def main(axes):
         with compilations() as events:
             assert decode(target.with_params(new, version=1)) == (later, later)
         assert events == []
+
+        decoder, key = sj.Decoder(target), jax.random.key(0)
+        with tempfile.TemporaryDirectory() as folder:
+            sj.save(folder, decoder, sj.init(decoder, PROMPTS, key, max_new_tokens=0))
+            state = sj.admit(decoder, sj.resume(folder, decoder), 0, PROMPTS[0], key)
+        assert sj.step(decoder, state)[0].output()[0] == expected[0][:1]
 
     decoder = sj.Decoder(target)  # with no mesh set
     state, _ = sj.step(decoder, sj.init(decoder, PROMPTS, jax.random.key(0)))

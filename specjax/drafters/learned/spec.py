@@ -59,7 +59,8 @@ class Spec:
         labels = {"hidden_size": "width", "vocab_size": "vocabulary size"}
         labels |= {"target_layers": "number of layers", "token_mapping": "token mapping"}
         for field, found in facts_of(target).items():
-            if (made_for := self.config.fields.get(field)) not in (None, found):
+            made_for = self.config.fields.get(field)
+            if None not in (made_for, found) and made_for != found:
                 raise ValueError(
                     f"this {name} drafter does not fit the target {target.name!r}: it is for a "
                     f"{labels[field]} of {made_for!r:.60}, and the target's is {found}"
@@ -74,5 +75,5 @@ def facts_of(target: Card) -> dict[str, Any]:
         "hidden_size": target.width,
         "vocab_size": target.vocab_size,
         "target_layers": target.layers,
-        "token_mapping": target.tokenizer.mapping_digest,
+        "token_mapping": target.tokenizer.mapping_digest if target.tokenizer.pieces else None,
     }

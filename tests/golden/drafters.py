@@ -1,0 +1,56 @@
+"""The layout of a saved drafter of each kind, which every later version must load.
+
+`python -m tests.golden.drafters` records the current format. It never replaces a record. The
+weights are not kept: `write` makes them from a seed.
+"""
+
+import json
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+import specjax as sj
+from specjax.training import trainees
+from specjax_models.export import FORMAT_VERSION
+from tests import checkpoints
+
+HERE = Path(__file__).parent
+TOKENS = np.arange(40, 48)[None]
+
+
+def write(folder, record):
+    rng = np.random.RandomState(0)
+    tensors = {name: rng.normal(0, 0.3, shape).astype("f") for name, shape in record["shapes"]}
+    save_file(tensors | {"token_ids": np.array([9, 4, 7])}, Path(folder) / "model.safetensors")
+    (Path(folder) / "config.json").write_text(json.dumps(record["config"]))
+    return folder
+
+
+@jax.jit
+def logits(drafter, target):
+    states = sj.training.annotate(drafter, target, TOKENS).states
+    return drafter.guesses(target, TOKENS, states, None)[-1].logits[0, 4]
+
+
+def main():
+    records = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        target = sj.load(checkpoints.write_chat(Path(scratch) / "t", checkpoints.CONFIGS["llama"]))
+        for kind, each in sj.drafters.KINDS.items():
+            folder = Path(scratch) / kind
+            trainees.save(folder, each.create(target, depth=2, vocabulary=[9, 4, 7]), {})
+            tensors = sorted(load_file(folder / "model.safetensors").items())
+            records[kind] = record = {
+                "config": json.loads((folder / "config.json").read_text()),
+                "shapes": [(name, x.shape) for name, x in tensors if name != "token_ids"],
+            }
+            record["logits"] = logits(sj.load(write(folder, record)), target).tolist()
+    with (HERE / f"drafters-{FORMAT_VERSION}.json").open("x") as file:
+        print(json.dumps(records), file=file)
+
+
+if __name__ == "__main__":
+    main()
