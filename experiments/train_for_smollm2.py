@@ -30,7 +30,7 @@ def main() -> None:
     timed = workload.choose_prompts(a.questions, target, per_group=2)
     groups = workload.short_prompts(a.questions, target).values()
     prompts = [prompt for group in groups for prompt in group if prompt not in timed]
-    options = {"length": LENGTH, "n": a.n, "temperature": 0.7, "folder": a.out / "samples"}
+    options = {"length": LENGTH, "n": a.n, "temperature": 0.7, "folder": a.out / "eagle3"}
     texts = sj.training.sample(target, prompts, **options)
     print(f"{(texts.length - texts.start).sum():,} tokens in answer to {len(prompts)} prompts")
 

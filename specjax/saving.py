@@ -153,11 +153,11 @@ def manager_for(folder: Path, prefix: str) -> Any:
 
 
 @contextlib.contextmanager
-def blaming(folder: Path) -> Iterator[None]:
+def blaming(folder: Path, remedy: str = "") -> Iterator[None]:
     try:
         yield
     except (SaveError, PermissionError, MemoryError):
         raise
     except Exception as error:  # Orbax and TensorStore raise nothing narrower
         cause = f"{type(error).__name__}: {error!s:.200}"
-        raise SaveError(f"the state in {folder} is damaged ({cause})") from error
+        raise SaveError(f"the state in {folder} is damaged ({cause}){remedy}") from error

@@ -138,11 +138,11 @@ FIELDS = {
     "terminal_kind emitted_token_ids committed_kv_token_ids discarded_kv_token_ids rng_before "
     "rng_after processor_before_hash processor_after_hash manifest_digest",
     sj.Hidden: "start count states width",
-    sj.training.TrainState: "drafter optimizer step key",
+    sj.training.TrainState: "drafter opt_state step key",
     sj.training.Metrics: "loss acceptance agreement count",
     sj.training.Score: "step loss acceptance agreement",
     sj.training.Trained: "drafter scores",
-    sj.training.Texts: "tokens start length states",
+    sj.training.Texts: "tokens start length states stamp",
     sj.Report: "subject findings",
     sj.checker.Finding: "check model layout status summary figures counterexample",
     sj.checker.Counterexample: "tokens expected observed prompt temperature k max_new_tokens",

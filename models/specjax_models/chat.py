@@ -14,11 +14,14 @@ import jinja2.sandbox
 
 
 def render(
-    template: str, messages: Sequence[Mapping[str, Any]], special_tokens: Mapping[str, str]
+    template: str,
+    messages: Sequence[Mapping[str, Any]],
+    special_tokens: Mapping[str, str],
+    finished: bool = False,
 ) -> str:
     context = {
         "messages": messages,
-        "add_generation_prompt": True,
+        "add_generation_prompt": not finished,
         "tools": None,
         "documents": None,
     }

@@ -18,6 +18,7 @@ from specjax_models.layers import Linear, Norm
 from specjax_models.transformer import Transformer
 
 FORMAT_VERSION = 1
+DRAFTER_TYPE = "specjax_drafter"  # the `model_type` of a learned drafter
 VERSION_FIELD = "specjax_format_version"
 
 

@@ -14,7 +14,7 @@ import rich.progress
 from specjax_models import backends, identity
 from specjax_models.card import Card
 from specjax_models.encoder_decoder import EncoderDecoder
-from specjax_models.export import require_format
+from specjax_models.export import DRAFTER_TYPE, require_format
 from specjax_models.families import FAMILIES
 from specjax_models.families.base import Config
 from specjax_models.files import CheckpointError, Files
@@ -58,6 +58,8 @@ class Checkpoint:
             self._files = files = files or Files(source, revision)
             self._fields = fields = files.json("config.json", required=True)
             require_format(fields)
+            if fields.get("model_type") == DRAFTER_TYPE:
+                raise CheckpointError("it is a drafter, and can only be a draft")
             kind = fields.get("model_type")
             if not isinstance(kind, str) or kind not in FAMILIES:
                 supported = ", ".join(FAMILIES)

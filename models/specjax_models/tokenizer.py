@@ -70,12 +70,17 @@ class Tokenizer:
         self.require("text")
         return self._encode(text, add_special_tokens=special)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        """A conversation, up to the assistant's turn. Only the template adds special tokens."""
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, Any]], *, finished: bool = False
+    ) -> list[int]:
+        """A conversation, and unless it is `finished`, the start of the assistant's turn.
+
+        Only the template adds special tokens.
+        """
         self.require("a chat")
         if self.chat_template is None:
             raise ValueError("the checkpoint has no chat template; give a string or token ids")
-        text = chat.render(self.chat_template, messages, self._special_tokens)
+        text = chat.render(self.chat_template, messages, self._special_tokens, finished)
         return self._encode(text, add_special_tokens=False)
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -101,6 +106,14 @@ class Tokenizer:
         """The id of the `eos_token`, if it names one."""
         eos = self._special_tokens.get("eos_token")
         return tuple(token for token, piece in self.pieces.items() if piece == eos)
+
+    @functools.cached_property
+    def opening(self) -> list[int]:
+        """What `encode` puts before a text, such as a BOS token."""
+        if not self.pieces:
+            return []
+        whole, bare = self.encode("a"), self.encode("a", special=False)
+        return whole[: whole.index(bare[0])] if bare and bare[0] in whole else []
 
     def agrees_with(self, other: "Tokenizer") -> bool:
         """Whether an id is the same token to both. Without a tokenizer, it is taken to be."""

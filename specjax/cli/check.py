@@ -83,7 +83,7 @@ def run(a: argparse.Namespace) -> int:
     if a.model is not None:
         options["model"] = _model(a)
     if a.target is not None:
-        options["target"] = load(a.target, dtype=a.dtype, backend=a.backend)
+        options["target"] = loading.load(a.target, dtype=a.dtype, backend=a.backend)
     how = {"dtype": a.dtype, "quantize": a.quantize_draft, "backend": a.backend}
     drafts = [
         load(draft, **how) if isinstance(draft, str) and draft in models else draft
@@ -128,7 +128,7 @@ def _plug_ins(a: argparse.Namespace, models: list[str]) -> dict[str, Any]:
 def _model(a: argparse.Namespace) -> Model:
     if plug_ins.names_code(a.model):
         return _instance(a.model, Model)
-    return load(a.model, dtype=a.dtype, backend=a.backend)
+    return loading.load(a.model, dtype=a.dtype, backend=a.backend)
 
 
 def _draft(text: str) -> Any:

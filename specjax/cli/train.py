@@ -5,22 +5,24 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from specjax import training
 from specjax.arguments import integer
 from specjax.cli import terminal
-from specjax.cli.prompt_file import READERS, plain, read_prompts
-from specjax.cli.prompt_file.source import LineError, read_text
+from specjax.cli.corpus_file import read_corpus
+from specjax.cli.prompt_file import read_prompts
 from specjax.drafters import KINDS
 from specjax.loading import load
-from specjax.prompts import encode_all
 from specjax.training import Texts, folders, trainees
 from specjax.training.losses import loss_for
 from specjax.training.running import checked_settings
-from specjax.training.texts import DEFAULT_LENGTH
+from specjax.training.texts import DEFAULT_LENGTH, checked_length
 from specjax_models import CheckpointError, Model, loading
 
 LANGUAGE_MODEL = "lm"
 
+_NEW = ", ".join([LANGUAGE_MODEL, *KINDS])
 _OPENING = 4  # with --sample, the target continues a quarter of each row
 _SETTINGS = ("steps", "batch_size", "learning_rate", "seed", "save_every")
 _OF_MODELS = ("layers", "width", "mlp_width", "context_length")
@@ -52,7 +54,7 @@ def add_command(commands: Any) -> None:
     add("--out", required=True, metavar="FOLDER", type=Path, help="for checkpoints and the result")
     add("--target", metavar="ID", help="without one, a language model learns the text alone")
     source = parser.add_mutually_exclusive_group(required=True).add_argument
-    source("--corpus", metavar="FILE", type=Path, nargs="+", help="text, or JSON or CSV of texts")
+    source("--corpus", metavar="FILE", type=Path, nargs="+", help="text, or JSON records of texts")
     source("--prompts", metavar="FILE", type=Path, help="to train on the target's answers to these")
     add("--sample", action="store_true", help="have the target continue openings from the corpus")
     add("--n", type=int, metavar="N", help="the target's samples of each prompt (default 1)")
@@ -78,13 +80,17 @@ def add_command(commands: Any) -> None:
 
 def run(a: argparse.Namespace) -> int:
     settings = {name: getattr(a, name) for name in _SETTINGS}
-    checked_settings(**settings)
+    recorded = checked_settings(**settings) | {"length": a.length}
     shape = _check_flags(a)
-    given = read_prompts(a.prompts) if a.prompts else [t for f in a.corpus for t in _documents(f)]
+    given = read_prompts(a.prompts) if a.prompts else [t for f in a.corpus for t in read_corpus(f)]
     target = None if a.target is None else loading.load(a.target)
     trainee = _trainee(a, target, shape | {"seed": a.seed})
     trainees.require_fit(trainees.prepared(trainee), target)
-    folders.claim(a.out)
+    for model in trainee, target:  # all that can be refused before hours of sampling
+        if isinstance(model, Model):
+            checked_length(a.length, model.card)
+    known = {"kind": a.what} if a.vocabulary else trainees.shape(trainee)
+    folders.require_same(folders.claim(a.out), known | recorded)
     texts = _texts(a, given, target or trainee)
     if a.vocabulary:
         reduced = {"vocabulary": texts.commonest(a.vocabulary), "seed": a.seed}
@@ -103,11 +109,14 @@ def _check_flags(a: argparse.Namespace) -> dict[str, Any]:
     allowed = (*_OF_MODELS, "tokenizer") if is_model else _OF_DRAFTERS if a.what in KINDS else ()
     for name in (*_OF_MODELS, *_OF_DRAFTERS, "tokenizer"):
         if getattr(a, name) is not None and name not in allowed:
-            raise ValueError(f"--{name.replace('_', '-')} does not apply to {a.what}")
+            what = a.what if allowed else f"{a.what}, which is not one of {_NEW}"
+            raise ValueError(f"--{name.replace('_', '-')} does not apply to {what}")
     if a.target is None and (samples or a.what in KINDS):
         raise ValueError(f"{'sampling' if samples else a.what} needs a --target")
     if not samples and (a.n is not None or a.temperature is not None):
         raise ValueError("--n and --temperature need --prompts or --sample")
+    if (a.no_chat and not a.prompts) or (a.sample and a.prompts):
+        raise ValueError("--no-chat goes with --prompts, and --sample with --corpus")
     if a.vocabulary is not None:
         integer("--vocabulary", a.vocabulary, minimum=1)
     loss_for(a.loss, has_target=a.target is not None)
@@ -126,31 +135,19 @@ def _trainee(a: argparse.Namespace, target: Any, shape: dict[str, Any]) -> Any:
     except CheckpointError as error:
         if "/" in a.what:
             raise
-        raise CheckpointError(f"{error} (WHAT may also be lm, {', '.join(KINDS)})") from error
-
-
-def _documents(path: Path) -> list[Any]:
-    """A file of prompts holds many texts, and any other file is one."""
-    if READERS.get(path.suffix.strip().lower(), plain.read) is not plain.read:
-        return read_prompts(path)
-    try:
-        return [read_text(path)]
-    except OSError as error:
-        raise ValueError(f"{path} cannot be read: {error.strerror}") from error
-    except LineError as error:
-        raise ValueError(f"{path}, line {error.line}: {error}") from error
+        raise CheckpointError(f"{error} (WHAT may also be {_NEW})") from error
 
 
 def _texts(a: argparse.Namespace, given: list[Any], model: Model) -> Texts:
     if a.prompts is None:
-        corpus = [
-            t if isinstance(t, str) else encode_all(model.card, [t], chat=True)[0] for t in given
-        ]
+        chat = model.card.tokenizer.encode_chat
+        corpus = [text if isinstance(text, str) else chat(text, finished=True) for text in given]
         texts = training.read(corpus, model, length=a.length)
         if not a.sample:
             return texts
         texts.split()  # which refuses too little text
-        given = texts.tokens[: a.steps * a.batch_size + 1, : max(1, a.length // _OPENING)].tolist()
+        rows = np.random.default_rng(a.seed).permutation(len(texts))[: a.steps * a.batch_size + 1]
+        given = texts.tokens[rows, : max(1, a.length // _OPENING)].tolist()
     chosen = {name: getattr(a, name) for name in ("n", "temperature", "length", "seed")}
     options = {name: value for name, value in chosen.items() if value is not None}
     return training.sample(model, given, chat=not a.no_chat, folder=a.out, **options)

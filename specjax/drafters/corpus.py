@@ -1,6 +1,6 @@
 """The texts that tables and the suffix drafter are built from."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
@@ -21,6 +21,8 @@ class _Batch(Protocol):
 Corpus: TypeAlias = str | Sequence[int] | _Batch | Iterable[Any]
 
 SEPARATOR = -1
+
+_PIECE = 2**20  # characters; a tokenizer takes some 60 bytes of memory for each
 
 
 def joined(corpus: Corpus, target: Model | None) -> Int[np.ndarray, " tokens"]:
@@ -46,7 +48,8 @@ def _ids(text: Any, name: str, target: Model | None) -> Sequence[int]:
     if isinstance(text, str):
         if target is None:
             raise ValueError(f"{name} is a string: give the target, whose tokenizer encodes it")
-        return target.card.tokenizer.encode(text, special=False)
+        encode = target.card.tokenizer.encode
+        return [token for piece in _pieces(text) for token in encode(piece, special=False)]
     tokens = getattr(text, "tokens", text)
     if not is_list(tokens) or not all(map(is_integer, tokens)):
         raise ValueError(f"{name} must be a string, token ids or a result, not {text!r:.60}")
@@ -54,3 +57,12 @@ def _ids(text: Any, name: str, target: Model | None) -> Sequence[int]:
     if tokens and not 0 <= min(tokens) <= max(tokens) < size:
         raise ValueError(f"{name} has an id that is not from 0 to {size - 1}")
     return tokens
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """Cut where a line begins, once a piece is long enough."""
+    start = 0
+    while (end := text.find("\n", start + _PIECE) + 1) > 0:
+        yield text[start:end]
+        start = end
+    yield text[start:]

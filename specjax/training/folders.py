@@ -35,17 +35,32 @@ def claim(path: str | os.PathLike[str]) -> Path:
     return folder
 
 
-def agree(folder: Path, settings: Mapping[str, Any]) -> None:
-    """Records the settings, or refuses them if the folder's checkpoints had others."""
-    settings, saved = json.loads(json.dumps(settings)), _read(folder).get("settings")
-    if not (saved and any((folder / CHECKPOINTS).glob(f"{_PREFIX}_*"))):
-        return _write(folder, {"settings": settings})
-    for name in settings:
-        if saved.get(name) != settings[name]:
+def require_same(folder: Path, settings: Mapping[str, Any]) -> None:
+    """Refuses settings that differ from those of the folder's checkpoints or of its result."""
+    if not (has_result(folder) or any((folder / CHECKPOINTS).glob(f"{_PREFIX}_*"))):
+        return
+    saved = _read(folder).get("settings") or {}
+    for name, value in json.loads(json.dumps(settings)).items():
+        if (before := saved.get(name)) != value:
+            how = f"its {name} is {before!r:.60}, not {value!r:.60}"
+            how = f"it has another {name.removesuffix('_digest')}" if "digest" in name else how
             raise ValueError(
-                f"{folder} holds a run with other settings: its {name} is {saved.get(name)!r:.60}, "
-                f"not {settings[name]!r:.60}. Resume it as it began, or give a new folder"
+                f"{folder} holds a run with other settings: {how}. Resume it as it began, or give "
+                "a new folder"
             )
+
+
+def record(folder: Path, settings: Mapping[str, Any], scores: Any = None) -> None:
+    """`scores` are those of a run that has finished."""
+    _write(folder, {"settings": settings, "scores": scores})
+
+
+def final_scores(folder: Path) -> Any:
+    return _read(folder).get("scores") if has_result(folder) else None
+
+
+def has_result(folder: Path) -> bool:
+    return (folder / "config.json").exists() or (folder / "model.safetensors").exists()
 
 
 def save(folder: Path, step: int, state: Any, history: Any) -> None:
@@ -66,7 +81,8 @@ def restore(folder: Path, like: Any) -> tuple[Any, Any] | None:
 
     if not (folder / CHECKPOINTS).is_dir():
         return None
-    with blaming(folder), manager_for(folder / CHECKPOINTS, _PREFIX) as manager:
+    remedy = f"; delete {CHECKPOINTS}/ to start again"
+    with blaming(folder, remedy), manager_for(folder / CHECKPOINTS, _PREFIX) as manager:
         if (step := manager.latest_step()) is None:
             return None
         items = {"header": ocp.args.JsonRestore(), "arrays": ocp.args.PyTreeRestore()}

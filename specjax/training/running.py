@@ -5,6 +5,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -22,7 +23,7 @@ from specjax.training.steps import TrainState, annotate, evaluate, init, train_s
 from specjax.training.texts import Texts, checked_length
 from specjax.training.trainees import Trainee
 from specjax_models import Model
-from specjax_models.identity import identify, tree_digest
+from specjax_models.identity import identify, text_digest, tree_digest
 
 _KEPT_BYTES = 2**32  # of the target's states, which are then computed once and not once an epoch
 _HELD_OUT_BATCHES = 8
@@ -86,13 +87,21 @@ def train(
     trainees.require_fit(drafter, target)
     texts = _checked(texts, [m for m in (drafter, target) if isinstance(m, Model)])
     own, held_out = texts.split()
-    made_for = None if target is None else {"name": target.card.name, **vars(identify(target))}
-    settings |= {"drafter": tree_digest(state.drafter.params), "text": tree_digest(texts)}
-    settings["target"] = made_for and [made_for["revision"], made_for["adapter"]]
-    folders.agree(folder := folders.claim(folder), settings)
+    made_for = None if target is None else _provenance(target)
+    settings |= {"length": texts.tokens.shape[1], **trainees.shape(state.drafter)}
+    settings |= {"target_digest": made_for and text_digest({**made_for, "name": None})}
+    settings |= {
+        "start_digest": tree_digest(state.drafter.params),
+        "text_digest": tree_digest(texts),
+    }
+    folders.require_same(folder := folders.claim(folder), settings)
+    if history := folders.final_scores(folder):
+        say(f"{folder} is finished already", show=progress)
+        return Trained(drafter=load(folder, progress=False), scores=[Score(**s) for s in history])
+    folders.record(folder, settings)
 
     with_states = functools.partial(annotate, state.drafter, target)
-    batches = _Batches(own, batch_size, seed, with_states)
+    batches = _Batches(own, batch_size, steps, seed, with_states)
     tests = [with_states(some) for some in _cut(held_out, batch_size)[:_HELD_OUT_BATCHES]]
     state, history = folders.restore(folder, state) or (state, [])
     scores = [Score(**each) for each in history] or [_score(state, target, tests, loss)]
@@ -112,6 +121,7 @@ def train(
                 folders.save(folder, step, state, list(map(vars, scores)))
                 say(str(scores[-1]), show=progress)
     trainees.save(folder, state.drafter, {"trained_for": made_for})
+    folders.record(folder, settings, list(map(vars, scores)))
     return Trained(drafter=load(folder, progress=False), scores=scores)
 
 
@@ -123,7 +133,7 @@ def checked_settings(
     return {
         "steps": integer("steps", steps, minimum=1, maximum=2**31 - 1),
         "batch_size": integer("batch_size", batch_size, minimum=1, maximum=2**20),
-        "learning_rate": real("learning_rate", learning_rate, maximum=10),
+        "learning_rate": real("learning_rate", learning_rate, minimum=1e-12, maximum=10),
         "seed": integer("seed", seed, maximum=2**32 - 1),
     }
 
@@ -132,12 +142,13 @@ class _Batches:
     """The rows are dealt into batches once. Each epoch takes those in an order of its own."""
 
     def __init__(
-        self, texts: Texts, size: int, seed: int, prepare: Callable[[Texts], Texts]
+        self, texts: Texts, size: int, steps: int, seed: int, prepare: Callable[[Texts], Texts]
     ) -> None:
         self._texts, self._seed, self._prepare = texts, seed, prepare
         rows = np.random.default_rng(seed).permutation(len(texts))
         self._rows = np.resize(rows, (math.ceil(len(rows) / size), size))
         self._kept: dict[int, Texts] = {}
+        self._room = _KEPT_BYTES if steps > len(self._rows) else 0
 
     def __getitem__(self, step: int) -> Texts:
         epoch, place = divmod(step, count := len(self._rows))
@@ -145,7 +156,7 @@ class _Batches:
         if index in self._kept:
             return self._kept[index]
         batch = self._prepare(self._texts[self._rows[index]])
-        if (len(self._kept) + 1) * weight_bytes(batch) <= _KEPT_BYTES:
+        if (len(self._kept) + 1) * weight_bytes(batch) <= self._room:
             self._kept[index] = jax.device_get(batch)
         return batch
 
@@ -162,8 +173,15 @@ def _optimizer(peak: float, steps: int) -> optax.GradientTransformation:
     return optax.chain(optax.clip_by_global_norm(1.0), adamw)
 
 
+def _provenance(target: Model) -> dict[str, Any]:
+    """Of a folder only the last part of its path, since the result may be published."""
+    name = target.card.name
+    name = Path(name).resolve().name if Path(name).expanduser().is_dir() else name
+    return {"name": name, **vars(identify(target)), "dtype": target.card.dtype}
+
+
 def _checked(given: Any, models: Sequence[Model]) -> Texts:
-    texts = jax.device_get(Texts.of(given)).replace(states=None)
+    texts = jax.device_get(Texts.of(given)).replace(states=None, stamp=None)
     for card in (model.card for model in models):
         checked_length(texts.tokens.shape[1], card)
         if len(texts) and not 0 <= texts.tokens.min() <= texts.tokens.max() < card.vocab_size:

@@ -1,6 +1,7 @@
 """One step of training, and the measure of acceptance, as pure functions."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from specjax.training.texts import Texts
 from specjax.training.trainees import Trainee
 from specjax_models import LAST, Block, Model
 from specjax_models.contract import tap
+from specjax_models.versions import stamp_of
 
 _FLOOR = -1e4  # for the log of 0, so that no loss meets an infinity
 
@@ -24,7 +26,7 @@ class TrainState(struct.PyTreeNode):
     """`drafter` is ready to draft at any step. `key` is Threefry key data, and never changes."""
 
     drafter: Trainee
-    optimizer: optax.OptState
+    opt_state: optax.OptState
     step: Int[Array, ""]
     key: UInt32[Array, " 2"]
 
@@ -33,6 +35,7 @@ class Metrics(struct.PyTreeNode):
     """Means over the predicted tokens, when every earlier draft was the text's own token.
 
     Attributes:
+        loss: NaN if the texts have an id outside the vocabulary.
         acceptance: For each depth, the sum of min(p, q) at temperature 1.
         agreement: How often the two likeliest tokens are the same: the acceptance when greedy.
             Without a target, p is the text's token.
@@ -70,7 +73,7 @@ def train_step(
         loss: A name from `LOSSES` or a function like those. By default it is the forward KL, or
             without a target the cross-entropy.
     """
-    texts, step = annotate(state.drafter, target, texts), state.step + 1
+    texts, step = _with_states(state.drafter, target, texts), state.step + 1
     key = jax.random.fold_in(jax.random.wrap_key_data(state.key, impl="threefry2x32"), state.step)
 
     def objective(params: Any) -> tuple[Array, Metrics]:
@@ -80,9 +83,9 @@ def train_step(
 
     params = state.drafter.params
     gradients, metrics = jax.grad(objective, has_aux=True)(params)
-    updates, moments = optimizer.update(gradients, state.optimizer, params)
+    updates, moments = optimizer.update(gradients, state.opt_state, params)
     drafter = trainees.with_params(state.drafter, optax.apply_updates(params, updates), step)
-    return state.replace(drafter=drafter, optimizer=moments, step=step), metrics
+    return state.replace(drafter=drafter, opt_state=moments, step=step), metrics
 
 
 @functools.partial(jax.jit, static_argnames="loss")
@@ -91,20 +94,40 @@ def evaluate(
 ) -> Metrics:
     """What `train_step` reports, without its noise and without an update."""
     drafter = trainees.prepared(drafter)
-    return _measure(drafter, target, annotate(drafter, target, texts), loss, None)
+    return _measure(drafter, target, _with_states(drafter, target, texts), loss, None)
 
 
 @jax.jit
 def annotate(drafter: Trainee, target: Model | None, texts: Any) -> Texts:
-    """The texts with the target's hidden states. Texts that are used again need that only once."""
+    """The texts with the target's hidden states, which spares the steps on them its pass.
+
+    A step runs the target again if it has another version, or the drafter reads other layers.
+    """
     trainees.require_fit(drafter, target)
-    if (texts := Texts.of(texts)).states is not None or target is None:
+    texts = Texts.of(texts)
+    if target is None:
         return texts
+    return _annotated(target, texts, trainees.reads(drafter, target))
+
+
+def _annotated(target: Model, texts: Texts, layers: Sequence[int]) -> Texts:
     cache, block = target.empty_cache(*texts.tokens.shape), Block.chain(texts.tokens, texts.length)
-    states = tap(target, cache, block, trainees.reads(drafter, target))[1]
+    states = tap(target, cache, block, layers)[1]
     return texts.replace(
-        states={i: jnp.where(block.live[..., None], x, 0) for i, x in states.items()}
+        states={i: jnp.where(block.live[..., None], x, 0) for i, x in states.items()},
+        stamp=jnp.full(len(texts), stamp_of(target)),
     )
+
+
+def _with_states(drafter: Trainee, target: Model | None, given: Any) -> Texts:
+    trainees.require_fit(drafter, target)
+    texts = Texts.of(given)
+    if target is None:
+        return texts
+    if texts.states is None or not {*trainees.reads(drafter, target)} <= texts.states.keys():
+        return annotate(drafter, target, texts)
+    layers, is_stale = list(texts.states), jnp.any(texts.stamp != stamp_of(target))
+    return jax.lax.cond(is_stale, lambda: _annotated(target, texts, layers), lambda: texts)
 
 
 def _measure(
@@ -131,10 +154,10 @@ def _measure(
         at, q = guess.positions, _logs(guess.logits)
         counted, is_next = texts.predicts(at), following[:, at, None] == ids[None, None, :]
         own = is_next.astype(q.dtype) if p is None else jnp.exp(p[:, at])
-        # Where a reduced vocabulary lacks the text's token, there is nothing to learn.
         losses = divergence(None if p is None else _logs(p[:, at]), q, is_next.argmax(axis=2))
         losses += 0 if guess.penalty is None else guess.penalty
         return (
+            # As in EAGLE-3, nothing is learned where a reduced vocabulary lacks the token.
             guess.weight * _mean(losses, counted & is_next.any(axis=2)),
             _mean(jnp.minimum(own, jnp.exp(q)).sum(axis=2), counted),
             _mean(ids[q.argmax(axis=2)] == best[:, at], counted),
@@ -142,7 +165,10 @@ def _measure(
         )
 
     losses, *rest = map(jnp.stack, zip(*map(at_depth, guesses), strict=True))
-    return Metrics(losses.sum() / sum(guess.weight for guess in guesses), *rest)
+    total = losses.sum() / sum(guess.weight for guess in guesses)
+    is_known = (texts.tokens >= 0) & (texts.tokens < (target or drafter).card.vocab_size)
+    is_padding = jnp.arange(following.shape[1])[None, :] >= texts.length[:, None]
+    return Metrics(jnp.where((is_known | is_padding).all(), total, jnp.nan), *rest)
 
 
 def _logs(logits: Float[Array, "*rows vocab"]) -> Logs:

@@ -24,12 +24,14 @@ class Texts(struct.PyTreeNode):
 
     Attributes:
         states: The target's hidden states, once `annotate` has added them.
+        stamp: The version of the target that gave those.
     """
 
     tokens: Int[Array, "rows width"]
     start: Int[Array, " rows"]
     length: Int[Array, " rows"]
     states: States | None = None
+    stamp: Int[Array, " rows"] | None = None
 
     @classmethod
     def of(cls, given: Any) -> Self:
@@ -37,7 +39,8 @@ class Texts(struct.PyTreeNode):
         if isinstance(given, cls):
             return given
         tokens: Any = getattr(given, "tokens", given)
-        tokens = tokens if isinstance(tokens, jax.Array) else np.asarray(tokens)
+        is_traced = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tokens))
+        tokens = jnp.asarray(tokens) if is_traced else np.asarray(tokens)
         if tokens.ndim != 2 or tokens.dtype.kind not in "iu" or tokens.shape[1] < 2:
             raise ValueError(
                 "texts must be Texts, Rollouts or token ids of shape [rows, 2 or more], not "
@@ -70,13 +73,19 @@ class Texts(struct.PyTreeNode):
         return (following >= self.start[:, None]) & (following < self.length[:, None])
 
     def split(self) -> tuple[Self, Self]:
-        """The rows to train on, and the last 5%, which are held out."""
-        if len(self) < 2:
+        """The rows to train on, and the last 5%, which are held out. No prompt is in both."""
+        cut = len(self) - max(1, round(HELD_OUT * len(self)))
+
+        def prompt(row: int) -> list[int]:
+            return self.tokens[row, : self.start[row]].tolist()
+
+        while cut > 0 and len(prompt(cut)) > 1 and prompt(cut - 1) == prompt(cut):
+            cut -= 1
+        if cut < 1:
             raise ValueError(
                 f"there is too little text: it fills {len(self)} rows of {self.tokens.shape[1]} "
-                "tokens, and one more than is trained on must be held out"
+                "tokens, and a row or a prompt must be held out"
             )
-        cut = len(self) - max(1, round(HELD_OUT * len(self)))
         return self[:cut], self[cut:]
 
     def commonest(self, count: int) -> Int[np.ndarray, " kept"]:
@@ -89,12 +98,18 @@ class Texts(struct.PyTreeNode):
 
 
 def read(corpus: Corpus, model: Model, *, length: int = DEFAULT_LENGTH) -> Texts:
-    """A corpus in the model's tokens, cut into rows. Its EOS, if it has one, ends each text."""
+    """A corpus in the model's tokens, cut into rows.
+
+    Where the model has them, its EOS ends each text and its BOS begins each row.
+    """
     card = checked_target(model).card
     length, ids = checked_length(length, card), joined(corpus, model)
     ends = [token for token in card.eos_ids if 0 <= token < card.vocab_size]
     ids = np.where(ids == SEPARATOR, ends[0], ids) if ends else ids[ids != SEPARATOR]
-    return Texts.of(ids[: len(ids) // length * length].astype(np.int32).reshape(-1, length))
+    opening = np.array(card.tokenizer.opening[: length - 1], np.int32)
+    width = length - len(opening)
+    rows = ids[: len(ids) // width * width].astype(np.int32).reshape(-1, width)
+    return Texts.of(np.hstack([np.tile(opening, (len(rows), 1)), rows]))
 
 
 def checked_length(length: int, card: Card) -> int:

@@ -17,6 +17,7 @@ from specjax.methods import require_layers
 from specjax.training.texts import Texts
 from specjax_models import LAST, Card, Model, backends, export, fresh
 from specjax_models.byte_tokens import byte_tokenizer
+from specjax_models.identity import tree_digest
 from specjax_models.transformer import Transformer
 
 #: A model needs `params`, `with_params` and `forward`, as those of `load` and `from_function` have.
@@ -57,7 +58,7 @@ def prepared(trainee: Trainee) -> Trainee:
         return fresh.trainable(trainee)
     if all(hasattr(trainee, name) for name in ("params", "with_params", "forward")):
         return trainee
-    raise TypeError(
+    raise (ValueError if isinstance(trainee, Model) else TypeError)(
         f"{type(trainee).__name__} cannot be trained: give a learned drafter, or a decoder from "
         "specjax.load, from_function or language_model"
     )
@@ -87,6 +88,18 @@ def guesses(
     logits = trainee.forward(texts.tokens)
     size = logits.shape[2] if target is None else target.card.vocab_size
     return [Guess(logits[..., :size], jnp.arange(logits.shape[1]))]
+
+
+def shape(trainee: Trainee) -> dict[str, Any]:
+    """All that defines it apart from its weights."""
+    if isinstance(trainee, Learned):
+        own = {"kind": trainee.kind, **trainee.spec.config.fields}
+        return own | {"vocabulary_digest": tree_digest(trainee.token_ids)}
+    return {
+        "kind": "lm",
+        **trainee.card.config,
+        "token_mapping": trainee.card.tokenizer.mapping_digest,
+    }
 
 
 def with_params(trainee: Trainee, params: Any, step: Array) -> Trainee:

@@ -1,6 +1,7 @@
 """`train` and `specjax train`: what they save, and how they resume."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,12 +14,14 @@ import pytest
 
 import specjax as sj
 from specjax import cli, training
+from specjax.cli.corpus_file import read_corpus
 from specjax.drafters import KINDS
 from specjax.training import trainees
 from tests.golden import drafters
 from tests.learned.test_drafters import shaken
 
 TEXT = "the quick brown fox jumps over the lazy dog. " * 30
+USER = {"role": "user", "content": "a"}
 SMALL = ["--length", "16", "--batch-size", "2"]
 
 
@@ -72,11 +75,17 @@ def test_a_language_model_learns_a_text_resumes_and_loads(tmp_path, monkeypatch)
     for changed, name in ({"seed": 1}, "seed"), ({"steps": 99}, "steps"):
         with pytest.raises(ValueError, match=f"other settings: its {name} is"):
             training.train(model, None, texts, tmp_path / "broken", **options | changed)
-    with pytest.raises(ValueError, match="its text is"):
+    with pytest.raises(ValueError, match="another text"):
         training.train(model, None, texts[1:], tmp_path / "broken", **options)
     mended = training.train(model, None, texts, tmp_path / "broken", **options)
     assert [score.step for score in mended.scores] == [0, 50, 100, 150]
     assert mended.drafter.card.revision == whole.drafter.card.revision
+
+    shutil.rmtree(tmp_path / "whole" / "checkpoints")  # the result is still safe
+    assert training.train(model, None, texts, tmp_path / "whole", **options).scores == whole.scores
+    longer = training.language_model(layers=1, width=32, context_length=99)  # the same weights
+    with pytest.raises(ValueError, match="its max_position_embeddings is 1024, not 99"):
+        training.train(longer, None, texts, tmp_path / "whole", **options)
 
     (result,) = sj.generate(sj.load(tmp_path / "whole"), "the quick br", max_new_tokens=4)
     assert result.text == "own "
@@ -138,6 +147,10 @@ def test_what_the_command_saves_drafts(folder, corpus, what, tmp_path, capsys):
         (["lm", "--length", "2000"], "from 2 to 1024"),
         (["lm", "--length", "1000"], "too little text"),
         (["lm", "--corpus", "./missing.txt"], "cannot be read"),
+        (["lm", "--corpus", "rows.csv"], "cannot be a table"),
+        (["lm", "--no-chat"], "--no-chat goes with --prompts"),
+        (["lm", "--learning-rate", "0"], "learning_rate must be"),
+        (["egle3", "--depth", "2"], "not one of lm, blockwise"),
         (["./nowhere"], "no such folder"),
     ],
 )
@@ -167,3 +180,50 @@ def test_the_changing_policy_compiles_nothing_after_its_first_update(corpus, tmp
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     assert [line.endswith(" 0 compiled") for line in lines] == [False, True, True]
     assert (tmp_path / "out" / "acceptance.png").is_file()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.md", "```py\r\na\r\n```\r\n", ["```py\na\n```\n"]),
+        ("a.jsonl", '\ufeff{"Text": "a", "id": 1}\n{"text": ""}\n"b"\n', ["a", "b"]),
+        ("a.json", '[{"messages": [{"role": "User", "content": "a"}]}]', [[USER]]),
+        ("a.jsonl", '"a"\n{"prompt": "a", "completion": "b"}', 'line 2: .* needs a "text"'),
+        ("a.txt", " \n", "holds no text"),
+    ],
+)
+def test_a_corpus_is_read_whole_or_refused(name, content, expected, tmp_path):
+    (path := tmp_path / name).write_bytes(content.encode())
+    if isinstance(expected, list):
+        assert read_corpus(path) == expected
+    else:
+        with pytest.raises(ValueError, match=expected):
+            read_corpus(path)
+
+
+def test_the_commands_say_what_a_folder_cannot_be(tiny, folder, corpus, tmp_path, capsys):
+    trainees.save(saved := tmp_path / "drafter", KINDS["eagle3"].create(tiny()), {})
+    train = ["train", "--corpus", corpus, "--out", tmp_path / "out"]
+    for command, message in [
+        ([*train, "medusa", "--target", saved], "it is a drafter"),
+        (["check", "--model", saved], "it is a drafter"),
+        ([*train, folder("t5")], "cannot be trained"),
+        ([*train, "lm", "--target", folder("llama"), "--sample", "--context-length", 8], "2 to 8"),
+        (
+            ["generate", "--target", folder("gpt2"), "--draft", saved, "--prompt", "a"],
+            "width of 36",
+        ),
+    ]:
+        assert run(*command) and message in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+    config = json.loads((file := saved / "config.json").read_text())
+    file.write_text(json.dumps(config | {"drafter": config["drafter"] | {"reads": [1.5, -1]}}))
+    with pytest.raises(sj.CheckpointError, match="no list of layers"):
+        sj.load(saved)
+
+
+@pytest.mark.thorough
+def test_a_saved_drafter_is_checked_on_its_target(tiny, folder, tmp_path):
+    trainees.save(tmp_path, KINDS["medusa"].create(tiny()), {})
+    flags = ["--layout", "replay_frontier", "--prompt", "a", "--max-new-tokens", 6]
+    assert run("check", "--target", folder("llama"), "--draft", tmp_path, *flags) == 0

@@ -126,6 +126,27 @@ def test_a_step_is_pure_and_takes_a_model_and_a_loss_of_ones_own(tiny):
     )
 
 
+def test_states_serve_only_the_version_and_the_layers_that_they_are_for(tiny):
+    old, new = tiny(), tiny().with_params(tiny(seed=1).params, version=1)
+    drafter = KINDS["eagle3"].create(old, depth=1)
+
+    def loss(target, texts):
+        return float(training.evaluate(drafter, target, texts).loss)
+
+    stale, fresh = (training.annotate(drafter, each, TOKENS) for each in (old, new))
+    assert loss(old, stale) != pytest.approx(loss(new, fresh)) == loss(new, stale)
+    lacking = fresh.replace(states={-1: fresh.states[-1]})
+    assert loss(new, lacking) == pytest.approx(loss(new, fresh))
+    assert np.isnan(loss(new, fresh.replace(tokens=fresh.tokens + 258)))
+
+
+def test_rows_begin_as_prompts_do_and_a_prompt_is_held_out_whole(tiny):
+    rows = training.read("abcdef", tiny(), length=4).tokens.tolist()
+    assert rows == [tiny().card.tokenizer.encode(text) for text in ("abc", "def")]
+    texts = Texts.padded([([1, i // 3], [i]) for i in range(21)], 4)
+    assert [len(part) for part in texts.split()] == [18, 3]
+
+
 def test_a_corpus_is_cut_into_rows_and_its_end_is_held_out():
     model = training.language_model(layers=1, width=8)
     texts = training.read(["ab" * 30 + "é", "xy" * 10], model, length=4)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from specjax.cli.prompt_file.source import LineError, fold
@@ -14,8 +14,8 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 _NOT_SPACE = re.compile(r"\S")
 
 
-def read(text: str) -> Iterator[tuple[int, Prompt]]:
-    cursor = _Cursor(text)
+def read(text: str, convert: Callable[[Any], Prompt] | None = None) -> Iterator[tuple[int, Prompt]]:
+    cursor = _Cursor(text, convert or _prompt)
     if cursor.take("["):
         yield from _elements(cursor)
         return
@@ -42,8 +42,8 @@ def _elements(cursor: "_Cursor") -> Iterator[tuple[int, Prompt]]:
 class _Cursor:
     """Hands `json` one record at a time, because it does not tell where a value was."""
 
-    def __init__(self, text: str) -> None:
-        self.text, self.at, self.line = text, 0, 1
+    def __init__(self, text: str, convert: Callable[[Any], Prompt]) -> None:
+        self.text, self.convert, self.at, self.line = text, convert, 0, 1
         self.decoder = json.JSONDecoder(object_pairs_hook=_unique)
 
     def peek(self) -> str:
@@ -64,7 +64,7 @@ class _Cursor:
         line = self.line
         try:
             record, end = self.decoder.raw_decode(self.text, self.at)
-            prompt = _prompt(record)
+            prompt = self.convert(record)
             json.dumps(prompt, ensure_ascii=False).encode()  # no tokenizer takes a lone surrogate
         except json.JSONDecodeError as error:
             place = f"line {error.lineno}, " * (error.lineno != line) + f"column {error.colno}"
@@ -98,11 +98,11 @@ def _prompt(record: Any) -> Prompt:
                 raise ValueError("the prompt is empty")
             return prompt
         case {"messages": list(messages)}:
-            return _conversation(messages)
+            return conversation(messages)
     raise ValueError('a record needs a "prompt" string, chat "messages" or a list of "turns"')
 
 
-def _conversation(messages: list[Any]) -> Prompt:
+def conversation(messages: list[Any]) -> Prompt:
     messages = [_respelled(m, _MESSAGE_KEYS) if isinstance(m, dict) else m for m in messages]
     if not is_conversation(messages):
         raise ValueError('"messages" must list objects, each with a "role" and "content"')

@@ -15,12 +15,14 @@ class LineError(ValueError):
         self.line = line
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, *, fenced: bool = False) -> str:
+    """With `fenced`, a Markdown code fence around it all is part of the text."""
     text = _tidy(_decode(_bytes(path), path))
     if (at := text.find("\0")) >= 0:
         problem = "a NUL character, so this is not text in a known encoding; save it as UTF-8"
         raise LineError(text.count("\n", 0, at) + 1, problem)
-    if (fence := re.match(r"\s*```\w* *\n", text)) and text.rstrip().endswith("\n```"):
+    fence = None if fenced else re.match(r"\s*```\w* *\n", text)
+    if fence and text.rstrip().endswith("\n```"):
         problem = "the file is wrapped in a Markdown code fence; remove both ``` lines"
         raise LineError(fence[0].count("\n"), problem)
     return text

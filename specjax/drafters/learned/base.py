@@ -57,6 +57,7 @@ class Learned(Stepwise):
     defaults: ClassVar[Mapping[str, Any]]
     #: The weight of each depth's loss against the one before.
     decay: ClassVar[float] = 0.8
+    has_mlp: ClassVar[bool] = True
     #: For `FreshWeights`.
     gains: ClassVar[Mapping[str, float]] = {}
 
@@ -107,6 +108,8 @@ class Learned(Stepwise):
         Spec.of({}, xla).require_fit(cls.kind, card)
         width, fields = card.width or 0, dict(cls.defaults)
         given = {"depth": (depth, MAX_K), "layers": (layers, MAX_LAYERS), "reads": (reads, 0)}
+        if mlp_width is not None and not cls.has_mlp:
+            raise ValueError(f"mlp_width does not apply to {cls.kind}")
         for name, (value, most) in given.items():
             if value is not None and name not in fields:
                 raise ValueError(f"{name} does not apply to {cls.kind}")
@@ -145,7 +148,7 @@ class Learned(Stepwise):
 
     @classmethod
     def usual_reads(cls, target: Card) -> Sequence[int]:
-        """A low, a middle and a high layer."""
+        """A low, a middle and a high layer. In a shallow target the last is its features."""
         if (count := target.layers or 0) >= 7:
             return 2, count // 2, count - 3
         return (*sorted({count // 3, 2 * count // 3} - {0}), LAST)

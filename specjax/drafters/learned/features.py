@@ -113,7 +113,7 @@ class FeatureLevel(Learned):
     def guesses(
         self, target: Model, tokens: Tokens, states: States, key: PRNGKeyArray | None
     ) -> list[Guess]:
-        """Step j at slot t sees step 0 up to t, and slot t alone of later steps, as a draft does."""
+        """As in drafting, step j at slot t sees step 0 up to t, and slot t of later steps."""
         order, live = jnp.arange(tokens.shape[1]), jnp.ones(tokens.shape, bool)
         state = self._seed(target, states if key is None else self.noised(states, key), live)
         mask, attend, found = order[None, :] <= order[:, None], None, []

@@ -82,6 +82,7 @@ class Medusa(Heads):
 
     kind = "medusa"
     defaults: ClassVar = {"depth": 4, "layers": 1, "head_per_depth": True}
+    has_mlp = False
     gains: ClassVar = {"blocks.{}.0": 0.0}
 
     blocks: tuple[Linear, ...]

@@ -87,7 +87,9 @@ class Masks(AtOnce):
         mask = jnp.concatenate([order[None, :] < own, own == own.T], axis=1)
         positions = own[:, 0] + jnp.tile(jnp.arange(size), len(anchors))
         blocks = DenseAttention(batch, positions, mask, text)
-        x = self.final_norm(self._layers(self._blocks(target, tokens[:, anchors]), blocks))
+        x = self.final_norm(
+            self._layers(self._blocks(target, jnp.asarray(tokens)[:, anchors]), blocks)
+        )
         x = x.reshape(batch, len(anchors), size, -1)[:, :, 1:]
         logits = self.own_logits(target, x, jnp.ones(x.shape[:3], bool))
         return [Guess(logits[:, :, i], anchors + i, self.decay**i) for i in range(self.depth)]

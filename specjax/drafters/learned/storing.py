@@ -20,8 +20,6 @@ from specjax_models.identity import array_digest, text_digest, tree_digest
 from specjax_models.tensors import Tensors
 from specjax_models.weights import StoredWeights
 
-MODEL_TYPE = "specjax_drafter"
-
 Reader = Callable[[Config, Files], Layout]
 
 
@@ -37,14 +35,18 @@ def save(folder: Path, drafter: Learned, notes: Mapping[str, Any]) -> None:
     tensors = dict(export.stored_tensors(drafter, FAMILY))
     if drafter.token_ids is not None:
         tensors["token_ids"] = np.asarray(drafter.token_ids)
-    config = {"model_type": MODEL_TYPE, "kind": drafter.kind, **notes}
+    config = {"model_type": export.DRAFTER_TYPE, "kind": drafter.kind, **notes}
     export.write_checkpoint(folder, config | {"drafter": json.loads(drafter.spec.text)}, tensors)
 
 
 def reader_for(files: Files) -> Reader | None:
     """None if the checkpoint is no drafter."""
     config = files.json("config.json", required=True)
-    return _own if config.get("model_type") == MODEL_TYPE else published.reader_for(config, files)
+    return (
+        _own
+        if config.get("model_type") == export.DRAFTER_TYPE
+        else published.reader_for(config, files)
+    )
 
 
 def load(
@@ -72,7 +74,11 @@ def _own(c: Config, files: Files) -> Layout:
     export.require_format(c.fields)
     kind, tensors = c.choice("kind", None, KINDS), Tensors(files)
     ids = tensors.integers("token_ids") if "token_ids" in tensors else None
-    return Layout(kind, c.table("drafter"), tensors, ids, ("token_ids",))
+    own = Config(c.table("drafter"))
+    if not isinstance(reads := own.fields.get("reads", []), list) or {*map(type, reads)} - {int}:
+        raise CheckpointError(f"config.json has reads = {reads!r:.60}, which is no list of layers")
+    own.index("mask_token_id", 0)
+    return Layout(kind, own.fields, tensors, ids, ("token_ids",))
 
 
 def _token_ids(layout: Layout, c: Config) -> np.ndarray | None:
