@@ -2,9 +2,10 @@
 
 from specjax.drafters.learned.base import Guess
 from specjax.training.losses import LOSSES
+from specjax.training.measuring import Metrics
 from specjax.training.running import Score, Trained, train
 from specjax.training.sampling import sample
-from specjax.training.steps import Metrics, TrainState, annotate, evaluate, init, train_step
+from specjax.training.steps import TrainState, annotate, evaluate, init, train_step
 from specjax.training.texts import Texts, read
 from specjax.training.trainees import language_model
 

@@ -8,18 +8,16 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import struct
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
+from jaxtyping import Array, Int, PRNGKeyArray, UInt32
 
-from specjax.drafters.learned.base import Guess
 from specjax.training import trainees
-from specjax.training.losses import Logs, Loss, loss_for
+from specjax.training.losses import Loss, loss_for
+from specjax.training.measuring import Metrics, measure
 from specjax.training.texts import Texts
 from specjax.training.trainees import Trainee
-from specjax_models import LAST, Block, Model
+from specjax_models import Block, Model
 from specjax_models.contract import tap
 from specjax_models.versions import stamp_of
-
-_FLOOR = -1e4  # for the log of 0, so that no loss meets an infinity
 
 
 class TrainState(struct.PyTreeNode):
@@ -29,23 +27,6 @@ class TrainState(struct.PyTreeNode):
     opt_state: optax.OptState
     step: Int[Array, ""]
     key: UInt32[Array, " 2"]
-
-
-class Metrics(struct.PyTreeNode):
-    """Means over the predicted tokens, when every earlier draft was the text's own token.
-
-    Attributes:
-        loss: NaN if the texts have an id outside the vocabulary.
-        acceptance: For each depth, the sum of min(p, q) at temperature 1.
-        agreement: How often the two likeliest tokens are the same: the acceptance when greedy.
-            Without a target, p is the text's token.
-        count: The predictions that those means are over.
-    """
-
-    loss: Float[Array, ""]
-    acceptance: Float[Array, " depth"]
-    agreement: Float[Array, " depth"]
-    count: Int[Array, " depth"]
 
 
 def init(
@@ -138,42 +119,5 @@ def _measure(
     key: PRNGKeyArray | None,
 ) -> Metrics:
     guesses = trainees.guesses(drafter, target, texts, key)
-    divergence, following = (
-        loss_for(loss, has_target=target is not None),
-        jnp.roll(texts.tokens, -1, 1),
-    )
-    size, reduced = guesses[0].logits.shape[2], getattr(drafter, "token_ids", None)
-    ids = jnp.arange(size) if reduced is None else reduced
-    p, best = None, following
-    if target is not None and texts.states is not None:
-        live = texts.predicts(jnp.arange(following.shape[1]))
-        whole = _logs(target.logits(texts.states[LAST], live))
-        p, best = whole[..., :size] if reduced is None else whole[..., ids], whole.argmax(axis=2)
-
-    def at_depth(guess: Guess) -> tuple[Array, ...]:
-        at, q = guess.positions, _logs(guess.logits)
-        counted, is_next = texts.predicts(at), following[:, at, None] == ids[None, None, :]
-        own = is_next.astype(q.dtype) if p is None else jnp.exp(p[:, at])
-        losses = divergence(None if p is None else _logs(p[:, at]), q, is_next.argmax(axis=2))
-        losses += 0 if guess.penalty is None else guess.penalty
-        return (
-            # As in EAGLE-3, nothing is learned where a reduced vocabulary lacks the token.
-            guess.weight * _mean(losses, counted & is_next.any(axis=2)),
-            _mean(jnp.minimum(own, jnp.exp(q)).sum(axis=2), counted),
-            _mean(ids[q.argmax(axis=2)] == best[:, at], counted),
-            counted.sum(),
-        )
-
-    losses, *rest = map(jnp.stack, zip(*map(at_depth, guesses), strict=True))
-    total = losses.sum() / sum(guess.weight for guess in guesses)
-    is_known = (texts.tokens >= 0) & (texts.tokens < (target or drafter).card.vocab_size)
-    is_padding = jnp.arange(following.shape[1])[None, :] >= texts.length[:, None]
-    return Metrics(jnp.where((is_known | is_padding).all(), total, jnp.nan), *rest)
-
-
-def _logs(logits: Float[Array, "*rows vocab"]) -> Logs:
-    return jnp.maximum(jax.nn.log_softmax(logits.astype(jnp.float32)), _FLOOR)
-
-
-def _mean(values: Float[Array, "rows n"], counted: Bool[Array, "rows n"]) -> Float[Array, ""]:
-    return jnp.where(counted, values, 0).sum() / jnp.maximum(counted.sum(), 1)
+    ids, size = getattr(drafter, "token_ids", None), (target or drafter).card.vocab_size
+    return measure(guesses, ids, size, target, texts, loss_for(loss, has_target=target is not None))

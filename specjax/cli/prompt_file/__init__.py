@@ -1,14 +1,14 @@
 """Reads `--prompts FILE`. Whatever is wrong with it is a ValueError that names the place."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from specjax.cli.prompt_file import plain, records, table
 from specjax.cli.prompt_file.source import LineError, read_text
 from specjax.prompts import Prompt
 
-READERS = {
+READERS: dict[str, Callable[[str], Iterable[tuple[int, Prompt]]]] = {
     ".jsonl": records.read,
     ".ndjson": records.read,
     ".json": records.read,
