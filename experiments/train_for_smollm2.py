@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument("out", type=Path, help="a folder for the samples and the drafter")
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--n", type=int, default=5, help="samples of each prompt")
-    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--steps", type=int, default=800)
     a = parser.parse_args()
 
     target = sj.load(a.target)

@@ -31,11 +31,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("text", type=Path)
     parser.add_argument("out", type=Path, help="a folder for the runs")
-    parser.add_argument("--steps", type=int, default=600, help="the target gets four times as many")
+    parser.add_argument("--steps", type=int, default=400, help="the target gets four times as many")
     a = parser.parse_args()
 
     def train(name: str, trainee: Any, target: sj.Model | None, **options: Any) -> training.Trained:
-        options = {"steps": a.steps, "batch_size": BATCH, "save_every": 300} | options
+        options = {"steps": a.steps, "batch_size": BATCH, "save_every": 400} | options
         return training.train(trainee, target, texts, a.out / name, **options)
 
     model = training.language_model(layers=4, width=128, context_length=LENGTH)
