@@ -17,7 +17,7 @@ from specjax_models.backends import Backend
 from specjax_models.cache import KVCache
 from specjax_models.card import Card
 from specjax_models.contract import Block
-from specjax_models.layers import Layer, activate
+from specjax_models.layers import Layer, feed_forward
 from specjax_models.relative import relative_bias
 from specjax_models.versions import UNVERSIONED, Versioned
 
@@ -57,7 +57,7 @@ class Stack(nnx.Module):
     """What the encoder and the decoder each have."""
 
     def __init__(self, a: Architecture, weights: Weights, role: str, buckets: int) -> None:
-        self.activation, self.mlp_width = a.activation, a.mlp_width
+        self.activation = a.activation
         self.positions = weights.linear(f"{role}.positions", a.heads, buckets)
         self.attention = Attention(a, weights, f"{role}.attention")
         self.mlp_norm = weights.norm(f"{role}.mlp_norm", a.width)
@@ -73,8 +73,8 @@ class Stack(nnx.Module):
         return cache.write(at, block, *self.attention.keys_and_values(normed, block.live, layer))
 
     def mlp(self, x: Features, live: Live, layer: Layer) -> Features:
-        up = self.up(self.mlp_norm(x, layer), live, layer)
-        return x + self.down(activate(up, self.activation, self.mlp_width), live, layer)
+        normed = self.mlp_norm(x, layer)
+        return x + feed_forward(self.up, self.activation, self.down, normed, live, layer)
 
 
 class EncoderDecoder(Versioned):

@@ -43,7 +43,8 @@ class FreshWeights:
 
     def norm(self, role: str, width: int) -> Norm:
         scale = jnp.ones((self._layers(role), width), jnp.float32)
-        return Norm(scale, None, role=role, epsilon=self.architecture.norm_epsilon)
+        epsilon, backend = self.architecture.norm_epsilon, backends.choose("xla")
+        return Norm(scale, None, role=role, epsilon=epsilon, backend=backend)
 
     def has_own_head(self) -> bool:
         return not self.architecture.tied_head
@@ -76,13 +77,13 @@ def fresh_llama(
 
 
 def unpacked(tree: _Tree) -> _Tree:
-    """The tree with every `Linear` in plain float32, as gradients need."""
+    """The tree with every `Linear` and `Norm` in plain float32, as gradients need."""
     xla = backends.choose("xla")
 
     def convert(node: Any) -> Any:
-        return node.plain(xla) if isinstance(node, Linear) else node
+        return node.plain(xla) if isinstance(node, Linear | Norm) else node
 
-    return jax.tree.map(convert, tree, is_leaf=lambda node: isinstance(node, Linear))
+    return jax.tree.map(convert, tree, is_leaf=lambda node: isinstance(node, Linear | Norm))
 
 
 def trainable(model: Transformer) -> Transformer:

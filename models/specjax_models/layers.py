@@ -14,7 +14,6 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from specjax_models.backends import Backend
 from specjax_models.native import ops
-from specjax_models.native.build import Variant
 
 Layer = Int[Array, ""] | int
 
@@ -55,9 +54,9 @@ class Linear(nnx.Module):
     def __call__(
         self, x: Float[Array, "*rows inputs"], live: Bool[Array, "*rows"], layer: Layer = 0
     ) -> Float[Array, "*rows outputs"]:
+        if self.backend.native:
+            return _natively(Linear._kernel, Linear._unpacked, self, x, live, layer)
         weight = self.weight.get_value()
-        if variant := self.backend.native:
-            return _native(variant, self, x, live, layer)
         dtype = self.backend.operand_dtype(weight.dtype)
         y = jnp.einsum(
             "...i,oi->...o",
@@ -74,7 +73,7 @@ class Linear(nnx.Module):
         weight = ops.unpack(weight, self.outputs) if self.backend.native else weight
         weight = weight.astype(jnp.float32)
         weight = weight if self.scale is None else weight * self.scale.get_value()[..., None]
-        bias = None if self.bias is None else self.bias.get_value()
+        bias = _value(self.bias)
         return Linear(weight, None, bias, role=self.role, parts=self.parts, backend=backend)
 
     def lookup(self, rows: Int[Array, "*shape"]) -> Float[Array, "*shape inputs"]:
@@ -83,6 +82,16 @@ class Linear(nnx.Module):
         weight, variant = self.weight.get_value(), self.backend.native
         x = ops.lookup(weight, rows, variant) if variant else weight[0, rows].astype(jnp.float32)
         return x if self.scale is None else x * self.scale[0, rows][..., None]
+
+    def _kernel(self, x: Array, live: Array, layer: Layer) -> Array:
+        assert self.backend.native
+        arrays = (self.weight.get_value(), _value(self.scale), _value(self.bias))
+        return ops.matmul(
+            x, live, *arrays, layer, outputs=self.outputs, variant=self.backend.native
+        )
+
+    def _unpacked(self, x: Array, live: Array, layer: Layer) -> Array:
+        return self.plain(Backend("cpu", "xla"))(x, live, layer) * live[..., None]
 
 
 class Norm(nnx.Module):
@@ -95,41 +104,69 @@ class Norm(nnx.Module):
         *,
         role: str,
         epsilon: float,
+        backend: Backend,
     ) -> None:
         self.scale = nnx.Param(scale)
         self.bias = None if bias is None else nnx.Param(bias)
-        self.role, self.epsilon = role, epsilon
+        self.role, self.epsilon, self.backend = role, epsilon, backend
 
     def __call__(self, x: Float[Array, "*rows width"], layer: Layer = 0) -> Array:
+        if self.backend.native:
+            return _natively(Norm._kernel, Norm._formula, self, x, layer)
+        return self._formula(x, layer)
+
+    def plain(self, backend: Backend) -> "Norm":
+        arrays = (self.scale.get_value(), _value(self.bias))
+        return Norm(*arrays, role=self.role, epsilon=self.epsilon, backend=backend)
+
+    def _kernel(self, x: Array, layer: Layer) -> Array:
+        assert self.backend.native
+        arrays = (self.scale.get_value(), _value(self.bias))
+        return ops.norm(x, *arrays, layer, epsilon=self.epsilon, variant=self.backend.native)
+
+    def _formula(self, x: Array, layer: Layer) -> Array:
         if self.bias is not None:
             x = x - x.mean(axis=-1, keepdims=True)
         x = x * jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + self.epsilon)
         return _affine(x, self.scale, self.bias, layer)
 
 
-def activate(up: Float[Array, "*rows _"], name: str, width: int) -> Float[Array, "*rows width"]:
-    """The hidden layer of an MLP. Where `up` is twice as wide, its first half gates the second."""
-    hidden = ACTIVATIONS[name](up[..., :width])
-    return hidden if up.shape[-1] == width else hidden * up[..., width:]
+def feed_forward(
+    up: Linear,
+    activation: str,
+    down: Linear,
+    x: Float[Array, "*rows width"],
+    live: Bool[Array, "*rows"],
+    layer: Layer,
+) -> Float[Array, "*rows width"]:
+    """An MLP. Where `up` has twice the inputs of `down`, its first half gates the second."""
+    function, hidden = ACTIVATIONS[activation], up(x, live, layer)
+    width = down.weight.shape[2]  # whether it is packed or not
+    if up.outputs == width:
+        return down(function(hidden), live, layer)
+
+    def gated(hidden: Array, _: Array) -> Array:
+        return function(hidden[..., :width]) * hidden[..., width:]
+
+    if up.backend.native and function is jax.nn.silu:
+        kernel = functools.partial(ops.swiglu, variant=up.backend.native)
+        return down(_natively(kernel, gated, hidden, live), live, layer)
+    return down(gated(hidden, live), live, layer)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _native(variant: Variant, linear: Linear, x: Array, live: Array, layer: Layer) -> Array:
-    arrays = (linear.weight, linear.scale, linear.bias)
-    weight, scale, bias = (None if v is None else v.get_value() for v in arrays)
-    assert weight is not None
-    return ops.matmul(x, live, weight, scale, bias, layer, outputs=linear.outputs, variant=variant)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _natively(kernel: Callable[..., Array], formula: Callable[..., Array], *operands: Any) -> Array:
+    """A kernel has no derivative, so it borrows that of the same function in plain JAX."""
+    return kernel(*operands)
 
 
-@_native.defjvp
-def _native_jvp(variant: Variant, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """The kernel has no derivative, so a drafter trains through the unpacked head."""
-    *operands, live, layer = primals
+@_natively.defjvp
+def _natively_jvp(kernel: Any, formula: Any, operands: Any, tangents: Any) -> tuple[Array, Array]:
+    return _natively(kernel, formula, *operands), jax.jvp(formula, operands, tangents)[1]
 
-    def plain(linear: Linear, x: Array) -> Array:
-        return linear.plain(Backend("cpu", "xla"))(x, live, layer) * live[..., None]
 
-    return _native(variant, *primals), jax.jvp(plain, operands, list(tangents[:2]))[1]
+def _value(parameter: nnx.Param | None) -> Array | None:
+    return None if parameter is None else parameter.get_value()
 
 
 def _affine(x: Array, scale: nnx.Param | None, bias: nnx.Param | None, layer: Layer) -> Array:

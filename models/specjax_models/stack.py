@@ -8,7 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax_models.architecture import Architecture, Weights
-from specjax_models.layers import Layer, Norm, activate
+from specjax_models.layers import Layer, Norm, feed_forward
 
 Features = Float[Array, "batch width features"]
 Heads = Float[Array, "batch width heads dim"]
@@ -55,8 +55,9 @@ class Stack(nnx.Module):
         a = self.architecture
         update = self.out(mixed.reshape(*live.shape, -1), live, layer)
         x = x + _normed(self.out_norm, update, layer)
-        up = self.up(self.mlp_norm(x, layer), live, layer)
-        update = self.down(activate(up, a.activation, a.mlp_width), live, layer)
+        update = feed_forward(
+            self.up, a.activation, self.down, self.mlp_norm(x, layer), live, layer
+        )
         return x + _normed(self.down_norm, update, layer)
 
     def rotation(self, positions: Int[Array, "batch width"]) -> Rotate:

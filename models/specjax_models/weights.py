@@ -5,6 +5,7 @@ memory than the model that it returns.
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -66,10 +67,9 @@ class StoredWeights:
         scales = np.ones((len(layers), total), np.float32)
 
         def fill(layer: int) -> None:
-            matrix = self._read(layers[layer], "weight")
-            matrix = matrix.T if transposed else matrix
+            matrices = [m.T if transposed else m for m in self._read(layers[layer], "weight")]
             for first in range(0, total, _PIECE_ROWS):
-                piece = matrix[first : first + _PIECE_ROWS]
+                piece = _rows(matrices, first, first + _PIECE_ROWS)
                 if quantize:
                     piece, scales[layer, first : first + _PIECE_ROWS] = quantize_rows(piece)
                 piece = convert(piece)
@@ -90,7 +90,7 @@ class StoredWeights:
         a = self.architecture
         bias = self._vectors(role, "bias", [width]) if a.layer_norm else None
         scale = self._vectors(role, "weight", [width], a.norm_offset)
-        return Norm(scale, bias, role=role, epsilon=a.norm_epsilon)
+        return Norm(scale, bias, role=role, epsilon=a.norm_epsilon, backend=self.backend)
 
     def has_own_head(self) -> bool:
         """As in transformers, a stored head that differs from the embedding overrides a tie."""
@@ -127,7 +127,7 @@ class StoredWeights:
         layers = self._modules(role)
         for modules in layers:
             self._check(modules, kind, [(size,) for size in sizes])
-        stack = np.stack([self._read(modules, kind) for modules in layers])
+        stack = np.stack([np.concatenate(self._read(modules, kind)) for modules in layers])
         stack = stack.astype(self.dtype or stack.dtype).astype(np.float32)
         return jnp.asarray(stack + offset if offset else stack)
 
@@ -139,12 +139,12 @@ class StoredWeights:
                     f"tensor {module}.{kind} has shape {shape}, but config.json implies {expected}"
                 )
 
-    def _read(self, modules: Sequence[str], kind: str) -> np.ndarray:
+    def _read(self, modules: Sequence[str], kind: str) -> list[np.ndarray]:
         names = [f"{module}.{kind}" for module in modules]
         parts = [self.tensors.read(name) for name in names]
         self.digests.update(zip(names, map(array_digest, parts), strict=True))
         self.on_read(sum(part.nbytes for part in parts))
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return parts
 
 
 def quantize_rows(
@@ -155,6 +155,13 @@ def quantize_rows(
     peak = np.abs(matrix).max(axis=1)
     scale = np.where(peak == 0, np.float32(1), peak / 127)
     return np.rint(matrix / scale[:, None]).astype(np.int8), scale
+
+
+def _rows(matrices: Sequence[np.ndarray], first: int, end: int) -> np.ndarray:
+    """`np.concatenate(matrices)[first:end]`, without a copy of the whole."""
+    starts = itertools.accumulate(map(len, matrices), initial=0)
+    pairs = zip(matrices, starts, strict=False)
+    return np.concatenate([m[max(0, first - start) : max(0, end - start)] for m, start in pairs])
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

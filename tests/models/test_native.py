@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 
 from specjax_models.native import build, machine, ops
 from tests.kernels.test_attention import (
@@ -59,6 +60,15 @@ def test_matmul_matches_float64_with_the_same_bits_for_any_rows(variant, dtype, 
         np.testing.assert_array_equal(some, np.where(live[:, None], whole, 0))
 
 
+@pytest.mark.parametrize("inputs", [1, 3, 4, 4001])
+def test_matmul_takes_many_rows_of_any_length_in_parts(variant, inputs):
+    _, weights, packed = problem(variant, jnp.bfloat16, 70, inputs)
+    x = np.random.default_rng(1).normal(size=(131, inputs)).astype(np.float32) * inputs**-0.5
+    whole = matmul(variant, x, packed, 70)
+    np.testing.assert_allclose(whole, x @ weights[1].astype(np.float64).T, atol=5e-4)
+    np.testing.assert_array_equal(matmul(variant, x[-1:], packed, 70), whole[-1:])
+
+
 def test_matmul_applies_the_layers_scale_and_bias(variant):
     x, _, packed = problem(variant, np.int8, 45)
     scale, bias = np.random.default_rng(1).normal(size=(2, 2, 45)).astype(np.float32)
@@ -89,6 +99,43 @@ def test_windows_and_biases_match_a_float64_loop(variant, case, window, bias_row
     options, live = narrow(inputs, window, bias_rows), inputs[-1].any(axis=-1)[:, :, None, None]
     actual = ops.attention(*inputs, layer=LAYER, variant=variant, **options)
     np.testing.assert_allclose(actual, live * one_query_at_a_time(*inputs, **options), atol=5e-6)
+
+
+def test_attention_gives_a_query_the_same_bits_in_a_tree_as_alone(variant):
+    inputs = make_case(lengths=[37], width=21, heads=6, kv_heads=2, dim=20, capacity=64, tree=True)
+    queries, keys, values, lengths, visible = inputs
+    together = ops.attention(*inputs, layer=LAYER, variant=variant)
+    for node, seen in enumerate(visible[0]):
+        slots = [*range(37), *(37 + np.flatnonzero(seen))]
+        moved = (np.take(cache, slots + [63] * (64 - len(slots)), 3) for cache in (keys, values))
+        own = (
+            queries[:, node : node + 1],
+            *moved,
+            0 * lengths + len(slots) - 1,
+            visible[:, :1, :1],
+        )
+        alone = ops.attention(*own, layer=LAYER, variant=variant)
+        np.testing.assert_array_equal(alone[0, 0], together[0, node])
+
+
+@pytest.mark.parametrize("centred", [False, True])
+@pytest.mark.parametrize("width", [3, 1001])
+def test_norms_match_float64(variant, width, centred):
+    rng = np.random.default_rng(0)
+    x = (5 + rng.normal(size=(2, 20, width))).astype(np.float32)
+    scale, bias = rng.normal(size=(2, 2, width)).astype(np.float32)
+    actual = ops.norm(x, scale, bias if centred else None, 1, epsilon=0.25, variant=variant)
+    x = np.float64(x) - centred * np.float64(x).mean(axis=-1, keepdims=True)
+    expected = x / np.sqrt((x**2).mean(axis=-1, keepdims=True) + 0.25) * scale[1]
+    np.testing.assert_allclose(actual, expected + centred * bias[1], atol=1e-5)
+
+
+def test_swiglu_matches_float64_over_the_whole_range(variant):
+    gate = np.float32([*np.linspace(-79, 90, 9001), -1e30, 1e30, np.nan])
+    up = np.random.default_rng(0).normal(size=(3, len(gate))).astype(np.float32)
+    both, live = np.hstack([np.tile(gate, (3, 1)), up]), np.array([True, False, True])
+    expected = np.where(live[:, None], gate * scipy.special.expit(np.float64(gate)) * up, 0)
+    np.testing.assert_allclose(ops.swiglu(both, live, variant=variant), expected, 4e-7, 1e-37)
 
 
 def test_calls_from_several_threads_do_not_mix():

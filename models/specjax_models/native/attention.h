@@ -1,66 +1,110 @@
-// Softmax attention of one query over the slots that it sees, in float32.
+// Softmax attention in float32, with one query in each lane of a vector.
 //
-// Slots are summed in order and hidden ones are never read, so the result depends neither on the
-// cache's capacity nor on which of the slots are committed and which are provisional.
+// Keys and values are read once for all lanes. Each lane adds up the slots that it sees in their
+// order, and passes over the others. Its bits therefore depend neither on the other queries nor on
+// which slots are committed and which are provisional.
 #pragma once
 
 #include <algorithm>
 #include <cmath>
-#include <vector>
 
+#include "threads.h"
 #include "vectors.h"
 
 namespace specjax {
 
-inline float Dot(const float* a, const float* b, int64_t size) {
-  Floats sums = {};
-  int64_t i = 0;
-  for (; i + kLanes <= size; i += kLanes) sums += Load(a + i) * Load(b + i);
-  using Four = float __attribute__((vector_size(16)));
-  Four four = {};
-  for (int lane = 0; lane < kLanes; lane += 4) {
-    four += Load<Four>(reinterpret_cast<const float*>(&sums) + lane);
+constexpr int kSums = 8;    // independent chains, enough to keep the multipliers busy
+constexpr int kSlots = 16;  // whose values are mixed while they are in the first cache
+
+// It sees the committed slots from `start` on, and the `visible` ones of those after them.
+struct Query {
+  const float *vector, *bias;  // the bias has a number for every slot, or is null
+  const bool* visible;
+  int64_t start;
+  float* output;
+};
+
+// The slots from `length` to `end` are provisional.
+struct Head {
+  const float *keys, *values;
+  int64_t dim, length, end;
+};
+
+// sums[n] += vectors[i] * numbers[n * across + i * along], for each i in turn.
+// With `Skip`, a zero in a lane leaves it alone even if the number is NaN.
+template <bool Skip, int Sums = kSums>
+[[gnu::always_inline]] inline void Accumulate(Floats* sums, int64_t size, const Floats* vectors,
+                                              int64_t count, const float* numbers, int64_t across,
+                                              int64_t along) {
+  const float* ahead = numbers + size * count;  // the next call reads from here
+  for (; size >= Sums; size -= Sums, sums += Sums, numbers += Sums * across) {
+    Floats held[Sums];
+#pragma GCC unroll 8
+    for (int n = 0; n < Sums; ++n) held[n] = sums[n];
+    for (int64_t i = 0; i < count; ++i, ahead += Sums) {
+      __builtin_prefetch(ahead);
+#pragma GCC unroll 8
+      for (int n = 0; n < Sums; ++n) {
+        const Floats sum = MultiplyAdd(vectors[i], Splat(numbers[n * across + i * along]), held[n]);
+        held[n] = Skip ? (vectors[i] != 0 ? sum : held[n]) : sum;
+      }
+    }
+#pragma GCC unroll 8
+    for (int n = 0; n < Sums; ++n) sums[n] = held[n];
   }
-  float sum = (four[0] + four[2]) + (four[1] + four[3]);
-  for (; i < size; ++i) sum += a[i] * b[i];
-  return sum;
+  if constexpr (Sums > 1) {
+    Accumulate<Skip, Sums / 2>(sums, size, vectors, count, numbers, across, along);
+  }
 }
 
-// output[0, Vectors * kLanes) = the sum of weights[s] * values[slots[s] * dim + ...]
-template <int Vectors>
-void Mix(const std::vector<float>& weights, const int64_t* slots, int64_t dim, const float* values,
-         float* output) {
-  Floats sums[Vectors] = {};
-  for (size_t s = 0; s < weights.size(); ++s) {
-#pragma GCC unroll 4
-    for (int v = 0; v < Vectors; ++v) {
-      sums[v] = MultiplyAdd(Load(values + slots[s] * dim + v * kLanes), weights[s], sums[v]);
+// Turns scores into weights that are not yet divided by their total, which it returns.
+inline Floats Weigh(Floats* scores, int64_t count) {
+  Floats peak = Splat(-INFINITY), total = {};
+  for (int64_t s = 0; s < count; ++s) peak = scores[s] > peak ? scores[s] : peak;
+  for (int64_t s = 0; s < count; ++s) total += scores[s] = Exp(scores[s] - peak);
+  return total;
+}
+
+// `count` is at most kLanes.
+inline void Attend(const Query* queries, int count, const Head& head) {
+  const int64_t dim = head.dim;
+  int64_t begin = head.length, shared = 0;  // all lanes see the committed slots from `shared` on
+  for (int q = 0; q < count; ++q) {
+    begin = std::min(begin, queries[q].start);
+    shared = std::max(shared, queries[q].start);
+  }
+  const int64_t size = 2 * dim + head.end - begin;
+  Floats *lanes = Scratch<Floats>(size), *mixed = lanes + dim, *scores = mixed + dim;
+  std::fill_n(lanes, size, Floats{});
+  for (int q = 0; q < count; ++q) {
+    for (int64_t d = 0; d < dim; ++d) lanes[d][q] = queries[q].vector[d];
+  }
+
+  for (int64_t s = begin; s < head.end; s += kSums) {
+    const int64_t slots = std::min<int64_t>(kSums, head.end - s);
+    Accumulate<false>(scores + (s - begin), slots, lanes, dim, head.keys + s * dim, dim, 1);
+  }
+  for (int q = 0; q < count; ++q) {
+    const Query& query = queries[q];
+    for (int64_t s = begin; query.bias && s < head.end; ++s) scores[s - begin][q] += query.bias[s];
+    for (int64_t s = begin; s < query.start; ++s) scores[s - begin][q] = -INFINITY;
+    for (int64_t s = head.length; s < head.end; ++s) {
+      if (!query.visible[s - head.length]) scores[s - begin][q] = -INFINITY;
     }
   }
-  for (int v = 0; v < Vectors; ++v) Store(output + v * kLanes, sums[v]);
-}
+  const Floats total = Weigh(scores, head.end - begin);
 
-// `slots` lists the `count` visible ones. `bias` has a number for every slot, or is null.
-inline void Attend(const float* query, const float* keys, const float* values, const float* bias,
-                   const int64_t* slots, int64_t count, int64_t dim, float* output) {
-  std::vector<float> weights(count);
-  float peak = -INFINITY, total = 0;
-  for (int64_t s = 0; s < count; ++s) {
-    weights[s] = Dot(query, keys + slots[s] * dim, dim);
-    if (bias) weights[s] += bias[slots[s]];
-    peak = std::max(peak, weights[s]);
+  for (int64_t s = begin; s < head.end; s += kSlots) {
+    const int64_t slots = std::min<int64_t>(kSlots, head.end - s);
+    if (s < shared || s + slots > head.length) {
+      Accumulate<true>(mixed, dim, scores + (s - begin), slots, head.values + s * dim, 1, dim);
+    } else {
+      Accumulate<false>(mixed, dim, scores + (s - begin), slots, head.values + s * dim, 1, dim);
+    }
   }
-  for (float& weight : weights) total += weight = std::exp(weight - peak);
-  for (float& weight : weights) weight /= total;
-
-  int64_t d = 0;
-  for (; d + 4 * kLanes <= dim; d += 4 * kLanes) {
-    Mix<4>(weights, slots, dim, values + d, output + d);
-  }
-  for (; d + kLanes <= dim; d += kLanes) Mix<1>(weights, slots, dim, values + d, output + d);
-  for (; d < dim; ++d) {
-    output[d] = 0;
-    for (int64_t s = 0; s < count; ++s) output[d] += weights[s] * values[slots[s] * dim + d];
+  for (int64_t d = 0; d < dim; ++d) {
+    const Floats mean = mixed[d] / total;
+    for (int q = 0; q < count; ++q) queries[q].output[d] = mean[q];
   }
 }
 

@@ -1,8 +1,7 @@
 // The CPU kernels as XLA FFI handlers. `ops.py` documents their arguments.
-#include <numeric>
-
 #include "attention.h"
 #include "matmul.h"
+#include "rowwise.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace ffi = xla::ffi;
@@ -83,37 +82,82 @@ ffi::Error AttentionHandler(ffi::BufferR4<ffi::F32> queries, CacheBuffer keys,
   }
   if (auto error = CheckLayer(*layer.typed_data(), layers); error.failure()) return error;
 
-  pool->Run(batch * heads, [&](int64_t task) {
-    const int64_t row = task / heads, head = task % heads;
+  // The queries of a row that share a K/V head go through it together, a vector of them at a time.
+  struct Task {
+    Head head;
+    std::vector<Query> queries;
+  };
+  std::vector<Task> tasks;
+  for (int64_t row = 0; row < batch; ++row) {
     const int64_t length = std::clamp<int64_t>(lengths.typed_data()[row], 0, capacity);
-    const int64_t base =
-        ((row * layers + *layer.typed_data()) * kv_heads + head / group) * capacity * dim;
-    const auto start = [&](int64_t i) -> int64_t {
-      return start_count ? std::clamp<int64_t>(starts.typed_data()[i], 0, length) : 0;
-    };
-    int64_t begin = length;
-    for (int64_t i = row * width; i < (row + 1) * width; ++i) begin = std::min(begin, start(i));
-    const size_t committed = length - begin;
-    std::vector<int64_t> slots(committed);
-    std::iota(slots.begin(), slots.end(), begin);
-    for (int64_t i = row * width; i < (row + 1) * width; ++i) {
-      slots.resize(committed);
-      for (int64_t j = 0; j < std::min(span, capacity - length); ++j) {
-        if (visible.typed_data()[i * span + j]) slots.push_back(length + j);
+    for (int64_t kv_head = 0; kv_head < kv_heads; ++kv_head) {
+      const int64_t at = ((row * layers + *layer.typed_data()) * kv_heads + kv_head) * capacity;
+      const Head head = {keys.typed_data() + at * dim, values.typed_data() + at * dim, dim, length};
+      int64_t taken = 0;
+      for (int64_t i = row * width; i < (row + 1) * width; ++i) {
+        const bool* sees = visible.typed_data() + i * span;
+        int64_t end = std::min(length + span, capacity);
+        while (end > length && !sees[end - length - 1]) --end;
+        const int64_t start = start_count ? starts.typed_data()[i] : 0;
+        for (int64_t line = i * heads + kv_head * group, n = 0; n < group; ++line, ++n) {
+          float* result = output->typed_data() + line * dim;
+          if (end == length) {  // padding: it does not even see itself
+            std::fill_n(result, dim, 0.0f);
+            continue;
+          }
+          if (taken++ % kLanes == 0) tasks.push_back({head, {}});
+          // The remainder lets all rows share the biases of one.
+          const float* added = bias_count ? bias.typed_data() + line * capacity % bias_count : nullptr;
+          tasks.back().queries.push_back({queries.typed_data() + line * dim, added, sees,
+                                          std::clamp<int64_t>(start, 0, length), result});
+          tasks.back().head.end = std::max(tasks.back().head.end, end);
+        }
       }
-      const int64_t line = i * heads + head, skipped = start(i) - begin;
-      if (slots.size() == committed) {  // padding: it does not even see itself
-        std::fill_n(output->typed_data() + line * dim, dim, 0.0f);
-        continue;
-      }
-      // The remainder lets all rows share the biases of one.
-      const float* biases = bias_count ? bias.typed_data() + line * capacity % bias_count : nullptr;
-      Attend(queries.typed_data() + line * dim, keys.typed_data() + base,
-             values.typed_data() + base, biases, slots.data() + skipped, slots.size() - skipped,
-             dim, output->typed_data() + line * dim);
     }
+  }
+  pool->Run(tasks.size(), [&](int64_t i) {
+    Attend(tasks[i].queries.data(), tasks[i].queries.size(), tasks[i].head);
   });
   return ffi::Error::Success();
+}
+
+// Calls task(row) for each row of `y`, on several threads where that pays.
+template <typename Task>
+ffi::Error EachRow(ffi::ResultBufferR2<ffi::F32>& y, const Task& task) {
+  const int64_t rows = y->dimensions()[0];
+  const int64_t tasks = std::min<int64_t>(rows, 1 + y->element_count() / 16384);
+  pool->Run(tasks, [&](int64_t i) {
+    for (int64_t row = rows * i / tasks; row < rows * (i + 1) / tasks; ++row) task(row);
+  });
+  return ffi::Error::Success();
+}
+
+ffi::Error NormHandler(ffi::BufferR2<ffi::F32> x, ffi::BufferR2<ffi::F32> scale,
+                       ffi::BufferR2<ffi::F32> bias, ffi::BufferR0<ffi::S32> layer, float epsilon,
+                       ffi::ResultBufferR2<ffi::F32> y) {
+  const int64_t size = x.dimensions()[1], at = *layer.typed_data() * size;
+  const bool centred = bias.element_count() > 0;
+  if (scale.dimensions()[1] != size || (centred && bias.element_count() != scale.element_count())) {
+    return ffi::Error::InvalidArgument("the norm's weights do not fit its input");
+  }
+  if (auto error = CheckLayer(*layer.typed_data(), scale.dimensions()[0]); error.failure()) {
+    return error;
+  }
+  return EachRow(y, [&](int64_t row) {
+    Normalize(x.typed_data() + row * size, scale.typed_data() + at,
+              centred ? bias.typed_data() + at : nullptr, size, epsilon,
+              y->typed_data() + row * size);
+  });
+}
+
+ffi::Error SwigluHandler(ffi::BufferR2<ffi::F32> up, ffi::BufferR1<ffi::PRED> live,
+                         ffi::ResultBufferR2<ffi::F32> y) {
+  const int64_t size = y->dimensions()[1];
+  return EachRow(y, [&](int64_t row) {
+    const float* gate = up.typed_data() + 2 * row * size;
+    if (live.typed_data()[row]) return Swiglu(gate, gate + size, size, y->typed_data() + row * size);
+    std::fill_n(y->typed_data() + row * size, size, 0.0f);
+  });
 }
 
 }  // namespace
@@ -145,5 +189,20 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_attention, specjax::AttentionHandler,
                                   .Arg<ffi::BufferR2<ffi::S32>>()
                                   .Arg<ffi::BufferR4<ffi::F32>>()
                                   .Ret<ffi::BufferR4<ffi::F32>>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_norm, specjax::NormHandler,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::BufferR2<ffi::F32>>()
+                                  .Arg<ffi::BufferR2<ffi::F32>>()
+                                  .Arg<ffi::BufferR2<ffi::F32>>()
+                                  .Arg<ffi::BufferR0<ffi::S32>>()
+                                  .Attr<float>("epsilon")
+                                  .Ret<ffi::BufferR2<ffi::F32>>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_swiglu, specjax::SwigluHandler,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::BufferR2<ffi::F32>>()
+                                  .Arg<ffi::BufferR1<ffi::PRED>>()
+                                  .Ret<ffi::BufferR2<ffi::F32>>());
 
 #pragma GCC visibility pop

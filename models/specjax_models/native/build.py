@@ -52,7 +52,7 @@ VARIANTS = (
 
 @functools.cache
 def register(variant: Variant) -> None:
-    """Makes `specjax_matmul_<name>` and `specjax_attention_<name>` callable through the FFI."""
+    """Makes each kernel, such as `specjax_matmul_<name>`, callable through the FFI."""
     if not variant.runs_here:
         raise BuildError(f"this CPU lacks {variant.name}")
     threads = machine.thread_count()
@@ -61,7 +61,7 @@ def register(variant: Variant) -> None:
     except OSError as error:
         raise BuildError(str(error)) from error
     library.specjax_start(threads)
-    for handler in ("specjax_matmul", "specjax_attention"):
+    for handler in ("specjax_matmul", "specjax_attention", "specjax_norm", "specjax_swiglu"):
         capsule = jax.ffi.pycapsule(getattr(library, handler))
         jax.ffi.register_ffi_target(f"{handler}_{variant.name}", capsule, platform="cpu")
 
@@ -85,7 +85,7 @@ def _open(variant: Variant) -> ctypes.CDLL:
     sources = [path.read_bytes() for path in (_SOURCE, *sorted(_SOURCE.parent.glob("*.h")))]
     key = (sources, _flags(variant), jaxlib.__version__, platform.system(), platform.machine())
     name = f"{variant.name}-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.so"
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "specjax"
+    folder = machine.cache_folder()
     try:
         return ctypes.CDLL(str(folder / name))
     except OSError:  # not built yet, or not loadable here

@@ -1,4 +1,4 @@
-"""What this CPU can run, and on how many threads."""
+"""What this CPU can run, on how many threads, and where what is compiled for it is kept."""
 
 import os
 from pathlib import Path
@@ -28,6 +28,10 @@ def thread_count() -> int:
         case [quota, period] if quota.isdecimal():
             return max(1, min(cores, int(quota) // int(period)))
     return cores
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "specjax"
 
 
 def _read(path: str) -> str:

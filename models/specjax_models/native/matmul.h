@@ -1,8 +1,9 @@
 // y = x * W^T * scale + bias, for W in bfloat16, float32 or int8 and the rest in float32.
 //
-// W is packed as [panel][input][kPanel outputs], so that a thread reads it as forward streams and
-// widens it in registers. Each output is one chain of multiply-adds over the inputs in order,
-// whatever the number of rows or threads: a token gets the same bits alone as in a block.
+// W is packed as [panel][input][kPanel outputs], and widened in registers. A core draws more from
+// memory through several streams than through one, so each step takes an input from every quarter
+// of a panel. An output is one chain of multiply-adds in that order, whatever the number of rows or
+// threads: a token gets the same bits alone as in a block.
 #pragma once
 
 #include <algorithm>
@@ -14,8 +15,10 @@
 namespace specjax {
 
 constexpr int kPanel = 2 * kLanes;
-constexpr int kMaxRows = kLanes == 16 ? 8 : 6;  // two sums a row must fit in the registers
-constexpr int kPrefetchBytes = 2048;
+constexpr int kMaxRows = kLanes == 16 ? 12 : 6;  // two sums a row must fit in the registers
+constexpr int kStreams = 4;
+constexpr int kAheadBytes = 768;       // how far each stream is prefetched
+constexpr int kCachedInputs = 1 << 16;  // the numbers of x that stay in the second cache
 
 struct Pair {
   Floats low, high;
@@ -41,46 +44,52 @@ struct Matrix {
   int64_t inputs, outputs;
 };
 
-// The outputs of `Panels` panels from `panel` on, for `Rows` rows.
-template <int Rows, int Panels, typename Weight>
-void Tile(const Row* rows, const Matrix<Weight>& matrix, int64_t panel) {
-  Floats low[Rows][Panels] = {}, high[Rows][Panels] = {};
-  const int64_t column = panel * kPanel, inputs = matrix.inputs;
-  const Weight* w = matrix.weights + column * inputs;
-#pragma GCC unroll 2
+// Lays out some rows as [input][row], with the inputs in the order in which `Tile` takes them.
+inline void Interleave(const Row* rows, int64_t count, int64_t inputs, float* x) {
+  const int64_t steps = inputs / kStreams;
   for (int64_t i = 0; i < inputs; ++i) {
-#pragma GCC unroll 4
+    const int64_t input = i < steps * kStreams ? i % kStreams * steps + i / kStreams : i;
+    for (int64_t r = 0; r < count; ++r) *x++ = rows[r].x[input];
+  }
+}
+
+// Adds steps `first` to `last` of the `Panels` panels at `w` to sums[panel][row].
+template <int Rows, int Panels, typename Weight>
+void Tile(const float* x, const Weight* w, int64_t inputs, int64_t first, int64_t last,
+          Pair* sums) {
+  Floats low[Panels * Rows], high[Panels * Rows];
+#pragma GCC unroll 12
+  for (int n = 0; n < Panels * Rows; ++n) low[n] = sums[n].low, high[n] = sums[n].high;
+  x += first * kStreams * Rows;
+  const auto take = [&](int64_t input, int64_t ahead) __attribute__((always_inline)) {
+#pragma GCC unroll 2
     for (int p = 0; p < Panels; ++p) {
-      const Weight* at = w + (p * inputs + i) * kPanel;
-      __builtin_prefetch(reinterpret_cast<const char*>(at) + kPrefetchBytes);
+      const Weight* at = w + (p * inputs + input) * kPanel;
+      __builtin_prefetch(at + ahead * kPanel);
       const Pair weights = Unpack(at);
-#pragma GCC unroll 8
-      for (int r = 0; r < Rows; ++r) {
-        low[r][p] = MultiplyAdd(weights.low, rows[r].x[i], low[r][p]);
-        high[r][p] = MultiplyAdd(weights.high, rows[r].x[i], high[r][p]);
+#pragma GCC unroll 12
+      for (int r = 0, n = p * Rows; r < Rows; ++r, ++n) {
+        low[n] = MultiplyAdd(weights.low, Splat(x[r]), low[n]);
+        high[n] = MultiplyAdd(weights.high, Splat(x[r]), high[n]);
       }
     }
+    x += Rows;
+  };
+  const int64_t steps = inputs / kStreams, near = kAheadBytes / (kPanel * sizeof(Weight));
+  for (int64_t step = first; step < last; ++step) {
+    // Towards their ends, the streams are fetched from where the next panels will need them.
+    const int64_t ahead = step + near < last ? near : near + Panels * inputs - (last - first);
+#pragma GCC unroll 1
+    for (int stream = 0; stream < kStreams; ++stream) take(stream * steps + step, ahead);
   }
-  float sums[Rows][Panels * kPanel];
-#pragma GCC unroll 8
-  for (int r = 0; r < Rows; ++r) {
-#pragma GCC unroll 4
-    for (int p = 0; p < Panels; ++p) {
-      Store(sums[r] + p * kPanel, low[r][p]);
-      Store(sums[r] + p * kPanel + kLanes, high[r][p]);
-    }
-  }
-  const int64_t count = std::min<int64_t>(Panels * kPanel, matrix.outputs - column);
-  for (int r = 0; r < Rows; ++r) {
-    for (int j = 0; matrix.scale && j < count; ++j) sums[r][j] *= matrix.scale[column + j];
-    for (int j = 0; matrix.bias && j < count; ++j) sums[r][j] += matrix.bias[column + j];
-    std::copy_n(sums[r], count, rows[r].y + column);
-  }
+  for (int64_t input = steps * kStreams; last == steps && input < inputs; ++input) take(input, 0);
+#pragma GCC unroll 12
+  for (int n = 0; n < Panels * Rows; ++n) sums[n] = {low[n], high[n]};
 }
 
 // One panel for `count` rows, at most `Rows` of them.
 template <int Rows = kMaxRows, typename... Arguments>
-void Panel(int64_t count, const Arguments&... arguments) {
+void Panel(int64_t count, Arguments... arguments) {
   if constexpr (Rows > 1) {
     if (count < Rows) return Panel<Rows - 1>(count, arguments...);
   }
@@ -88,24 +97,51 @@ void Panel(int64_t count, const Arguments&... arguments) {
 }
 
 template <typename Weight>
+void Finish(const Pair& sums, const Matrix<Weight>& matrix, int64_t column, float* y) {
+  const int64_t count = std::min<int64_t>(kPanel, matrix.outputs - column);
+  std::memcpy(y + column, &sums, count * sizeof(float));
+  for (int64_t j = column; matrix.scale && j < column + count; ++j) y[j] *= matrix.scale[j];
+  for (int64_t j = column; matrix.bias && j < column + count; ++j) y[j] += matrix.bias[j];
+}
+
+template <typename Weight>
 void Matmul(Pool& pool, const std::vector<Row>& rows, const Matrix<Weight>& matrix) {
-  const int64_t count = rows.size(), panels = (matrix.outputs + kPanel - 1) / kPanel;
+  const int64_t count = rows.size(), inputs = matrix.inputs, steps = inputs / kStreams;
   if (count == 0) return;
   const int64_t tiles = (count + kMaxRows - 1) / kMaxRows;
-  const int64_t worthwhile = 1 + count * matrix.inputs * matrix.outputs / 32768;
-  const int64_t tasks = std::min({panels, worthwhile, int64_t{4} * tiles * pool.threads()});
+  const auto row_of = [&](int64_t tile) { return count * tile / tiles; };
+  float* x = Scratch<float>(count * inputs);
+  pool.Run(tiles, [&](int64_t tile) {
+    Interleave(&rows[row_of(tile)], row_of(tile + 1) - row_of(tile), inputs, x + row_of(tile) * inputs);
+  });
+
+  const int64_t panels = (matrix.outputs + kPanel - 1) / kPanel;
+  const int64_t worthwhile = 1 + count * inputs * matrix.outputs / 32768;
+  const int64_t tasks = std::min({panels, worthwhile, int64_t{4} * pool.threads()});
+  const int64_t stride = std::max<int64_t>(64, kCachedInputs / (count * kStreams));
   pool.Run(tasks, [&](int64_t task) {
-    int64_t panel = panels * task / tasks;
-    const int64_t end = panels * (task + 1) / tasks;
-    // With few rows, one panel's sums would wait on each other.
-    for (; count <= 2 && panel + 2 <= end; panel += 2) {
-      const auto tile = count == 1 ? Tile<1, 2, Weight> : Tile<2, 2, Weight>;
-      tile(rows.data(), matrix, panel);
+    const int64_t begin = panels * task / tasks, size = panels * (task + 1) / tasks - begin;
+    Pair* sums = Scratch<Pair>(size * count);
+    std::fill_n(sums, size * count, Pair{});
+    for (int64_t first = 0; first < std::max<int64_t>(steps, 1); first += stride) {
+      const int64_t last = std::min(first + stride, steps);
+      const Weight* w = matrix.weights + begin * inputs * kPanel;
+      int64_t p = 0;
+      // With few rows, one panel's sums would wait on each other.
+      for (; count <= 2 && p + 2 <= size; p += 2) {
+        const auto tile = count == 1 ? Tile<1, 2, Weight> : Tile<2, 2, Weight>;
+        tile(x, w + p * inputs * kPanel, inputs, first, last, sums + p * count);
+      }
+      for (; p < size; ++p) {
+        for (int64_t tile = 0, row = 0; tile < tiles; row = row_of(++tile)) {
+          Panel(row_of(tile + 1) - row, x + row * inputs, w + p * inputs * kPanel, inputs, first,
+                last, sums + p * count + row);
+        }
+      }
     }
-    for (; panel < end; ++panel) {
-      for (int64_t tile = 0; tile < tiles; ++tile) {
-        const int64_t first = count * tile / tiles, last = count * (tile + 1) / tiles;
-        Panel(last - first, &rows[first], matrix, panel);
+    for (int64_t r = 0; r < count; ++r) {
+      for (int64_t p = 0; p < size; ++p) {
+        Finish(sums[p * count + r], matrix, (begin + p) * kPanel, rows[r].y);
       }
     }
   });

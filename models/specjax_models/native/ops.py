@@ -1,5 +1,7 @@
 """The native kernels as JAX functions, and the weight layout that they read."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -61,11 +63,7 @@ def matmul(
     variant: Variant,
 ) -> Float[Array, "*rows outputs"]:
     """`x @ weight.T * scale + bias` of one layer. Rows that are not live are free, and zero."""
-    call = jax.ffi.ffi_call(
-        f"specjax_matmul_{variant.name}",
-        jax.ShapeDtypeStruct((live.size, outputs), jnp.float32),
-        vmap_method="sequential",
-    )
+    call = _kernel("matmul", variant, live.size, outputs)
     vectors = [jnp.zeros((0, 0), jnp.float32) if v is None else v for v in (scale, bias)]
     y = call(x.reshape(live.size, -1), live.reshape(-1), packed, *vectors, jnp.int32(layer))
     return y.reshape(*live.shape, outputs)
@@ -87,11 +85,37 @@ def attention(
 
     A query that sees no provisional slot is padding: it costs nothing and gives zeros.
     """
-    call = jax.ffi.ffi_call(
-        f"specjax_attention_{variant.name}",
-        jax.ShapeDtypeStruct(queries.shape, jnp.float32),
-        vmap_method="sequential",
-    )
+    call = _kernel("attention", variant, *queries.shape)
     starts = jnp.zeros((0, 0), jnp.int32) if starts is None else starts.astype(jnp.int32)
     bias = jnp.zeros((0, 0, 0, 0), jnp.float32) if bias is None else bias
     return call(queries, keys, values, lengths, visible, jnp.int32(layer), starts, bias)
+
+
+def norm(
+    x: Float[Array, "*rows width"],
+    scale: Float[Array, "layers width"],
+    bias: Float[Array, "layers width"] | None,
+    layer: Int[Array, ""] | int,
+    *,
+    epsilon: float,
+    variant: Variant,
+) -> Float[Array, "*rows width"]:
+    """RMS norm, or layer norm where there is a bias."""
+    rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
+    bias = jnp.zeros((0, 0), jnp.float32) if bias is None else bias
+    call = _kernel("norm", variant, *rows.shape)
+    return call(rows, scale, bias, jnp.int32(layer), epsilon=np.float32(epsilon)).reshape(x.shape)
+
+
+def swiglu(
+    up: Float[Array, "*rows 2*width"], live: Bool[Array, "*rows"], *, variant: Variant
+) -> Float[Array, "*rows width"]:
+    """The SiLU of the first half times the second. Rows that are not live are zero."""
+    width = up.shape[-1] // 2
+    call = _kernel("swiglu", variant, live.size, width)
+    return call(up.reshape(live.size, 2 * width), live.reshape(-1)).reshape(*live.shape, width)
+
+
+def _kernel(name: str, variant: Variant, *shape: int) -> Callable[..., Array]:
+    result = jax.ShapeDtypeStruct(shape, jnp.float32)
+    return jax.ffi.ffi_call(f"specjax_{name}_{variant.name}", result, vmap_method="sequential")

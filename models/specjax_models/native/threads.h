@@ -11,8 +11,17 @@
 #include <cstdint>
 #include <mutex>
 #include <thread>
+#include <vector>
 
 namespace specjax {
+
+// This thread's memory for `count` of a type. It lasts until the thread asks for that type again.
+template <typename Type>
+Type* Scratch(size_t count) {
+  thread_local std::vector<Type> memory;
+  if (memory.size() < count) memory.resize(count);
+  return memory.data();
+}
 
 class Pool {
  public:

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <initializer_list>
 
 #ifdef __AVX2__
 #include <immintrin.h>
@@ -23,25 +24,23 @@ inline Vector Load(const void* source) {
 
 inline void Store(void* target, Floats vector) { std::memcpy(target, &vector, sizeof vector); }
 
+inline Floats Splat(float number) { return number - Floats{}; }
+
 // Fusing a multiply with an add changes the rounding. It is spelled out here and switched off in
 // the compiler, which would otherwise decide it anew for each number of rows.
 #if defined(__AVX512F__) && SPECJAX_LANES == 16
-inline Floats MultiplyAdd(Floats a, float b, Floats c) {
-  return _mm512_fmadd_ps(a, _mm512_set1_ps(b), c);
-}
+inline Floats MultiplyAdd(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 inline Floats Widen(const int8_t* bytes) {
   return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(Load<__m128i>(bytes)));
 }
 #elif defined(__AVX2__) && defined(__FMA__) && SPECJAX_LANES == 8
-inline Floats MultiplyAdd(Floats a, float b, Floats c) {
-  return _mm256_fmadd_ps(a, _mm256_set1_ps(b), c);
-}
+inline Floats MultiplyAdd(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 inline Floats Widen(const int8_t* bytes) {
   const __m128i eight = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(bytes));
   return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(eight));
 }
 #else
-inline Floats MultiplyAdd(Floats a, float b, Floats c) { return a * b + c; }
+inline Floats MultiplyAdd(Floats a, Floats b, Floats c) { return a * b + c; }
 inline Floats Widen(const int8_t* bytes) {
   using Bytes = int8_t __attribute__((vector_size(kLanes)));
   using Shorts = int16_t __attribute__((vector_size(2 * kLanes)));
@@ -51,5 +50,19 @@ inline Floats Widen(const int8_t* bytes) {
   return __builtin_convertvector(__builtin_convertvector(shorts, Ints), Floats);
 }
 #endif
+
+// For x up to 0. It is exactly 0 below -80, which keeps slow denormal numbers out of later sums.
+inline Floats Exp(Floats x) {
+  constexpr float kRound = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+  const Floats shifted = MultiplyAdd(x, Splat(1.44269504f), Splat(kRound)), n = shifted - kRound;
+  // x = n ln 2 + r, with ln 2 in two parts of which the first gives an exact product.
+  const Floats r = MultiplyAdd(n, Splat(2.12194440e-4f), MultiplyAdd(n, Splat(-0.693359375f), x));
+  Floats series = Splat(1.0f / 5040);
+#pragma GCC unroll 7
+  for (float factorial : {720.0f, 120.0f, 24.0f, 6.0f, 2.0f, 1.0f, 1.0f}) {
+    series = MultiplyAdd(series, r, Splat(1 / factorial));
+  }
+  return x < -80.0f ? Floats{} : series * (Floats)(((Words)shifted + 127) << 23);
+}
 
 }  // namespace specjax

@@ -1,0 +1,51 @@
+// What lies between the products, one row at a time.
+//
+// XLA sums a norm in an order that depends on the number of rows. And it hands a wide activation to
+// its own threads, which then compete with ours.
+#pragma once
+
+#include <cmath>
+
+#include "vectors.h"
+
+namespace specjax {
+
+// The sum of (x - mean) to the first or second power.
+template <int Power>
+float Moment(const float* x, int64_t size, float mean) {
+  Floats sums = {};
+  int64_t i = 0;
+  for (; i + kLanes <= size; i += kLanes) {
+    const Floats centred = Load(x + i) - mean;
+    sums += Power == 1 ? centred : centred * centred;
+  }
+  float sum = 0;
+  for (; i < size; ++i) sum += Power == 1 ? x[i] - mean : (x[i] - mean) * (x[i] - mean);
+  for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
+  return sum;
+}
+
+// RMS norm, or layer norm where there is a bias.
+inline void Normalize(const float* x, const float* scale, const float* bias, int64_t size,
+                      float epsilon, float* y) {
+  const float mean = bias ? Moment<1>(x, size, 0) / size : 0;
+  const float factor = 1 / std::sqrt(Moment<2>(x, size, mean) / size + epsilon);
+  for (int64_t i = 0; i < size; ++i) y[i] = (x[i] - mean) * factor * scale[i];
+  for (int64_t i = 0; bias && i < size; ++i) y[i] += bias[i];
+}
+
+// y = silu(gate) * up
+inline void Swiglu(const float* gate, const float* up, int64_t size, float* y) {
+  const auto part = [&](int64_t i, int64_t count) {
+    Floats g = {}, u = {};
+    std::memcpy(&g, gate + i, count * sizeof(float));
+    std::memcpy(&u, up + i, count * sizeof(float));
+    const Floats e = Exp(g < 0 ? g : -g), gated = (g < 0 ? g * e : g) / (1 + e) * u;
+    std::memcpy(y + i, &gated, count * sizeof(float));
+  };
+  const int64_t whole = size - size % kLanes;
+  for (int64_t i = 0; i < whole; i += kLanes) part(i, kLanes);
+  if (whole < size) part(whole, size - whole);
+}
+
+}  // namespace specjax

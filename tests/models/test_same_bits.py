@@ -1,0 +1,57 @@
+"""On the native path, a token's logits do not depend on what shares its pass."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import specjax as sj
+from specjax_models import Block, prefill
+
+pytestmark = pytest.mark.native
+
+FAMILIES = ["llama", "gpt2", "qwen3-windows", "gemma3", "flan-t5"]
+PROMPT, LENGTH = 7, 47
+
+
+@jax.jit
+def feed(model, cache, block):
+    features, cache = model.extend(cache, block)
+    length = cache.length + block.live.sum(axis=1, dtype=jnp.int32)
+    return model.logits(features, block.live), model.commit(cache, length)
+
+
+def logits_in_blocks(model, width, batch=1):
+    text = jnp.tile(np.random.default_rng(0).integers(3, 200, (1, 64)), (batch, 1))
+    cache, found = jax.jit(prefill)(model, text, jnp.full(batch, PROMPT)), []
+    for _ in range(PROMPT, LENGTH, width):
+        block = Block.window(text, cache.length, jnp.full(batch, LENGTH), width)
+        logits, cache = feed(model, cache, block)
+        found.append(logits[-1])
+    return np.concatenate(found)[: LENGTH - PROMPT]
+
+
+def assert_same_bits(source):
+    model = sj.load(source, dtype="bfloat16", backend="native", progress=False)
+    alone = logits_in_blocks(model, 1)
+    for width, batch in (5, 1), (33, 3):
+        np.testing.assert_array_equal(logits_in_blocks(model, width, batch), alone)
+
+
+def test_every_family_gives_the_same_bits_at_any_width(folder):
+    """In a process of its own, since the suite switches XLA's optimisations off."""
+    folders = [str(folder(name)) for name in FAMILIES]
+    script = f"from {__name__} import *\nfor each in {folders}: assert_same_bits(each)"
+    command, root = [sys.executable, "-c", script], Path(__file__).parents[2]
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-360M-Instruct", "openai-community/gpt2"])
+def test_real_models_give_the_same_bits_at_any_width(name):
+    assert_same_bits(name)
