@@ -1,5 +1,5 @@
 import sys
 
-from specjax.cli import main
+from specjax.cli import launch
 
-sys.exit(main())
+sys.exit(launch())

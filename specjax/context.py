@@ -58,7 +58,8 @@ class Context(struct.PyTreeNode):
         target: For a drafter that shares its weights. One that writes past the length of its
             `cache` hands that back in the `Draft`.
         limit_for: The limit that the controller would give one of this drafter's members.
-        go_on: The controller's answer to the drafter's confidence in its latest draft.
+        go_on: Whether the controller wants more. It takes the number of drafts so far, the
+            drafter's probability of the latest, and that of them all.
         draw: The rule's `draw`, for a node of a tree.
     """
 
@@ -73,7 +74,7 @@ class Context(struct.PyTreeNode):
     target: Model
     cache: Cache
     limit_for: Callable[[Any], Int[Array, " batch"]]
-    go_on: Callable[[Float[Array, " batch"]], Bool[Array, " batch"]]
+    go_on: Callable[[Array | int, Array, Array], Bool[Array, " batch"]]
     draw: Callable[..., Any]
 
     @property

@@ -8,12 +8,12 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from specjax import errors
 from specjax.arguments import is_list
 from specjax.context import Context, Extent, Feedback, Hidden
-from specjax.controllers import Controller, Price
+from specjax.controllers import Controller, Outlook, Price
 from specjax.describing import models_in
 from specjax.drafters import Drafter
 from specjax.drafters.choosing import DraftLike
@@ -134,6 +134,12 @@ class Decoder:
             limits = (self.controller.limit(state.controller, price) for price in prices)
             return jnp.clip(functools.reduce(jnp.maximum, limits), 0, most).astype(jnp.int32)
 
+        def go_on(drafts: Array | int, latest: Array, path: Array) -> Bool[Array, " batch"]:
+            drafts, greedy = jnp.broadcast_to(drafts, most.shape), state.settings.temperature == 0
+            price = Price.of(self.drafter, self.target, self.extent.depth)
+            outlook = Outlook(drafts, latest, path, greedy)
+            return self.controller.go_on(state.controller, price, outlook)
+
         return Context(
             tokens=state.tokens,
             length=state.length,
@@ -146,7 +152,7 @@ class Decoder:
             target=self.target,
             cache=state.cache,
             limit_for=Partial(limit_for),
-            go_on=Partial(type(self.controller).go_on, self.controller, state.controller),
+            go_on=Partial(go_on),
             draw=Partial(type(self.rule).draw, self.rule),
         )
 

@@ -52,8 +52,9 @@ def generate(
             or a list of chat messages.
         draft: A model, a `Drafter`, or "lookup", "suffix", "lookahead" or "early-exit:N". In a list
             of those, the first that has a proposal wins. None is plain decoding.
-        k: The most drafts in a round, by default 4; in a tree, on one path, by default its depth.
-            Or a `Controller`, or "heuristic", "confidence" or "cost-aware".
+        k: The drafts in a round, or in a tree on one path. Or a `Controller`, or "heuristic",
+            "confidence" or "cost-aware". By default a tree is whole, and a chain is cost-aware:
+            it starts at 4 and then has from 0 to 8, as many as are expected to pay.
         tree: The children at each depth, such as [3, 2, 1], or a shape from `specjax.trees`. Like
             `k`, it is ignored without a draft.
         rule: "token", "block", "gumbel", another of `specjax.rules.RULES`, or an `AcceptanceRule`.

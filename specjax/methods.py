@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from specjax.arguments import MAX_K, integer
 from specjax.context import Extent
-from specjax.controllers import CONTROLLERS, Controller, Fixed
+from specjax.controllers import CONTROLLERS, Controller, CostAware, Fixed
 from specjax.drafters.base import Drafter, NoDrafter
 from specjax.drafters.choosing import DraftLike, as_drafter
 from specjax.rules import RULES, AcceptanceRule
@@ -45,6 +45,8 @@ def method_for(
                 "any node: use a draft model with the target's tokenizer, early exit or a table"
             )
         drafter = grown
+    if k is None and not (own := drafter.extent(None)).branches:
+        controller = CostAware(max(CostAware.k, own.depth))
     extent = drafter.extent(controller.k)
     if extent.width > MAX_K:
         raise ValueError(f"this draft has {extent.width} tokens a round, and the most is {MAX_K}")
@@ -55,7 +57,7 @@ def method_for(
             'use the "token" rule, which takes them as point masses'
         )
     rule.require_shape(extent.branches)
-    # The extent carries k, so k=4 and the default share their compiled programs.
+    # The extent carries k, so two spellings of one size share their compiled programs.
     return Method(drafter, rule, Fixed() if type(controller) is Fixed else controller, extent)
 
 

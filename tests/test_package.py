@@ -26,7 +26,8 @@ def test_the_public_names():
         "Rollouts RoundInfo Scores Slots SpeculativeCommit State Stats TextStream Trace "
         "Transaction admit check controllers coupling drafters errors from_function generate init "
         "ledger load refresh resume rollout rules save step stream training trees visibility",
-        "specjax.controllers": "CONTROLLERS Confidence Controller CostAware Fixed Heuristic Price",
+        "specjax.controllers": "CONTROLLERS Confidence Controller CostAware Fixed Heuristic "
+        "Outlook Price",
         "specjax.drafters": "KINDS MTP Bigram Blockwise CrossTokenizer DFlash Drafter Eagle Eagle3 "
         "EarlyExit FirstOf Learned Lookahead Lookup Medusa ModelDrafter SpecDec Stepwise Suffix "
         "Unigram",
@@ -85,11 +86,13 @@ SIGNATURES = {
     sj.AcceptanceRule.draw: "(self, stream, q, unused, index, depth)",
     sj.Drafter.observe: "(self, state, context, feedback)",
     sj.Controller.limit: "(self, state, price)",
-    sj.Controller.go_on: "(self, state, confidence)",
+    sj.Controller.go_on: "(self, state, price, outlook)",
     sj.Controller.observe: "(self, state, feedback)",
     sj.controllers.Heuristic: "(k=12, *, start=4)",
     sj.controllers.Confidence: "(k=12, *, threshold=0.4)",
-    sj.controllers.CostAware: "(k=8, *, draft_cost=None, row_cost=None, memory=0.9, patience=12)",
+    sj.controllers.CostAware: (
+        "(k=8, *, start=4, draft_cost=None, row_cost=None, memory=0.9, patience=12)"
+    ),
     sj.drafters.Lookup: "(longest=3, shortest=1)",
     sj.drafters.Lookahead: "(window=4, ngram=4, guesses=4)",
     sj.drafters.EarlyExit: "(layers, *, tree=None)",

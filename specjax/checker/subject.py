@@ -12,7 +12,7 @@ from specjax.arguments import is_list
 from specjax.checker.bench import Step
 from specjax.checker.toy import Toy, foreign
 from specjax.context import Context
-from specjax.controllers import Controller
+from specjax.controllers import Controller, Fixed
 from specjax.decoder import Decoder
 from specjax.describing import describe
 from specjax.draft import Draft
@@ -84,7 +84,7 @@ class Subject:
         return Decoder(
             target,
             draft=draft,
-            k=self.k,
+            k=Fixed() if self.k is None else self.k,  # the default would price a toy draft out
             tree=self.tree,
             rule=self.rule,
             layout=layout,

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from specjax.cli import check, generate, train
+from specjax.cli import check, generate, kept_programs, train
 from specjax.cli.terminal import one_line
 from specjax_models.native.build import BuildError
 
@@ -15,6 +15,12 @@ from specjax_models.native.build import BuildError
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"specjax: error: {one_line(message)}\n")
+
+
+def launch() -> int:
+    """`main`, in a process of its own, whose configuration of JAX it may change."""
+    kept_programs.keep()
+    return main()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -44,4 +50,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"specjax: warning: {one_line(str(message))}", file=sys.stderr)
+    if not kept_programs.mend(str(message)):
+        print(f"specjax: warning: {one_line(str(message))}", file=sys.stderr)

@@ -68,7 +68,11 @@ def add_command(commands: Any) -> None:
     add("--layout", choices=LAYOUTS, default=defaults["layout"], metavar="NAME", help="%(choices)s")
     add("--no-chat", action="store_true", help="skip the checkpoint's chat template")
     add("--dtype", choices=loading.DTYPES, help="of the weights (default: each checkpoint's)")
-    add("--quantize-draft", choices=loading.QUANTIZATIONS, help="faster, and still exact")
+    add(
+        "--quantize-draft",
+        choices=(*loading.QUANTIZATIONS, "none"),
+        help="still exact (default: int8 in the CPU kernels, unless --dtype is given)",
+    )
     add("--backend", choices=backends.NAMES, default="auto", metavar="NAME", help="%(choices)s")
     add("--revision", metavar="REV", help="the target's branch, tag or commit on the hub")
     add("--draft-revision", metavar="REV", help="the draft's")
@@ -128,7 +132,7 @@ def _prepare(a: argparse.Namespace) -> tuple[Decoder, list[Request]]:
     options |= {"k": MAX_K, **sampling.keywords(a)}  # the decoder cuts it to size
     target, prompts = Checkpoint(a.target, a.revision), [prompt for _, prompt in numbered]
     requests = make_requests(target.card, prompts, options, chat=not a.no_chat, labels=labels)
-    how = {"dtype": a.dtype, "quantize": a.quantize_draft, "backend": a.backend}
+    how = {"dtype": a.dtype, "quantize": methods.draft_quantization(a), "backend": a.backend}
     found = [d if is_name(d) else methods.find_draft(d, a.draft_revision, **how) for d in a.draft]
     choices: dict[str, Any] = {"k": methods.k(a.k), "tree": methods.tree(a.tree), "rule": a.rule}
     unloaded = [

@@ -5,18 +5,18 @@ from typing import Any
 
 from specjax.controllers import CONTROLLERS
 from specjax.drafters import Learned
-from specjax.drafters.choosing import NAMES
+from specjax.drafters.choosing import NAMES, is_name
 from specjax.loading import find
 from specjax.methods import KLike, TreeLike
 from specjax.trees import Dynamic
-from specjax_models import CheckpointError, loading
+from specjax_models import CheckpointError, backends, loading
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--k",
         metavar="N",
-        help=f"the most drafts on a path (default 4, or a tree's), or {', '.join(CONTROLLERS)}",
+        help=f"the drafts on a path, or {', '.join(CONTROLLERS)} (the default for a chain)",
     )
     parser.add_argument(
         "--tree", metavar="SHAPE", help="the children at each depth, as in 3,2,1, or dynamic[:SIZE]"
@@ -30,6 +30,14 @@ def find_draft(source: str, revision: str | None, **how: Any) -> loading.Checkpo
         if "/" in source:
             raise
         raise CheckpointError(f"{error} (--draft also takes {', '.join(NAMES)})") from error
+
+
+def draft_quantization(a: argparse.Namespace) -> str | None:
+    """By default int8 where that is faster, which is in the CPU kernels."""
+    if a.quantize_draft:
+        return None if a.quantize_draft == "none" else a.quantize_draft
+    has_weights = not all(map(is_name, a.draft))
+    return "int8" if has_weights and not a.dtype and backends.choose(a.backend).native else None
 
 
 def k(text: str | None) -> KLike:

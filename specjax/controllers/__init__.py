@@ -1,6 +1,6 @@
 """Controllers: how many drafts a round gets."""
 
-from specjax.controllers.base import Controller, Fixed, Price
+from specjax.controllers.base import Controller, Fixed, Outlook, Price
 from specjax.controllers.cost_aware import CostAware
 from specjax.controllers.schedules import Confidence, Heuristic
 
@@ -10,4 +10,13 @@ CONTROLLERS: dict[str, Controller] = {
     "cost-aware": CostAware(),
 }
 
-__all__ = ["CONTROLLERS", "Confidence", "Controller", "CostAware", "Fixed", "Heuristic", "Price"]
+__all__ = [
+    "CONTROLLERS",
+    "Confidence",
+    "Controller",
+    "CostAware",
+    "Fixed",
+    "Heuristic",
+    "Outlook",
+    "Price",
+]

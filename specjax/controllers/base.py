@@ -15,7 +15,7 @@ from specjax.part import Part
 from specjax_models import Model
 
 # What one more token adds to a pass of the target. Accelerators have arithmetic to spare.
-_ROW_COSTS = {"cpu": 0.08}
+_ROW_COSTS = {"cpu": 0.04}
 _ACCELERATOR_ROW_COST = 0.01
 
 
@@ -38,6 +38,21 @@ class Price:
         widths = (drafter.extent(k).width for k in range(1, drafter.extent(depth).depth + 1))
         row = _ROW_COSTS.get(target.backend.platform, _ACCELERATOR_ROW_COST)
         return cls(drafter.cost(target), row, tuple(widths))
+
+
+class Outlook(struct.PyTreeNode):
+    """How sure a drafter is of the round's drafts so far. In a tree, that is of its best ones.
+
+    Attributes:
+        drafts: How many there are on a path.
+        latest: The probability that the drafter gave the last of them, at temperature 1 if greedy.
+        path: The product of those probabilities over all of them.
+    """
+
+    drafts: Int[Array, " batch"]
+    latest: Float[Array, " batch"]
+    path: Float[Array, " batch"]
+    greedy: Bool[Array, " batch"]
 
 
 class Controller(Part):
@@ -69,9 +84,9 @@ class Controller(Part):
         """
         return MAX_K
 
-    def go_on(self, state: Any, confidence: Float[Array, " batch"]) -> Bool[Array, " batch"]:
-        """Whether to draft more, after a draft that its drafter gave this probability."""
-        return jnp.ones(confidence.shape, bool)
+    def go_on(self, state: Any, price: Price, outlook: Outlook) -> Bool[Array, " batch"]:
+        """Whether to draft more. A drafter that has probabilities asks after each draft."""
+        return jnp.ones_like(outlook.greedy)
 
     def observe(self, state: Any, feedback: Feedback) -> Any:
         """The state after a round. It is dropped for a row that did not run."""

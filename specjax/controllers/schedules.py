@@ -4,11 +4,11 @@ from typing import Any
 
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
 from specjax.arguments import MAX_K, integer, real
 from specjax.context import DEFAULT_K, Feedback
-from specjax.controllers.base import Controller, Price
+from specjax.controllers.base import Controller, Outlook, Price
 
 Counts = Int[Array, " batch"]
 
@@ -46,5 +46,5 @@ class Confidence(Controller):
     def check(self) -> None:
         real("threshold", self.threshold, maximum=1)
 
-    def go_on(self, state: Any, confidence: Float[Array, " batch"]) -> Bool[Array, " batch"]:
-        return confidence >= self.threshold
+    def go_on(self, state: Any, price: Price, outlook: Outlook) -> Bool[Array, " batch"]:
+        return outlook.latest >= self.threshold

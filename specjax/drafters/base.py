@@ -62,7 +62,7 @@ class Drafter(Part):
 
     def cost(self, target: Model) -> float:
         """What one draft costs in passes of the target, judged by the bytes of their weights."""
-        return weight_bytes(models_in(self)) / weight_bytes(target)
+        return weight_bytes(models_in(self)) / max(1, weight_bytes(target))
 
     @property
     def members(self) -> Sequence["Drafter"]:

@@ -137,15 +137,16 @@ class CrossTokenizer(Drafter):
     def _spell(
         self, state: Reading, context: Context, limit: Int[Array, " batch"]
     ) -> tuple[Draft, Reading]:
-        def advance(carry: tuple[Reading, Live]) -> tuple[Reading, Live]:
-            logits, state = self._read(*carry)
+        def advance(carry: tuple[Reading, Live, Array]) -> tuple[Reading, Live, Array]:
+            state, going, path = carry
+            logits, state = self._read(state, going)
             token = lax.argmax(logits, 1, jnp.int32)
-            state = state.append(token, going := carry[1])
-            going &= context.go_on(probability(logits, token))
-            return state, going & (state.text.length - start < limit)
+            state, latest = state.append(token, going), probability(logits, token).astype(float)
+            going &= context.go_on(count := state.text.length - start, latest, path * latest)
+            return state, going & (count < limit), path * latest
 
-        start = state.text.length
-        state, _ = lax.while_loop(lambda carry: carry[1].any(), advance, (state, limit > 0))
+        start, first = state.text.length, (state, limit > 0, jnp.ones(len(limit)))
+        state, *_ = lax.while_loop(lambda carry: carry[1].any(), advance, first)
         tokens, count, fault = _on_host(
             functools.partial(_to_target, self._bridge(context)),
             context.k,

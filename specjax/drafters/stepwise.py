@@ -22,7 +22,7 @@ from specjax_models import Card
 Logits = Float[Array, "batch vocab"]
 Read = Callable[[Any, History, Bool[Array, " batch"]], tuple[Logits, Any]]
 
-_Carry = tuple[Draft, Any, Policy, Bool[Array, " batch"]]
+_Carry = tuple[Draft, Any, Policy, Bool[Array, " batch"], Float[Array, " batch"]]
 
 
 class Stepwise(Drafter):
@@ -72,7 +72,7 @@ def grow_chain(read: Read, state: Any, context: Context, stream: Stream) -> tupl
     rows = jnp.arange(len(context.length))
 
     def advance(carry: _Carry) -> _Carry:
-        draft, state, policy, going = carry
+        draft, state, policy, going, path = carry
         logits, state = read(state, policy.history, going)
         adjusted = policy.adjust(logits)
         q = temper(adjusted, policy.settings)
@@ -83,12 +83,13 @@ def grow_chain(read: Read, state: Any, context: Context, stream: Stream) -> tupl
             draft.count + going,
             draft.dense_logits.at[rows, slot].set(q, mode="drop"),
         )
-        sure = context.go_on(probability(soften(adjusted, policy.settings.temperature), token))
+        latest = probability(soften(adjusted, policy.settings.temperature), token).astype(float)
+        sure = context.go_on(draft.count, latest, path := path * latest)
         policy = policy.advance(token, going)
-        return draft, state, policy, going & sure & (draft.count < context.limit)
+        return draft, state, policy, going & sure & (draft.count < context.limit), path
 
     shape = (len(rows), context.k)
     q = jnp.zeros((*shape, context.vocab_size))
     empty = Draft(jnp.zeros(shape, jnp.int32), jnp.zeros(len(rows), jnp.int32), q)
-    first = (empty, state, context.policy, context.limit > 0)
+    first = (empty, state, context.policy, context.limit > 0, jnp.ones(len(rows)))
     return lax.while_loop(lambda carry: carry[3].any(), advance, first)[:2]

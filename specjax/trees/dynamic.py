@@ -65,7 +65,8 @@ class Dynamic(Shape):
             parents = jnp.broadcast_to(parents[:, :, None], tokens.shape)
             tree = jax.vmap(_merge)(tree, *(x.reshape(batch, -1) for x in (tokens, parents, paths)))
             confidence = jnp.where(scores > -jnp.inf, jnp.exp(own[:, :, 0]), 0).max(axis=1)
-            going = context.go_on(confidence) & (level < context.limit)
+            going = context.go_on(level, confidence, jnp.exp(paths.max(axis=(1, 2))))
+            going &= level < context.limit
             return tree.replace(is_new=tree.is_new & going[:, None])
 
         def deepen(carry: tuple[Array, _Growth, Any]) -> tuple[Array, _Growth, Any]:

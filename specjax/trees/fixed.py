@@ -19,7 +19,7 @@ from specjax.randomness import Stream
 from specjax.trees.base import Peek, Shape
 
 Logits = Float[Array, "batch vocab"]
-_Carry = tuple[Int[Array, ""], Draft, Bool[Array, " batch"], Any]
+_Carry = tuple[Int[Array, ""], Draft, Bool[Array, " batch"], Float[Array, " batch"], Any]
 
 
 class Tree(Shape):
@@ -79,8 +79,9 @@ class Tree(Shape):
             level: Int[Array, ""],
             draft: Draft,
             growing: Bool[Array, " batch"],
+            path: Float[Array, " batch"],
             adjusted: Float[Array, "batch inner vocab"],
-        ) -> tuple[Draft, Bool[Array, " batch"]]:
+        ) -> tuple[Draft, Bool[Array, " batch"], Float[Array, " batch"]]:
             """Draws the children of one level's nodes, and tells which rows go deeper."""
             q, soft = (
                 temper(adjusted, policy.settings),
@@ -104,15 +105,16 @@ class Tree(Shape):
 
             carry = (draft, jnp.zeros(batch, soft.dtype))
             draft, confidence = lax.fori_loop(starts[level], starts[level + 1], child, carry)
-            return draft, growing & context.go_on(confidence) & (level + 1 < context.limit)
+            sure = context.go_on(level + 1, confidence, path := path * confidence.astype(float))
+            return draft, growing & sure & (level + 1 < context.limit), path
 
         def deepen(carry: _Carry) -> _Carry:
-            level, draft, growing, state = carry
+            level, draft, growing, path, state = carry
             wanted = jnp.tile(jnp.maximum(inner[level], 0)[None, :], (batch, 1))
             live = growing[:, None] & (inner[level] >= 0)[None, :]
             logits, state = peek(state, draft, wanted, live)
             adjusted = policy.adjust_block(logits, draft.tokens, draft.parent_nodes, wanted + 1)
-            return level + 1, *sprout(level, draft, growing, adjusted), state
+            return level + 1, *sprout(level, draft, growing, path, adjusted), state
 
         empty = Draft(
             jnp.zeros((batch, k), jnp.int32),
@@ -120,9 +122,10 @@ class Tree(Shape):
             jnp.zeros((batch, k, vocab_size)),
             jnp.tile(parents[None, :], (batch, 1)),
         )
-        top = sprout(jnp.int32(0), empty, context.limit > 0, policy.adjust(first)[:, None])
+        root = policy.adjust(first)[:, None]
+        top = sprout(jnp.int32(0), empty, context.limit > 0, jnp.ones(batch), root)
         carry = lax.while_loop(lambda carry: carry[2].any(), deepen, (jnp.int32(1), *top, state))
-        return carry[1], carry[3]
+        return carry[1], carry[4]
 
     def _levels(self, depth: int) -> tuple[Int[np.ndarray, "..."], ...]:
         """Where each level starts; its parents, padded with -1; and each draft's among those."""

@@ -49,7 +49,9 @@ def test_the_law_is_the_targets_with_stops_inside_the_block(layout, width):
 
 
 def test_a_tree_is_exact_in_the_retained_layout():
-    decoder = sj.Decoder(TARGET, draft=Siblings(), rule=SampledWalk(), layout="retained_frontier")
+    decoder = sj.Decoder(
+        TARGET, draft=Siblings(), k=4, rule=SampledWalk(), layout="retained_frontier"
+    )
     assert check_exact(bench(decoder, [(4, 6)])).status == "passed"
 
 

@@ -1,3 +1,4 @@
+import argparse
 import json
 import re
 import subprocess
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 
 import specjax as sj
-from specjax.cli import main, terminal
+from specjax.cli import generate, main, terminal
 from tests.checkpoints import llama, write, write_table
 
 
@@ -25,12 +26,32 @@ def cli(capsys, folder):
     return run
 
 
+@pytest.mark.native
+@pytest.mark.parametrize(
+    ("flags", "loaded"),
+    [
+        ([], {"quantize": "int8"}),
+        (["--dtype", "float32"], {"dtype": "float32"}),
+        (["--backend", "xla"], {"backend": "xla"}),
+    ],
+)
+def test_the_draft_is_int8_where_that_is_faster_and_the_target_never(folder, tiny, flags, loaded):
+    generate.add_command((parser := argparse.ArgumentParser()).add_subparsers())
+    models = ["--target", str(folder("llama")), "--draft", str(folder("llama"))]
+    decoder, _ = generate._prepare(parser.parse_args(["generate", *models, "--prompt=a", *flags]))
+    assert decoder.drafter.model.card == tiny(**loaded).card
+    assert decoder.drafter.model.qkv.weight.dtype == tiny(**loaded).qkv.weight.dtype
+    assert decoder.target.qkv.weight.dtype == np.float32
+    assert decoder.controller == sj.controllers.CostAware()
+
+
 def test_json_has_the_results_of_generate_and_nothing_else(cli, tiny, folder, tmp_path):
     prompts = ["one", "two", "three", "four"]
     (tmp_path / "prompts.txt").write_text("\n".join(prompts))
     status, out, _ = cli(
         *("--draft", folder("llama", noise=0.05), "--prompts", tmp_path / "prompts.txt", "--json"),
         *("--temperature", 0.9, "--seed", 5, "--max-new-tokens", 9, "--batch-size", 3, "--no-chat"),
+        *("--quantize-draft", "none"),
     )
     options = {"temperature": 0.9, "seed": 5, "max_new_tokens": 9, "chat": False}
     expected = sj.generate(tiny(), prompts, draft=tiny(noise=0.05), **options)

@@ -90,7 +90,7 @@ def test_only_text_that_outgrows_the_cache_compiles_and_only_once(table):
 def test_a_batch_takes_two_calls_to_the_device(tiny, monkeypatch):
     calls, call = [], scheduling.Programs.call
     monkeypatch.setattr(scheduling.Programs, "call", lambda *a: calls.append(a[1]) or call(*a))
-    (result,) = sj.generate(tiny(), [1], draft=tiny(noise=0.05), max_new_tokens=100)
+    (result,) = sj.generate(tiny(), [1], draft=tiny(noise=0.05), k=4, max_new_tokens=100)
     assert result.stats.rounds > 20 and calls == [scheduling.start, scheduling.loop]
 
 
@@ -111,7 +111,7 @@ def test_the_loop_copies_neither_the_cache_nor_the_weights(tmp_path, method):
     config = llama(vocab_size=20_000, hidden_size=384, max_position_embeddings=4096)
     with jax.default_device(jax.devices("cpu")[0]):
         model = sj.load(write(tmp_path, config), dtype="bfloat16")
-        decoder = sj.Decoder(model, **{"draft": model} | method)
+        decoder = sj.Decoder(model, **{"draft": model, "k": 4} | method)
         state = sj.init(decoder, [1], jax.random.key(0), max_new_tokens=4000)
         memory = (
             scheduling.loop.lower(decoder, state, np.int32(1), np.int32(0))

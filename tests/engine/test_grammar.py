@@ -35,7 +35,7 @@ def pair(tmp_path_factory):
 
 
 def generate(pair, prompts, **options):
-    usual = {"draft": pair[1], "temperature": 1.0, "max_new_tokens": 58}
+    usual = {"draft": pair[1], "k": 4, "temperature": 1.0, "max_new_tokens": 58}
     return sj.generate(pair[0], prompts, **usual | options)
 
 

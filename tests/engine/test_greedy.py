@@ -31,12 +31,13 @@ def test_a_batch_of_unequal_prompts_matches_transformers(tiny, name, k):
 @pytest.mark.parametrize("batch_size", [1, 3])
 def test_any_batch_size_matches_transformers(tiny, batch_size):
     assert (
-        tokens(tiny(), draft=tiny(noise=NEAR), batch_size=batch_size) == GOLDEN["greedy"]["llama"]
+        tokens(tiny(), draft=tiny(noise=NEAR), k=4, batch_size=batch_size)
+        == GOLDEN["greedy"]["llama"]
     )
 
 
 def test_a_draft_that_is_always_wrong_changes_nothing(tiny):
-    results = sj.generate(tiny(), PROMPTS, draft=tiny(seed=9), max_new_tokens=40)
+    results = sj.generate(tiny(), PROMPTS, draft=tiny(seed=9), k=4, max_new_tokens=40)
     assert [r.tokens for r in results] == GOLDEN["greedy"]["llama"]
     assert all(r.stats.acceptance < 0.05 for r in results)
 
@@ -49,18 +50,18 @@ def test_the_drafts_cache_keeps_up_with_full_acceptance(tiny):
 
 
 def test_an_int8_draft_changes_nothing(tiny):
-    assert tokens(tiny(), draft=tiny(quantize="int8")) == GOLDEN["greedy"]["llama"]
+    assert tokens(tiny(), draft=tiny(quantize="int8"), k=4) == GOLDEN["greedy"]["llama"]
 
 
 def test_a_draft_with_a_short_context_drafts_while_it_can(tiny, tmp_path):
     short = sj.load(checkpoints.write(tmp_path, checkpoints.llama(max_position_embeddings=16)))
-    results = sj.generate(tiny(), PROMPTS, draft=short, max_new_tokens=40)
+    results = sj.generate(tiny(), PROMPTS, draft=short, k=4, max_new_tokens=40)
     assert [r.tokens for r in results] == GOLDEN["greedy"]["llama"]
     assert [r.stats.acceptance for r in results] == [1, 1, None, None]
 
 
 def test_the_cache_grows_up_to_the_end_of_the_context(tiny):
-    (result,) = sj.generate(tiny(), PROMPTS[3], draft=tiny(), max_new_tokens=10**12)
+    (result,) = sj.generate(tiny(), PROMPTS[3], draft=tiny(), k=4, max_new_tokens=10**12)
     assert result.tokens == GOLDEN["long greedy"]
     assert (result.finish_reason, result.stats.acceptance) == ("length", 1)
 

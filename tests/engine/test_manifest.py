@@ -17,21 +17,21 @@ COMPARED = [field.name for field in dataclasses.fields(sj.Manifest) if field.com
 
 @pytest.fixture(scope="module")
 def state(tiny):
-    decoder = sj.Decoder(tiny(), draft=tiny(noise=0.05))
+    decoder = sj.Decoder(tiny(), draft=tiny(noise=0.05), k=4)
     return sj.init(decoder, [[1, 2, 3]] * 4, jax.random.key(0), temperature=0.7, max_new_tokens=9)
 
 
 @pytest.fixture(scope="module")
 def manifest_of(tiny, state):
     def make(target=None, **options):
-        decoder = sj.Decoder(target or tiny(), **{"draft": tiny(noise=0.05)} | options)
+        decoder = sj.Decoder(target or tiny(), **{"draft": tiny(noise=0.05), "k": 4} | options)
         return sj.Manifest.of(decoder, state)[0]
 
     return make
 
 
 def test_a_result_carries_the_manifest_of_its_first_round(tiny, manifest_of):
-    options = {"draft": tiny(noise=0.05), "temperature": 0.7, "max_new_tokens": 9}
+    options = {"draft": tiny(noise=0.05), "k": 4, "temperature": 0.7, "max_new_tokens": 9}
     first, second, *_ = (r.manifest for r in sj.generate(tiny(), [[1, 2, 3]] * 4, **options))
     assert first == manifest_of() and first.digest != second.digest
     assert (first.prefix, first.cache_length, first.positions) == ((1, 2, 3), 2, (2, 3, 4, 5, 6))

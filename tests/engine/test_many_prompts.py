@@ -31,7 +31,7 @@ def calls(monkeypatch):
 def test_a_hundred_mixed_prompts_give_the_same_tokens_at_any_batch_size(tiny):
     rng = np.random.default_rng(0)
     prompts = [rng.integers(258, size=size).tolist() for size in rng.integers(1, 128, 100)]
-    options = {"draft": tiny(noise=0.05), "max_new_tokens": rng.integers(0, 30, 100)}
+    options = {"draft": tiny(noise=0.05), "k": 4, "max_new_tokens": rng.integers(0, 30, 100)}
     options |= {"temperature": [0, 1] * 50, "n": [1] * 99 + [3]}
     one, eight = (sj.generate(tiny(), prompts, batch_size=size, **options) for size in (1, 8))
     assert one == eight and [r.manifest for r in one] == [r.manifest for r in eight]
@@ -68,7 +68,7 @@ def test_the_cache_grows_for_a_long_prompt_beside_a_running_row(counter):
 
 
 def test_samples_share_one_prefill_and_are_independent(tiny, calls):
-    options = {"draft": tiny(noise=0.05), "temperature": 1.0, "max_new_tokens": 12}
+    options = {"draft": tiny(noise=0.05), "k": 4, "temperature": 1.0, "max_new_tokens": 12}
     results = sj.generate(tiny(), ["one", "two"], n=10, **options)
     assert calls.count("start") == 2 and len({tuple(r.tokens) for r in results}) == 20
     assert results[::10] == sj.generate(tiny(), ["one", "two"], batch_size=1, **options)
@@ -88,7 +88,7 @@ def test_work_grows_with_the_prompts_and_memory_does_not(counter, calls):
 
 
 def test_admit_gives_a_prompt_the_tokens_of_init_and_leaves_the_rest(tiny):
-    decoder = sj.Decoder(tiny(), draft=tiny(noise=0.05))
+    decoder = sj.Decoder(tiny(), draft=tiny(noise=0.05), k=4)
 
     def finish(state):
         while state.running.any():

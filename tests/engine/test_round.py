@@ -27,7 +27,7 @@ def assert_equal(a, b):
 
 @pytest.fixture(scope="module")
 def decoder(tiny):
-    return sj.Decoder(tiny(), draft=tiny(noise=0.05))
+    return sj.Decoder(tiny(), draft=tiny(noise=0.05), k=4)
 
 
 def test_step_under_scan_gives_the_tokens_of_generate(tiny, decoder):
@@ -40,7 +40,7 @@ def test_step_under_scan_gives_the_tokens_of_generate(tiny, decoder):
         return jax.lax.scan(lambda state, _: sj.step(decoder, state), state, length=12)
 
     state, infos = scan(decoder, state)
-    results = sj.generate(tiny(), PROMPTS, draft=tiny(noise=0.05), seed=3, **options)
+    results = sj.generate(tiny(), PROMPTS, draft=tiny(noise=0.05), k=4, seed=3, **options)
     assert state.output() == [r.tokens for r in results]
     assert [row[row >= 0].tolist() for row in infos.tokens.swapaxes(0, 1)] == state.output()
     assert_equal(sj.step(decoder, state)[0], state)  # every row has finished
@@ -104,7 +104,7 @@ def test_after_every_round_the_cache_holds_all_but_the_frontier(
 def test_counters_move_past_the_draws_that_were_reached(table):
     wrong_after_5 = counting()
     wrong_after_5[5] = np.eye(16)[0]
-    decoder = sj.Decoder(table(counting(), eos_token_id=12), draft=table(wrong_after_5))
+    decoder = sj.Decoder(table(counting(), eos_token_id=12), draft=table(wrong_after_5), k=4)
     # All accepted; the first rejected; the third rejected; EOS at the second; no budget.
     state = sj.init(decoder, [[0], [5], [3], [10], [0]], KEY, max_new_tokens=[9, 9, 9, 9, 0])
     state, info = sj.step(decoder, state)
@@ -138,7 +138,7 @@ def known_text():
 
 def test_rows_advance_by_different_amounts(tiny):
     drafter = Oracle(known_text(), mistake=jnp.array([0, 2, 4, 1]))
-    results = sj.generate(tiny(), PROMPTS, draft=drafter, max_new_tokens=30)
+    results = sj.generate(tiny(), PROMPTS, draft=drafter, k=4, max_new_tokens=30)
     assert [r.tokens for r in results] == [row[:30] for row in GREEDY]
     assert [r.stats.rounds for r in results] == [30, 10, 6, 15]
 
@@ -174,11 +174,11 @@ class GreedyWalk(sj.AcceptanceRule):
 
 def test_a_tree_drafter_and_its_rule_need_no_change_to_the_round(tiny):
     drafter = Forked(known_text(), mistake=jnp.full(4, 9))
-    results = sj.generate(tiny(), PROMPTS, draft=drafter, rule=GreedyWalk(), max_new_tokens=31)
+    results = sj.generate(tiny(), PROMPTS, draft=drafter, k=4, rule=GreedyWalk(), max_new_tokens=31)
     assert [r.tokens for r in results] == [row[:31] for row in GREEDY]
     assert {(r.stats.rounds, r.exact) for r in results} == {(11, False)}
     with pytest.raises(ValueError, match="verifies chains"):
-        sj.generate(tiny(), PROMPTS, draft=drafter, rule="lenient")
+        sj.generate(tiny(), PROMPTS, draft=drafter, k=4, rule="lenient")
 
 
 def test_a_trees_mask_is_its_ancestry():
@@ -199,7 +199,7 @@ class SitsOut(ModelDrafter):
 
 
 def test_an_idle_draft_model_catches_up(tiny):
-    results = sj.generate(tiny(), PROMPTS, draft=SitsOut(tiny(), until=12), max_new_tokens=30)
+    results = sj.generate(tiny(), PROMPTS, draft=SitsOut(tiny(), until=12), k=4, max_new_tokens=30)
     assert [r.stats.acceptance for r in results] == [1, 1, 1, 1]
 
 
@@ -209,7 +209,7 @@ def test_a_drafters_wrong_shape_is_named(tiny):
             return sj.Draft(jnp.zeros((1, 3), "int32"), context.limit), state
 
     with pytest.raises(ValueError, match=r"tokens of shape \(1, 3\), not \(1, 4\)"):
-        sj.generate(tiny(), [1], draft=Narrow())
+        sj.generate(tiny(), [1], draft=Narrow(), k=4)
 
 
 def test_a_state_that_rows_would_share_is_refused(tiny):
@@ -218,4 +218,4 @@ def test_a_state_that_rows_would_share_is_refused(tiny):
             return jnp.zeros(())
 
     with pytest.raises(ValueError, match="first axis must be the batch"):
-        sj.generate(tiny(), [1], draft=Shared(tiny()))
+        sj.generate(tiny(), [1], draft=Shared(tiny()), k=4)

@@ -117,8 +117,8 @@ def test_temperatures_0_and_1_share_a_batch(table):
 @pytest.fixture
 def sampled(tiny):
     def tokens(prompts, **options):
-        options = {"draft": tiny(noise=0.05), "temperature": 1.0, "max_new_tokens": 20} | options
-        return [r.tokens for r in sj.generate(tiny(), prompts, **options)]
+        usual = {"draft": tiny(noise=0.05), "k": 4, "temperature": 1.0, "max_new_tokens": 20}
+        return [r.tokens for r in sj.generate(tiny(), prompts, **usual | options)]
 
     return tokens
 

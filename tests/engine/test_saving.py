@@ -76,7 +76,7 @@ def test_plain_decoding_has_empty_arrays_and_saves(tiny, tmp_path):
 
 
 def test_another_model_or_setting_is_refused_by_name(tiny, path):
-    usual = {"target": tiny(), "draft": tiny(noise=0.05), **saved.OPTIONS}
+    usual = {"target": tiny(), "draft": tiny(noise=0.05), "k": 4, **saved.OPTIONS}
     for error, change in [
         (sj.errors.TargetRevisionMismatch, {"target": tiny(seed=9)}),
         (sj.errors.TargetRevisionMismatch, {"target": tiny("gpt2")}),

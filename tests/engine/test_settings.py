@@ -37,7 +37,7 @@ def test_greedy_tokens_equal_those_of_transformers_with_settings_mixed_in_a_batc
 @pytest.mark.thorough
 @pytest.mark.parametrize("case", GOLDEN["greedy"], ids=lambda case: min(case["settings"]))
 def test_each_setting_alone_gives_the_tokens_of_transformers(tiny, case):
-    options = {"draft": tiny(noise=0.05), "max_new_tokens": 40, **case["settings"]}
+    options = {"draft": tiny(noise=0.05), "k": 4, "max_new_tokens": 40, **case["settings"]}
     assert [r.tokens for r in sj.generate(tiny(), PROMPTS, **options)] == case["tokens"]
 
 

@@ -35,14 +35,14 @@ def test_an_eos_that_is_rejected_does_not_stop_and_one_that_corrects_does(table)
     model = table(counting(), eos_token_id=3)
     always_eos, never_eos = table(np.eye(16)[3]), table(np.eye(16)[7])
     for draft in always_eos, never_eos:
-        (result,) = sj.generate(model, [0], draft=draft)
+        (result,) = sj.generate(model, [0], draft=draft, k=4)
         assert (result.tokens, result.finish_reason) == ([1, 2, 3], "stop")
         assert (result.stats.rounds, result.stats.proposed) == (3, 4 + 4 + 1)
 
 
 def test_without_an_eos_the_budget_or_the_context_ends_it(table):
     model = table(counting())
-    results = sj.generate(model, [[0], [0] * 28, [0] * 31], draft=model, max_new_tokens=6)
+    results = sj.generate(model, [[0], [0] * 28, [0] * 31], draft=model, k=4, max_new_tokens=6)
     assert [r.tokens for r in results] == [[1, 2, 3, 4, 5, 6], [1, 2, 3, 4], [1]]
     assert {r.finish_reason for r in results} == {"length"}
 
@@ -50,7 +50,9 @@ def test_without_an_eos_the_budget_or_the_context_ends_it(table):
 def test_passes_after_a_rejection_do_not_count(table):
     wrong_after_1 = counting()
     wrong_after_1[1] = np.eye(16)[9]  # drafts 1, 9, 10, 11: pass, fail, pass, pass
-    (result,) = sj.generate(table(counting()), [0], draft=table(wrong_after_1), max_new_tokens=7)
+    (result,) = sj.generate(
+        table(counting()), [0], draft=table(wrong_after_1), k=4, max_new_tokens=7
+    )
     assert result.tokens == [1, 2, 3, 4, 5, 6, 7]
     assert (result.stats.rounds, result.stats.proposed, result.stats.accepted) == (2, 8, 1 + 4)
     assert result.stats.acceptance_by_position == [1, 0.5, 1, 1]
@@ -64,7 +66,7 @@ def test_nan_logits_are_an_error_only_where_a_token_is_drawn_from_them(table, te
 
     broken, draft = table(counting()), table(counting())
     object.__setattr__(broken, "__class__", NanAfter3)
-    options = {"draft": draft, "temperature": temperature}
+    options = {"draft": draft, "k": 4, "temperature": temperature}
     with pytest.raises(FloatingPointError, match=r"NaN .* prompt 2"):
         sj.generate(broken, [[5], [0]], max_new_tokens=4, **options)
     results = sj.generate(broken, [[5], [0]], max_new_tokens=3, **options)

@@ -52,6 +52,9 @@ class Script(Toy):
     def extend(self, cache, block):
         return (cache.length[:, None] + block.depth)[..., None], super().extend(cache, block)[1]
 
+    def logits(self, features, live):
+        return jnp.asarray(self.table)[features[..., 0]]
+
 
 def script(tokens):
     return Script(

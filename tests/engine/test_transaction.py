@@ -18,7 +18,9 @@ def assert_equal(a, b):
 
 @pytest.fixture(scope="module", params=LAYOUTS)
 def decoder(tiny, request):
-    return sj.Decoder(tiny(), draft=tiny(noise=0.05), layout=request.param, processors=[Penalty()])
+    return sj.Decoder(
+        tiny(), draft=tiny(noise=0.05), k=4, layout=request.param, processors=[Penalty()]
+    )
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ OPTIONS = {"layout": "retained_frontier", "processors": [Penalty()]}
 
 
 def decoder(target, draft):
-    return sj.Decoder(target, draft=draft, **OPTIONS)
+    return sj.Decoder(target, draft=draft, k=4, **OPTIONS)
 
 
 def midway(decoder):

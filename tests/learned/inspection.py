@@ -14,6 +14,7 @@ def drafted_logits(target, drafter, prompt, *, rounds, **options):
 
     The rule keeps about half of the drafts whatever they are, so that caches move and roll back.
     """
+    options = {"k": sj.controllers.Fixed()} | options
     decoder = sj.Decoder(target, draft=drafter, rule=sj.rules.Relaxed(top=170, gap=99), **options)
     state = sj.init(decoder, [prompt], jax.random.key(0), temperature=1.0)
     for done in range(rounds):

@@ -80,7 +80,7 @@ def test_heads_and_masks_draft_no_deeper_than_they_were_made_for(tiny):
 
     assert [extent("medusa", k=k).depth for k in (None, 1, 9)] == [2, 1, 2]
     assert extent("dflash", tree=[2, 2, 2]) == sj.Extent(2, 6)
-    assert [extent("eagle", k=k).depth for k in (None, 9)] == [4, 9]
+    assert [extent("eagle", k=k).depth for k in (None, 9)] == [8, 9]
 
 
 def test_a_head_of_its_own_starts_as_the_targets(tiny):
@@ -108,7 +108,7 @@ def test_bad_options_are_named(tiny, kind, options, message):
 
 def test_it_serves_other_weights_and_refuses_other_shapes_and_tokens(tiny):
     drafter = KINDS["eagle3"].create(tiny())
-    assert sj.Decoder(tiny(seed=1), draft=drafter).k == 4
+    assert sj.Decoder(tiny(seed=1), draft=drafter, k=4).k == 4
     with pytest.raises(ValueError, match="width of 36, and the target's is 21"):
         sj.Decoder(tiny("gpt2"), draft=drafter)
     with pytest.raises(ValueError, match="encoder-decoder"):

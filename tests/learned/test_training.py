@@ -178,10 +178,10 @@ def test_a_learned_drafter_trains_on_rollouts_of_a_model_of_ones_own():
     target = sj.from_function(networks.features, networks.weights(), **parts)
     state = training.init(KINDS["eagle3"].create(target), ADAM, KEY)
     options = {"max_new_tokens": 20}
-    before = sj.rollout(target, networks.PROMPTS, draft=state.drafter, **options)
+    before = sj.rollout(target, networks.PROMPTS, draft=state.drafter, k=4, **options)
     for _ in range(100):
         state, _ = training.train_step(state, target, before, optimizer=ADAM)
-    after = sj.rollout(target, networks.PROMPTS, draft=state.drafter, **options)
+    after = sj.rollout(target, networks.PROMPTS, draft=state.drafter, k=4, **options)
     assert after.output() == [networks.greedy(p, 20, networks.weights()) for p in networks.PROMPTS]
     assert after.rounds.sum() < before.rounds.sum() / 2
     with pytest.raises(ValueError, match="without head and embed"):

@@ -5,7 +5,7 @@ from itertools import cycle
 import numpy as np
 
 import specjax as sj
-from specjax.controllers import Confidence, CostAware, Heuristic
+from specjax.controllers import Confidence, CostAware, Fixed, Heuristic
 from specjax.drafters import KINDS, Bigram, CrossTokenizer, Lookahead, Suffix, Unigram
 from specjax.trees import Dynamic, plan
 
@@ -46,7 +46,7 @@ TREES = {"[2, 2]": [2, 2], "planned": plan([0.6, 0.25], 5), "dynamic": Dynamic(5
 CONTROLLERS = {
     "heuristic": Heuristic(4, start=2),
     "confidence": Confidence(4, threshold=0.5),
-    "cost-aware": CostAware(4, draft_cost=0.45, memory=0.3, patience=1),
+    "cost-aware": CostAware(4, start=2, draft_cost=0.45, memory=0.3, patience=1),
 }
 
 
@@ -81,7 +81,7 @@ EACH_ONCE = [
 def keywords(combination):
     """Its `draft` is a function of a model."""
     drafter, rule, tree, controller = combination
-    parts = {"rule": rule, "tree": TREES.get(tree), "k": CONTROLLERS.get(controller)}
+    parts = {"rule": rule, "tree": TREES.get(tree), "k": CONTROLLERS.get(controller, Fixed())}
     return {"draft": DRAFTERS[drafter], **parts}
 
 

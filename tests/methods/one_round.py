@@ -33,7 +33,7 @@ def _once(decoder, state):
 def law(p, q, temperature=1.0, **method):
     """The chance of each list of tokens that the round may publish."""
     with in_float64():
-        decoder = sj.Decoder(constant(p), **{"draft": constant(q)} | method)
+        decoder = sj.Decoder(constant(p), **{"draft": constant(q), "k": 4} | method)
         request = Request([0], decoder.extent.depth, 8, temperature=temperature)
         return enumeration.enumerate_laws(Bench(decoder, _once, [request], 256)).laws[0]
 

@@ -19,7 +19,7 @@ from tests.methods.one_round import constant
 TOY = constant([0.5, 0.5])
 PAGE = Path(__file__).parents[2] / "docs" / "methods.md"
 ROWS = {
-    "A model, early exit or a table, as a chain": [
+    "A model, early exit, a table or a learned drafter, as a chain": [
         (d, None) for d in ("model", "early exit", "bigram")
     ],
     "The same, with a fixed or planned tree": [

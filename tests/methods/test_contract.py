@@ -14,7 +14,7 @@ from tests.methods import catalogue
 from tests.methods.catalogue import COMBINATIONS, EACH_ONCE, around, keywords, name
 from tests.plug_ins import Penalty
 
-_NO_METHODS = {sj.Decision, sj.Controller, sj.controllers.Price}
+_NO_METHODS = {sj.Decision, sj.Controller, sj.controllers.Outlook, sj.controllers.Price}
 _WHOLE = ("lookahead", "string-level")  # a tree, and a text that is encoded as a whole
 QUICK = [("model", "block", "[2, 2]", "confidence"), ("lookup, then model", "gumbel", None, None)]
 PROMPTS = ["abcabcabcab", "x", "one, two, one, two, one", "\N{SLIGHTLY SMILING FACE} день"]

@@ -7,7 +7,7 @@ import pytest
 
 import specjax as sj
 from specjax import ledger
-from specjax.controllers import Confidence, CostAware, Heuristic, Price
+from specjax.controllers import Confidence, CostAware, Heuristic, Outlook, Price
 from tests.methods.one_round import constant
 
 ALPHAS = [0.5, 0.6, 0.7, 0.8, 0.9]
@@ -63,10 +63,10 @@ class RightBetween(sj.Drafter):
         return sj.Draft(wrong.astype("int32"), context.limit), state
 
 
-def lengths(draft, k, budget=60):
-    target = constant([0.7, 0.3])
+def lengths(draft, k, budget=60, **options):
+    target = constant([1.0, 0.0])
     target = target.replace(card=sj.checker.toy.toy_card(3, 256))
-    (result,) = sj.generate(target, [0], draft=draft, k=k, max_new_tokens=budget)
+    (result,) = sj.generate(target, [0], draft=draft, k=k, max_new_tokens=budget, **options)
     assert result.tokens == [0] * budget
     return [len(round_.drafts) for round_ in result.trace]
 
@@ -85,10 +85,50 @@ def test_a_greedy_drafts_confidence_is_its_probability_before_the_argmax(thresho
 def test_the_cost_aware_controller_gives_up_tries_again_and_recovers():
     controller = CostAware(draft_cost=0.15, row_cost=0.05, patience=10)
     found = lengths(RightBetween(60, 999), controller, budget=200)
-    assert found[0] == ledger.best_k(0.7, 0.2)
+    assert found[0] == 4
     tries = np.flatnonzero(found[:59])
     assert np.diff(tries[tries > 12]).tolist() == [11] * 3
     assert found[-4:-1] == [8, 8, 8]
+
+
+def test_a_chain_is_cost_aware_by_default_and_a_given_k_or_tree_is_kept():
+    wrong, right, model = RightBetween(0, 0), RightBetween(0, 999), constant([0.7, 0.3])
+    useless = lengths(wrong, None, budget=200)
+    assert useless[0] == 4 and sum(useless[100:]) <= 100 / 12
+    assert lengths(right, None)[:3] == [4, 8, 8]
+    assert set(lengths(wrong, 4)[:-4]) == {4}
+    assert set(lengths(model, None, tree=[2, 1], budget=21)[:-1]) == {4}
+
+
+def test_a_greedy_row_drafts_until_the_whole_path_is_in_doubt():
+    """At an acceptance of 0.7 and a cost of 0.1, the best speedup is 1.98 at k = 4."""
+    controller, price = CostAware(), Price(0.06, 0.04, tuple(range(1, 9)))
+    state = controller.init(4).replace(is_first=jnp.zeros(4, bool))
+    drafts, path = jnp.array([1, 6, 3, 4]), jnp.array([0.27, 0.29, 0.001, 1.0])
+    outlook = Outlook(drafts, path, path, greedy=jnp.array([True, True, False, False]))
+    assert ledger.best_k(0.7, 0.1) == 4 and 0.27 < 0.1 * ledger.speedup(0.7, 4, 0.1) / 0.7 < 0.29
+    assert controller.go_on(state, price, outlook).tolist() == [False, True, True, False]
+
+
+def test_a_modest_drafter_that_keeps_being_right_is_believed():
+    found = lengths(constant([0.51, 0.49]), CostAware(draft_cost=0.06), budget=30)
+    assert found[0] == 4 and found[1] < 4 < max(found[2:])
+
+
+class Above(sj.Controller):
+    def go_on(self, state, price, outlook):
+        fits = jnp.isclose(outlook.path, outlook.latest**outlook.drafts, rtol=1e-4)
+        return fits & outlook.greedy & (outlook.path > 0.4)
+
+
+@pytest.mark.parametrize("tree", [None, [1] * 6, sj.trees.Dynamic(6, depth=6, width=1)])
+def test_the_outlook_holds_the_product_of_the_confidences(tree):
+    assert lengths(constant([0.7, 0.3]), Above(6), tree=tree)[0] == 3
+
+
+def test_a_target_without_weights_has_a_price():
+    target = sj.from_function(lambda _, x: jax.nn.one_hot(x, 4), (), vocab_size=4)
+    assert sj.generate(target, [1, 1], draft="lookup", max_new_tokens=9)[0].tokens == [1] * 9
 
 
 def test_default_prices_come_from_the_weights_and_the_shape(tiny):

@@ -123,7 +123,7 @@ def pair(tmp_path_factory):
 def test_each_row_gets_its_method_and_a_faithful_copy_is_always_accepted(pair):
     target, draft = pair
     prompts = ["hi", "hi there", [BOS, 0xFF]]
-    results = sj.generate(target, prompts, draft=draft, temperature=[0, 0.7, 0], **ASCII)
+    results = sj.generate(target, prompts, draft=draft, k=4, temperature=[0, 0.7, 0], **ASCII)
     assert [r.drafter for r in results[:2]] == ["string-level", "vocabulary-intersection"]
     assert [(r.stats.acceptance, r.stats.rounds) for r in results[:2]] == [(1, 8), (1, 8)]
     assert [r.stats.drafter_counts["lossy"] for r in results] == [0, 0, 16]
@@ -136,6 +136,6 @@ def test_a_text_longer_than_the_window_is_still_drafted_for(pair):
     target, draft = pair
     drafter = sj.drafters.CrossTokenizer(draft, window=16)
     (plain,), (result,) = (
-        sj.generate(target, "hi" * 30, draft=d, **ASCII) for d in (None, drafter)
+        sj.generate(target, "hi" * 30, draft=d, k=4, **ASCII) for d in (None, drafter)
     )
     assert result.tokens == plain.tokens and all(round_.drafts for round_ in result.trace)

@@ -91,7 +91,7 @@ def test_the_suffix_drafter_finds_one_match_in_a_large_corpus():
 
 def test_a_corpus_grows_without_compiling_and_forgets_the_oldest(tiny):
     def run(drafter):
-        return sj.generate(tiny(), "hi", draft=drafter, max_new_tokens=30)[0]
+        return sj.generate(tiny(), "hi", draft=drafter, k=4, max_new_tokens=30)[0]
 
     first = run(empty := Suffix(capacity=64))
     with compilations() as events:
@@ -124,13 +124,13 @@ def test_early_exit_drafts_as_the_model_cut_short_does(tiny, tmp_path, layout):
     short = sj.load(write(tmp_path, llama(num_hidden_layers=1), tensors))
     options = {"temperature": 0.5, "max_new_tokens": 20, "layout": layout, "chat": False}
     ours, theirs = (
-        sj.generate(tiny(), "hi", draft=d, **options)[0] for d in ("early-exit:1", short)
+        sj.generate(tiny(), "hi", draft=d, k=4, **options)[0] for d in ("early-exit:1", short)
     )
     drafts = [[d.token for round_ in r.trace for d in round_.drafts] for r in (ours, theirs)]
     assert drafts[0] == drafts[1] and ours.tokens == theirs.tokens
     assert ours.drafter == "early-exit:1"
 
-    decoder = sj.Decoder(tiny(), draft="early-exit:1")
+    decoder = sj.Decoder(tiny(), draft="early-exit:1", k=4)
     state = jax.eval_shape(lambda key: sj.init(decoder, "hi", key), jax.random.key(0))
     assert jax.tree.leaves((decoder.drafter, state.drafter)) == []
 

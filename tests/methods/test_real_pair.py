@@ -38,7 +38,7 @@ def test_greedy_tokens_equal_those_of_plain_decoding(models, plain, combination)
 def test_gpt2_drafts_for_smollm2(models, plain, method):
     target, _, gpt2 = models
     draft = gpt2 if method == "auto" else sj.drafters.CrossTokenizer(gpt2, method=method)
-    results = sj.generate(target, PROMPTS, draft=draft, **OPTIONS)
+    results = sj.generate(target, PROMPTS, draft=draft, k=4, **OPTIONS)
     assert [r.tokens for r in results] == [r.tokens for r in plain]
     assert {r.drafter for r in results} == {method.replace("auto", "string-level")}
     assert all(r.stats.accepted for r in results)
@@ -50,5 +50,5 @@ def test_gumbel_gives_one_text_across_drafters(models):
     options = {"temperature": 0.9, "seed": 7, **OPTIONS}
     expected = [r.text for r in sj.generate(target, PROMPTS, **options)]
     for draft in (None, *drafts, "lookup"):
-        results = sj.generate(target, PROMPTS, draft=draft, rule="gumbel", **options)
+        results = sj.generate(target, PROMPTS, draft=draft, k=4, rule="gumbel", **options)
         assert [r.text for r in results] == expected

@@ -105,7 +105,7 @@ def test_gumbel_drafts_match_as_often_as_the_closed_form_says():
 def test_a_traces_uniforms_and_ratios_explain_its_verdicts(method):
     target, draft = map(constant, TOY_A)
     options = {"temperature": 1.0, "max_new_tokens": 25, "n": 20, "batch_size": 20}
-    results = sj.generate(target, [0], draft=draft, **method, **options)
+    results = sj.generate(target, [0], draft=draft, **{"k": 4} | method, **options)
     drafts = [d for r in results for round_ in r.trace[:3] for d in round_.drafts]
     tested = {
         (d.uniform < d.ratio, d.verdict == "accepted") for d in drafts if d.uniform is not None
@@ -153,7 +153,7 @@ def test_a_threshold_keeps_the_drafts_that_its_paper_says(rule, temperature, kep
 @thorough
 @pytest.mark.parametrize("rule", ["lenient", "relaxed", "typical"])
 def test_an_inexact_rule_is_labelled_and_the_checker_measures_it(rule, tiny):
-    (result,) = sj.generate(tiny(), "hi", draft="lookup", rule=rule, max_new_tokens=3)
+    (result,) = sj.generate(tiny(), "hi", draft="lookup", k=4, rule=rule, max_new_tokens=3)
     report = sj.check(rule=rule, k=2, vocab_size=3, samples=2000, layout="replay_frontier")
     figures = report.findings[0].figures
     assert not result.exact and not report

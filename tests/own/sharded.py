@@ -44,7 +44,7 @@ def main(axes):
         assert all(target.params[name] is params[name] for name in params)
 
         def decode(model):
-            results = sj.generate(model, PROMPTS, draft=draft, max_new_tokens=8, batch_size=2)
+            results = sj.generate(model, PROMPTS, draft=draft, k=4, max_new_tokens=8, batch_size=2)
             rollouts = sj.rollout(model, PROMPTS, max_new_tokens=8)
             return [r.tokens for r in results], rollouts.output()
 

@@ -32,7 +32,7 @@ thorough = pytest.mark.thorough
 def test_speculation_gives_the_tokens_of_a_naive_loop_to_the_end_of_the_context(
     target, draft, options
 ):
-    found = sj.rollout(target(), PROMPTS, draft=draft(noise=0.2), **options)
+    found = sj.rollout(target(), PROMPTS, draft=draft(noise=0.2), **{"k": 4} | options)
     assert found.output() == [greedy(p, CONTEXT, weights()) for p in PROMPTS]
     assert 0 < found.accepted.sum() < found.tested.sum()
 
@@ -46,7 +46,7 @@ def test_probes_and_a_draft_with_fewer_ids_and_positions(draft):
 
     if draft == "smaller":
         draft = sj.from_function(smaller, weights(), vocab_size=8, context_length=12)
-    found = sj.rollout(uncached(), PROMPTS, draft=draft)
+    found = sj.rollout(uncached(), PROMPTS, draft=draft, k=4)
     assert found.output() == [greedy(p, CONTEXT, weights()) for p in PROMPTS]
     assert found.accepted.sum() > 0
 
@@ -73,7 +73,7 @@ def test_a_linen_target_with_an_nnx_draft_past_the_first_capacity():
     target = sj.from_function(module.apply, variables, vocab_size=VOCAB)
     graph, state = nnx.split(Nnx(nnx.Rngs(0)))
     draft = sj.from_function(lambda s, x: nnx.merge(graph, s)(x), state, vocab_size=VOCAB)
-    (result,) = sj.generate(target, [1, 2], draft=draft, max_new_tokens=270)
+    (result,) = sj.generate(target, [1, 2], draft=draft, k=4, max_new_tokens=270)
     logits = module.apply(variables, jnp.array([[1, 2, *result.tokens]]))
     assert logits[0, 1:-1].argmax(axis=1).tolist() == result.tokens
     assert result.text == ""
@@ -172,7 +172,7 @@ def test_a_model_without_a_tokenizer_drafts_for_a_checkpoint_and_one_with_it_wri
     sizes = {"vocab_size": loaded.card.vocab_size, "context_length": 128}
     bare = sj.from_function(apply, loaded, **sizes)
     whole = sj.from_function(apply, loaded, tokenizer=loaded.card.tokenizer, **sizes)
-    (first,) = sj.generate(loaded, "hi", draft=bare, max_new_tokens=9)
+    (first,) = sj.generate(loaded, "hi", draft=bare, k=4, max_new_tokens=9)
     (second,) = sj.generate(whole, "hi", max_new_tokens=9)
     assert (first.drafter, first.stats.acceptance) == ("model", 1)
     assert first.text == second.text != ""

@@ -17,7 +17,7 @@ OWNERS = [0, 0, 1, 2, 2, 2]
 
 def roll(target=None, prompts=PROMPTS, **options):
     target = target or cached(eos_ids=7, version=3)
-    return sj.rollout(target, prompts, **{"draft": cached(noise=0.2)} | OPTIONS | options)
+    return sj.rollout(target, prompts, **{"draft": cached(noise=0.2), "k": 4} | OPTIONS | options)
 
 
 def assert_same(rollouts, results):
@@ -30,7 +30,9 @@ def assert_same(rollouts, results):
 
 def test_rollouts_hold_what_generate_gives():
     rollouts = roll()
-    results = sj.generate(cached(eos_ids=7, version=3), PROMPTS, draft=cached(noise=0.2), **OPTIONS)
+    results = sj.generate(
+        cached(eos_ids=7, version=3), PROMPTS, draft=cached(noise=0.2), k=4, **OPTIONS
+    )
     assert_same(rollouts, results)
     assert rollouts.version == 3 and {r.finish_reason for r in results} == {"stop", "length"}
     verdicts = [[d.verdict for each in r.trace.rounds for d in each.drafts] for r in results]

@@ -52,7 +52,8 @@ def test_new_weights_are_not_compiled_for_copied_read_or_donated(monkeypatch):
 @pytest.mark.thorough
 def test_a_loaded_model_takes_new_weights_and_they_reach_early_exit(tiny):
     old, other = tiny(), tiny(seed=9)
-    options = {"prompts": "hi", "draft": "early-exit:1", "max_new_tokens": 24, "temperature": 1}
+    options = {"prompts": "hi", "draft": "early-exit:1", "k": 4}
+    options |= {"max_new_tokens": 24, "temperature": 1}
     (before,), (expected,) = (sj.generate(model, **options) for model in (old, other))
     with compilations() as events:
         (found,) = sj.generate(old.with_params(other.params, version="new"), **options)

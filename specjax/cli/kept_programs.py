@@ -1,0 +1,47 @@
+"""JAX's persistent compilation cache, so that a second run need not compile."""
+
+import contextlib
+import os
+import platform
+from pathlib import Path
+
+import jax
+
+from specjax_models.identity import text_digest
+from specjax_models.native import machine
+
+MAX_BYTES = 2**29
+
+
+def keep() -> None:
+    """Turns the cache on, unless the user has chosen one or there is nowhere to write."""
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
+        return
+    with contextlib.suppress(OSError):
+        (folder := _folder()).mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            trim(MAX_BYTES)
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
+
+
+def trim(most: int) -> None:
+    """Keeps the newest programs that fit in so many bytes."""
+    with contextlib.suppress(OSError):  # another run may be trimming too
+        for path in sorted(_folder().glob("*-cache"), key=os.path.getmtime, reverse=True):
+            if (most := most - path.stat().st_size) < 0:
+                path.unlink()
+
+
+def mend(warning: str) -> bool:
+    """Whether the warning is of a damaged entry of ours. JAX would never replace it, so all go."""
+    is_ours = jax.config.values["jax_compilation_cache_dir"] == str(_folder())
+    if damaged := is_ours and warning.startswith("Error reading persistent compilation cache"):
+        trim(-1)
+    return damaged
+
+
+def _folder() -> Path:
+    """A home folder may be shared by machines whose CPUs cannot run each other's code."""
+    cpu = text_digest([platform.machine(), sorted(machine.cpu_features())])[:16]
+    return machine.cache_folder() / f"programs-{cpu}"
