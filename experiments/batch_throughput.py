@@ -38,7 +38,7 @@ def main() -> None:
 
     texts: dict[int, list[list[int]]] = {}
     for size in 1, 8:
-        run = functools.partial(sj.generate, target, draft=draft, batch_size=size)
+        run = functools.partial(sj.generate, target, draft=draft, k=4, batch_size=size)
         run(prompts[:size], max_new_tokens=2)  # compiles
         began = time.perf_counter()
         texts[size] = [result.tokens for result in run(prompts, max_new_tokens=budgets)]

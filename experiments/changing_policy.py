@@ -97,11 +97,9 @@ def main() -> None:
         prompts = [held_out.tokens[row % len(held_out), :OPENING] for row in rows]
         options = {"n": SAMPLES, "temperature": 1.0, "seed": version, "max_new_tokens": 48}
         drafts = {"Frozen EAGLE": frozen, "Refreshed EAGLE": refreshed.drafter, "Suffix": suffix}
-        for (
-            name,
-            draft,
-        ) in drafts.items():  # all three are exact, so any of them may feed the update
-            rollouts = sj.rollout(policy, prompts, draft=draft, **options)
+        # All three are exact, so any of them may feed the update.
+        for name, draft in drafts.items():
+            rollouts = sj.rollout(policy, prompts, draft=draft, k=4, **options)
             accepted, tested = map(sum, jax.device_get((rollouts.accepted, rollouts.tested)))
             acceptance.setdefault(name, []).append(accepted / max(tested, 1))
 

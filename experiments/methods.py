@@ -16,6 +16,7 @@ import workload
 from workload import Run, speed
 
 import specjax as sj
+from specjax.controllers import Fixed
 
 PLAIN = "Plain decoding"
 TEMPERATURES = (0.0, 1.0)
@@ -135,7 +136,7 @@ def main() -> None:
     for temperature, group in zip(TEMPERATURES, groups, strict=True):
         if chosen := {name: o for name, o in group.items() if re.search(a.only, name)}:
             methods = {
-                name: functools.partial(run, options | {"temperature": temperature})
+                name: functools.partial(run, {"k": Fixed(), "temperature": temperature} | options)
                 for name, options in ({PLAIN: {}} | chosen).items()
             }
             runs = workload.measure(methods, prompts, a.max_new_tokens)

@@ -1,0 +1,202 @@
+"""Times specjax, llama.cpp and transformers in turn, on one checkpoint, prompts and thread count.
+
+    pip install ".[benchmark]"  # which compiles llama.cpp for this CPU
+    python experiments/side_by_side.py question.jsonl
+
+The file is Spec-Bench's data/spec_bench/question.jsonl (github.com/hemingkx/Spec-Bench).
+docs/speed.md describes the method.
+"""
+
+import argparse
+import dataclasses
+import functools
+import itertools
+import os
+import statistics
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import engines
+import workload
+from engines import hugging_face, llama, ours
+from engines.llama import Setting
+from workload import Method, Run, measure, speed
+
+PLAIN, DEFAULT, USELESS = "specjax, plain", "specjax, int8 draft", "specjax, useless draft"
+PARTS = ("start-up", "short", "prefill", "rounds", "long")
+PREFILL, FAR, K, ROUNDS = 512, 4000, 4, 4
+
+LOOKUPS = [Setting(k=3, lookup=2), Setting(k=7, lookup=3), Setting("Q8_0", 5, 0.4, lookup=3)]
+DRAFTS = [
+    *(Setting("Q8_0", k) for k in (2, 3, 4, 5)),
+    *(Setting("Q8_0", k, threshold) for k, threshold in [(3, 0.3), (5, 0.4), (7, 0.3), (7, 0.5)]),
+    *(Setting(precision, 3) for precision in ("BF16", "Q4_0")),
+]
+
+Methods = dict[str, Method]
+Figures = dict[str, list[float]]  # by name, one for each repeat
+
+
+def spread(values: list[float], digits: int = 2) -> str:
+    figures = (statistics.median(values), min(values), max(values))
+    return "{} ({} to {})".format(*(f"{figure:.{digits}f}" for figure in figures))
+
+
+def table(*rows: list[str]) -> None:
+    lines = [f"| {' | '.join(row)} |" for row in rows]
+    print("", lines[0], "|---" * len(rows[0]) + "|", *lines[1:], "", sep="\n", flush=True)
+
+
+def sweep(methods: Methods, prompts: list[list[int]], keep: int = 1) -> Methods:
+    """The fastest on these prompts."""
+    speeds = {name: speed(runs) for name, runs in measure(methods, prompts).items()}
+    ranked = sorted(speeds, key=speeds.__getitem__, reverse=True)
+    table(["Sweep", "Tokens/s"], *([name, f"{speeds[name]:.2f}"] for name in ranked))
+    return {name: methods[name] for name in ranked[:keep]}
+
+
+class Benchmark:
+    def __init__(self, a: argparse.Namespace) -> None:
+        self.a, self.threads = a, a.threads
+        self.ours = ours.Engine(a.target, a.draft)
+        self.theirs = hugging_face.Engine(a.target, a.draft, self.threads)
+        self.llama = llama.Engine(*self.theirs.models["bfloat16"], self.threads)
+        self.long_groups = workload.long_prompts(a.questions, self.ours.target)
+        self.article = [token for prompt in self.long_groups["summarization"] for token in prompt]
+        packages = ("llama-cpp-python", "torch", "transformers")
+        print(workload.describe_machine(self.ours.target, *packages), self.llama.features, sep="\n")
+
+    def short(self) -> None:
+        groups = workload.short_prompts(self.a.questions, self.ours.target)
+        timed = workload.sample(groups, self.a.per_group)
+        tuning = workload.sample(groups, 1, besides=timed)
+        useless = {"draft": self.ours.draft, "draft_processors": [ours.Garbled()]}
+        methods = self._ours() | {USELESS: functools.partial(self.ours.generate, **useless)}
+        methods |= self._best_of_llama(DRAFTS + LOOKUPS, tuning, keep=2)
+        methods |= sweep(self.theirs.plain(), tuning[:1])
+        self._report(methods | sweep(self.theirs.assisted(), tuning[:2]), timed)
+
+    def long(self) -> None:
+        timed = workload.sample(self.long_groups, self.a.per_group)
+        tuning = workload.sample(self.long_groups, 1, besides=timed)
+        settings = [Setting("Q8_0", 3), Setting("Q8_0", 7, 0.4), *LOOKUPS]
+        methods = self._ours() | self._best_of_llama(settings, tuning)
+        self._report(methods | sweep(self.theirs.assisted(), tuning[:1]), timed)
+
+    def prefill(self) -> None:
+        methods = {PLAIN: self.ours.generate} | self._of_llama([Setting()], [False, True])
+        repeats = [measure(methods, [self.article[:PREFILL]], 1) for _ in range(self.a.repeats)]
+        rates = {name: [PREFILL / runs[name][0].seconds for runs in repeats] for name in methods}
+        self._compare(f"Prompt tokens/s, of {PREFILL}", rates)
+
+    def rounds(self) -> None:
+        count = 1 + self.a.repeats * ROUNDS
+        near, far = self.article[:64], self.article[:FAR]
+        sampling = {"temperature": 0.8, "top_p": 0.95}
+        decodings = {
+            "specjax, temperature 0.8, top-p 0.95": self.ours.rounds(near, K, count, **sampling),
+            "specjax, greedy": self.ours.rounds(near, K, count),
+        }
+        self._compare(f"ms a round, k = {K}", self._time_rounds(decodings))
+        decodings = {"specjax": self.ours.rounds(far, K, count)}
+        for setting in (Setting("Q8_0", K, flash_attention=flash) for flash in (False, True)):
+            decodings[str(setting)] = self.llama.rounds(setting, far, 2 * count * (K + 1))
+        self._compare(f"ms a round after {FAR} tokens", self._time_rounds(decodings))
+
+    def _ours(self) -> Methods:
+        drafting = functools.partial(self.ours.generate, draft=self.ours.draft)
+        return {PLAIN: self.ours.generate, DEFAULT: drafting}
+
+    def _of_llama(self, settings: list[Setting], flash: list[bool]) -> Methods:
+        pairs = itertools.product(settings, flash)
+        settings = [dataclasses.replace(each, flash_attention=on) for each, on in pairs]
+        return {str(each): functools.partial(self.llama.generate, each) for each in settings}
+
+    def _best_of_llama(
+        self, settings: list[Setting], prompts: list[list[int]], keep: int = 1
+    ) -> Methods:
+        """Its plain and its speculative decoding, each with the attention that suits it."""
+        plain = sweep(self._of_llama([Setting()], [False, True]), prompts[:2])
+        (best,) = sweep(self._of_llama([Setting("Q8_0", 3)], [False, True]), prompts).values()
+        return plain | sweep(
+            self._of_llama(settings, [best.args[0].flash_attention]), prompts, keep
+        )
+
+    def _time_rounds(self, decodings: dict[str, Iterator[object]]) -> Figures:
+        times: Figures = {name: [] for name in decodings}
+        for decoding in decodings.values():
+            next(decoding)  # the prefill, and compilation
+        for _, name in itertools.product(range(self.a.repeats), decodings):
+            time.sleep(workload.PAUSE)
+            began = time.perf_counter()
+            for _ in range(ROUNDS):
+                next(decodings[name])
+            times[name].append((time.perf_counter() - began) / ROUNDS * 1000)
+        return times
+
+    def _compare(self, unit: str, figures: Figures) -> None:
+        first = next(iter(figures))
+        rows = ([n, spread(figures[n], 0), _ratio(figures, first, n)] for n in figures)
+        table(["Method", unit, "The first against it"], *rows)
+
+    def _report(self, methods: Methods, prompts: list[list[int]]) -> None:
+        repeats: list[dict[str, list[Run]]] = []
+        bandwidths = [engines.bandwidth(self.threads)]
+        for _ in range(self.a.repeats):
+            repeats.append(measure(methods, prompts))
+            bandwidths.append(engines.bandwidth(self.threads))
+        speeds = {name: [speed(runs[name]) for runs in repeats] for name in methods}
+
+        def row(name: str) -> list[str]:
+            runs = [run for each in repeats for run in each[name]]
+            rate = sum(run.output.bytes_read for run in runs) / sum(run.seconds for run in runs)
+            pairs = zip(repeats[0][name], repeats[0][PLAIN], strict=True)
+            same = sum(a.output.tokens == b.output.tokens for a, b in pairs)
+            ratios = _ratio(speeds, name, PLAIN), _ratio(speeds, DEFAULT, name)
+            share = f"{rate / statistics.median(bandwidths):.0%}"
+            return [name, spread(speeds[name]), *ratios, share, f"{same} of {len(prompts)}"]
+
+        sizes, memory = sorted(map(len, prompts)), spread([b / 1e9 for b in bandwidths], 1)
+        print(f"{len(sizes)} prompts of {sizes[0]} to {sizes[-1]} tokens; memory: {memory} GB/s")
+        header = ["Method", "Tokens/s", "Against our plain", "Our int8 draft against it"]
+        table([*header, "Roofline", "Same tokens"], *map(row, methods))
+
+
+def _ratio(figures: Figures, above: str, below: str) -> str:
+    pairs = zip(figures[above], figures[below], strict=True)
+    return "" if above == below else spread([a / b for a, b in pairs])
+
+
+def start_up(a: argparse.Namespace) -> None:
+    ours.launch(a.target, a.draft)
+    seconds, peaks = zip(*(ours.launch(a.target, a.draft) for _ in range(a.repeats)), strict=True)
+    figures = [spread(list(seconds), 1), spread([peak / 2**30 for peak in peaks])]
+    table(["Seconds from launch to the first token", "Peak memory, GiB"], figures)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("questions", type=Path, help="Spec-Bench's question.jsonl")
+    parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--per-group", type=int, default=2, help="prompts from each category")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--threads", type=int, default=os.cpu_count(), help="for every engine")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    a = parser.parse_args()
+    if min(a.per_group, a.repeats, a.threads) < 1:
+        parser.error("--per-group, --repeats and --threads must be at least 1")
+    os.environ["SPECJAX_NUM_THREADS"] = str(a.threads)
+    workload.first_turns(a.questions)  # a bad file is refused before anything is timed
+
+    if "start-up" in a.only:  # first, since a child's peak memory counts its parent's
+        start_up(a)
+    if parts := [part for part in a.only if part != "start-up"]:
+        benchmark = Benchmark(a)
+        for part in parts:
+            getattr(benchmark, part)()
+
+
+if __name__ == "__main__":
+    main()
