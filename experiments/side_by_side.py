@@ -4,6 +4,7 @@
     python experiments/side_by_side.py question.jsonl
 
 The file is Spec-Bench's data/spec_bench/question.jsonl (github.com/hemingkx/Spec-Bench).
+Every engine gets a thread for each core that the process may use, so choose them with `taskset`.
 docs/speed.md describes the method.
 """
 
@@ -11,7 +12,6 @@ import argparse
 import dataclasses
 import functools
 import itertools
-import os
 import statistics
 import time
 from collections.abc import Iterator
@@ -23,6 +23,8 @@ from engines import hugging_face, llama, ours
 from engines.llama import Setting
 from workload import Method, Run, measure, speed
 
+from specjax_models.native import machine
+
 PLAIN, DEFAULT, USELESS = "specjax, plain", "specjax, int8 draft", "specjax, useless draft"
 PARTS = ("start-up", "short", "prefill", "rounds", "long")
 PREFILL, FAR, K, ROUNDS = 512, 4000, 4, 4
@@ -32,6 +34,7 @@ DRAFTS = [
     *(Setting("Q8_0", k) for k in (2, 3, 4, 5)),
     *(Setting("Q8_0", k, threshold) for k, threshold in [(3, 0.3), (5, 0.4), (7, 0.3), (7, 0.5)]),
     *(Setting(precision, 3) for precision in ("BF16", "Q4_0")),
+    Setting("Q4_0", 7, 0.4),
 ]
 
 Methods = dict[str, Method]
@@ -58,7 +61,7 @@ def sweep(methods: Methods, prompts: list[list[int]], keep: int = 1) -> Methods:
 
 class Benchmark:
     def __init__(self, a: argparse.Namespace) -> None:
-        self.a, self.threads = a, a.threads
+        self.a, self.threads = a, machine.thread_count()
         self.ours = ours.Engine(a.target, a.draft)
         self.theirs = hugging_face.Engine(a.target, a.draft, self.threads)
         self.llama = llama.Engine(*self.theirs.models["bfloat16"], self.threads)
@@ -182,12 +185,10 @@ def main() -> None:
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--per-group", type=int, default=2, help="prompts from each category")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--threads", type=int, default=os.cpu_count(), help="for every engine")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     a = parser.parse_args()
-    if min(a.per_group, a.repeats, a.threads) < 1:
-        parser.error("--per-group, --repeats and --threads must be at least 1")
-    os.environ["SPECJAX_NUM_THREADS"] = str(a.threads)
+    if min(a.per_group, a.repeats) < 1:
+        parser.error("--per-group and --repeats must be at least 1")
     workload.first_turns(a.questions)  # a bad file is refused before anything is timed
 
     if "start-up" in a.only:  # first, since a child's peak memory counts its parent's

@@ -59,7 +59,8 @@ class Context(struct.PyTreeNode):
             `cache` hands that back in the `Draft`.
         limit_for: The limit that the controller would give one of this drafter's members.
         go_on: Whether the controller wants more. It takes the number of drafts so far, the
-            drafter's probability of the latest, and that of them all.
+            drafter's probability of the latest, and that of them all. With `drafter=`, the price
+            is that member's.
         draw: The rule's `draw`, for a node of a tree.
     """
 
@@ -74,7 +75,7 @@ class Context(struct.PyTreeNode):
     target: Model
     cache: Cache
     limit_for: Callable[[Any], Int[Array, " batch"]]
-    go_on: Callable[[Array | int, Array, Array], Bool[Array, " batch"]]
+    go_on: Callable[..., Bool[Array, " batch"]]
     draw: Callable[..., Any]
 
     @property

@@ -134,9 +134,11 @@ class Decoder:
             limits = (self.controller.limit(state.controller, price) for price in prices)
             return jnp.clip(functools.reduce(jnp.maximum, limits), 0, most).astype(jnp.int32)
 
-        def go_on(drafts: Array | int, latest: Array, path: Array) -> Bool[Array, " batch"]:
+        def go_on(
+            drafts: Array | int, latest: Array, path: Array, drafter: Drafter = self.drafter
+        ) -> Bool[Array, " batch"]:
             drafts, greedy = jnp.broadcast_to(drafts, most.shape), state.settings.temperature == 0
-            price = Price.of(self.drafter, self.target, self.extent.depth)
+            price = Price.of(drafter, self.target, self.extent.depth)
             outlook = Outlook(drafts, latest, path, greedy)
             return self.controller.go_on(state.controller, price, outlook)
 

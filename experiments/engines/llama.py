@@ -159,6 +159,7 @@ def write_gguf(model: Any, precision: gguf.GGMLQuantizationType, path: Path) -> 
     }.items():
         getattr(file, f"add_{field}")(value)
 
+    kinds = gguf.GGMLQuantizationType
     names = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     # llama.cpp rotates neighbouring dimensions, where transformers pairs i with i + dim / 2.
     paired = np.arange(config.head_dim).reshape(2, -1).T.ravel()
@@ -166,7 +167,9 @@ def write_gguf(model: Any, precision: gguf.GGMLQuantizationType, path: Path) -> 
         weight = parameter.detach().float().numpy()
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             weight = weight[np.arange(len(weight)).reshape(-1, config.head_dim)[:, paired].ravel()]
-        kind = precision if weight.ndim == 2 else gguf.GGMLQuantizationType.F32
+        kind = precision if weight.ndim == 2 else kinds.F32
+        if kind == kinds.Q4_0 and len(weight) == config.vocab_size:
+            kind = kinds.Q8_0  # as llama.cpp's own quantizer spares the head
         stored = f"{names[name.removesuffix('.weight')]}.weight"
         file.add_tensor(stored, gguf.quantize(weight, kind), raw_dtype=kind)
     file.write_header_to_file()

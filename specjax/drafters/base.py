@@ -62,7 +62,7 @@ class Drafter(Part):
 
     def cost(self, target: Model) -> float:
         """What one draft costs in passes of the target, judged by the bytes of their weights."""
-        return weight_bytes(models_in(self)) / max(1, weight_bytes(target))
+        return share_of(target, weight_bytes(models_in(self)))
 
     @property
     def members(self) -> Sequence["Drafter"]:
@@ -91,3 +91,9 @@ class NoDrafter(Drafter):
 
 def weight_bytes(weights: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(weights))
+
+
+def share_of(target: Model, size: int) -> float:
+    """So many bytes over the target's. A function that closes over its weights shows none."""
+    is_shown = weight_bytes(getattr(target, "params", target)) > 0
+    return size / weight_bytes(target) if is_shown else 0.1 * bool(size)

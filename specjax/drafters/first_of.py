@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 from jaxtyping import Array, Int
 
 from specjax.arguments import is_list
@@ -99,7 +100,8 @@ class FirstOf(Drafter):
 def _own(drafter: Drafter, context: Context) -> Context:
     extent = drafter.extent(context.extent.depth)
     limit = jnp.minimum(jnp.minimum(context.limit, extent.depth), context.limit_for(drafter))
-    return context.replace(extent=extent, limit=limit)
+    go_on = Partial(lambda *outlook, drafter=drafter: context.go_on(*outlook, drafter=drafter))
+    return context.replace(extent=extent, limit=limit, go_on=go_on)
 
 
 def _like(draft: Draft, others: Sequence[Draft], context: Context) -> Draft:

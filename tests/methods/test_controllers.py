@@ -129,6 +129,19 @@ def test_the_outlook_holds_the_product_of_the_confidences(tree):
 def test_a_target_without_weights_has_a_price():
     target = sj.from_function(lambda _, x: jax.nn.one_hot(x, 4), (), vocab_size=4)
     assert sj.generate(target, [1, 1], draft="lookup", max_new_tokens=9)[0].tokens == [1] * 9
+    draft = sj.from_function(lambda table, x: table[x], 9 * jnp.eye(4), vocab_size=4)
+    assert sj.generate(target, [1], draft=draft, max_new_tokens=40)[0].stats.tokens_per_round > 4
+
+
+class WhileCheap(sj.Controller):
+    def go_on(self, state, price, outlook):
+        return outlook.greedy & (price.draft == 1)
+
+
+def test_a_member_of_a_list_goes_on_at_its_own_price():
+    model = constant([0.7, 0.3])
+    nested = sj.drafters.FirstOf([sj.drafters.FirstOf([sj.drafters.ModelDrafter(model)] * 2)])
+    assert [lengths(draft, WhileCheap(5))[0] for draft in ([model, model], nested)] == [5, 5]
 
 
 def test_default_prices_come_from_the_weights_and_the_shape(tiny):

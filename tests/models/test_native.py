@@ -210,3 +210,9 @@ def test_the_thread_count_can_be_set(monkeypatch):
     monkeypatch.setenv("SPECJAX_NUM_THREADS", "many")
     with pytest.raises(ValueError, match="SPECJAX_NUM_THREADS"):
         machine.thread_count()
+
+
+@pytest.mark.parametrize("label", ["flags\t\t", "Features\t"])
+def test_the_features_of_x86_and_arm_are_read(monkeypatch, label):
+    monkeypatch.setattr(machine, "_read", lambda _: f"processor\t: 0\n{label}: one two\n")
+    assert {"one", "two"} <= machine.cpu_features()

@@ -9,7 +9,7 @@ THREADS_VARIABLE = "SPECJAX_NUM_THREADS"
 def cpu_features() -> frozenset[str]:
     """The CPU's instruction sets as Linux names them. Elsewhere none are assumed."""
     for line in _read("/proc/cpuinfo").splitlines():
-        if line.startswith("flags"):
+        if line.startswith(("flags", "Features")):  # on x86, and on Arm
             return frozenset(line.split())
     return frozenset()
 

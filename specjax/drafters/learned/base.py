@@ -11,7 +11,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from specjax.arguments import MAX_K, integer, is_list, plain
-from specjax.drafters.base import weight_bytes
+from specjax.drafters.base import share_of, weight_bytes
 from specjax.drafters.learned.spec import FAMILY, Spec, facts_of
 from specjax.drafters.stepwise import Stepwise
 from specjax_models import LAST, Card, Model, backends
@@ -204,7 +204,7 @@ class Learned(Stepwise):
 
     def cost(self, target: Model) -> float:
         shared = 0 if self.head else 2 * target.card.vocab_size * self.spec.architecture.width
-        return (weight_bytes(self.replace(embedding=None)) + shared) / weight_bytes(target)
+        return share_of(target, weight_bytes(self.replace(embedding=None)) + shared)
 
     def label(self, greedy: bool) -> str:
         return self.kind
