@@ -35,7 +35,10 @@ class Backend:
         return 64 if self.platform == "cpu" else 256
 
     def operand_dtype(self, weights: DTypeLike) -> DTypeLike:
-        """The type of the cache and of the operands of products. Sums are always float32."""
+        """The type of the cache and of the operands of products. Sums are always float32.
+
+        A native variant with couples rounds its operands itself.
+        """
         return jnp.float32 if self.platform == "cpu" or weights == jnp.float32 else jnp.bfloat16
 
     def attend(
@@ -70,7 +73,7 @@ def choose(name: str) -> Backend:
     if platform in _PALLAS and name in ("pallas", _PALLAS[platform]):
         return Backend(platform, _PALLAS[platform])
     if platform == "cpu" and name.startswith("native"):
-        variant = _VARIANTS.get(name) or next(v for v in build.VARIANTS if v.runs_here)
+        variant = _VARIANTS.get(name) or build.fastest()
         try:
             build.register(variant)
         except build.BuildError as error:

@@ -25,7 +25,8 @@ pytestmark = pytest.mark.native
 
 # AVX-512's layout and tiles in ordinary instructions, so that any CPU tests them.
 WIDE = build.Variant("sixteen-lanes", 16)
-VARIANTS = [WIDE, *(variant for variant in build.VARIANTS if variant.runs_here)]
+COUPLED = build.Variant("coupled", 4, couples=True)
+VARIANTS = [WIDE, COUPLED, *(variant for variant in build.VARIANTS if variant.runs_here)]
 
 
 @pytest.fixture(params=VARIANTS, ids=lambda variant: variant.name)
@@ -34,11 +35,17 @@ def variant(request):
     return request.param
 
 
-def problem(variant, dtype, outputs, inputs=67):
+def problem(variant, dtype, outputs, inputs=66):
     rng = np.random.default_rng(0)
     weights = (20 * rng.normal(size=(2, outputs, inputs))).astype(dtype)
     packed = jnp.stack([ops.pack(weight, variant) for weight in weights])
     return rng.normal(size=(19, inputs)).astype(np.float32), weights, packed
+
+
+def product(variant, x, weight):
+    if variant.couples and weight.dtype == jnp.bfloat16 and x.shape[1] % 2 == 0:
+        x = x.astype(jnp.bfloat16)
+    return x.astype(np.float64) @ weight.astype(np.float64).T
 
 
 def matmul(variant, x, packed, outputs, live=None, scale=None, bias=None, layer=1):
@@ -53,20 +60,40 @@ def matmul(variant, x, packed, outputs, live=None, scale=None, bias=None, layer=
 def test_matmul_matches_float64_with_the_same_bits_for_any_rows(variant, dtype, outputs):
     x, weights, packed = problem(variant, dtype, outputs)
     whole = matmul(variant, x, packed, outputs)
-    np.testing.assert_allclose(whole, x @ weights[1].astype(np.float64).T, atol=5e-4)
+    np.testing.assert_allclose(whole, product(variant, x, weights[1]), atol=5e-4)
     for count in range(10):
         live = np.random.default_rng(count).permutation(len(x)) < count
         some = matmul(variant, np.where(live[:, None], x, np.nan), packed, outputs, live)
         np.testing.assert_array_equal(some, np.where(live[:, None], whole, 0))
 
 
-@pytest.mark.parametrize("inputs", [1, 3, 4, 4001])
+@pytest.mark.parametrize("inputs", [1, 2, 3, 4, 4001, 4006])
 def test_matmul_takes_many_rows_of_any_length_in_parts(variant, inputs):
     _, weights, packed = problem(variant, jnp.bfloat16, 70, inputs)
     x = np.random.default_rng(1).normal(size=(131, inputs)).astype(np.float32) * inputs**-0.5
     whole = matmul(variant, x, packed, 70)
-    np.testing.assert_allclose(whole, x @ weights[1].astype(np.float64).T, atol=5e-4)
+    np.testing.assert_allclose(whole, product(variant, x, weights[1]), atol=5e-4)
     np.testing.assert_array_equal(matmul(variant, x[-1:], packed, 70), whole[-1:])
+
+
+def test_operands_are_rounded_to_the_nearest_even_and_nan_stays_nan():
+    build.register(COUPLED)
+    bits = np.array([0x3F808000, 0x3F818000, 0x3F808001, 0x7F7FFFFF, 0x7FFFFFFF], np.uint32)
+    x = np.stack([bits.view(np.float32), np.zeros(5, np.float32)], axis=1)
+    packed = ops.pack(np.ones((1, 2), jnp.bfloat16), COUPLED)[None]
+    for each in x, x[:, ::-1]:
+        found = matmul(COUPLED, each, packed, 1, layer=0)[:, 0]
+        np.testing.assert_array_equal(found, [1, 1 + 2**-6, 1 + 2**-7, np.inf, np.nan])
+
+
+@pytest.mark.parametrize(
+    ("more", "name"),
+    [("avx512_bf16 sse4a", "avx512bf16"), ("avx512_bf16", "avx512"), ("sse4a", "avx512")],
+)
+def test_couples_are_the_default_only_on_amd(monkeypatch, more, name):
+    features = frozenset(f"avx512f avx2 fma {more}".split())
+    monkeypatch.setattr(machine, "cpu_features", lambda: features)
+    assert build.fastest().name == name
 
 
 def test_matmul_applies_the_layers_scale_and_bias(variant):
@@ -79,8 +106,10 @@ def test_matmul_applies_the_layers_scale_and_bias(variant):
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32, np.int8])
-def test_lookup_finds_every_row(variant, dtype):
-    _, weights, packed = problem(variant, dtype, 45)
+@pytest.mark.parametrize("inputs", [66, 67])
+def test_lookup_and_unpack_find_every_row(variant, dtype, inputs):
+    _, weights, packed = problem(variant, dtype, 45, inputs)
+    np.testing.assert_array_equal(ops.unpack(packed, 45), weights.astype(np.float32))
     rows = ops.lookup(packed, jnp.arange(45), variant)
     np.testing.assert_array_equal(rows, weights[0].astype(np.float32))
 
@@ -139,7 +168,7 @@ def test_swiglu_matches_float64_over_the_whole_range(variant):
 
 
 def test_calls_from_several_threads_do_not_mix():
-    build.register(variant := VARIANTS[1])
+    build.register(variant := build.fastest())
     x, _, packed = problem(variant, np.float32, 1001)
     scaled = functools.partial(matmul, variant, packed=packed, outputs=1001)
     with ThreadPoolExecutor(4) as pool:
@@ -149,7 +178,7 @@ def test_calls_from_several_threads_do_not_mix():
 
 
 def test_arguments_that_would_read_out_of_bounds_are_refused():
-    build.register(variant := VARIANTS[1])
+    build.register(variant := build.fastest())
     x, _, packed = problem(variant, np.float32, 45)
     with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="layer 2 does not exist"):
         matmul(variant, x, packed, 45, layer=2)
@@ -162,8 +191,9 @@ def test_arguments_that_would_read_out_of_bounds_are_refused():
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
-def test_avx512_compiles_on_any_x86(tmp_path):
-    build.compile_library(build.VARIANTS[0], tmp_path / "avx512.so")
+@pytest.mark.parametrize("wide", build.VARIANTS[:2], ids=lambda variant: variant.name)
+def test_avx512_compiles_on_any_x86(tmp_path, wide):
+    build.compile_library(wide, tmp_path / "avx512.so")
     assert b"specjax_matmul" in (tmp_path / "avx512.so").read_bytes()
 
 

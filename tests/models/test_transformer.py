@@ -33,7 +33,9 @@ def test_logits_match_transformers(tiny, name, backend):
     np.testing.assert_allclose(actual, GOLDEN["logits"][name], atol=1e-4)
 
 
-@pytest.mark.parametrize("backend", ["auto", "xla"])
+@pytest.mark.parametrize(
+    "backend", [pytest.param("native-portable", marks=pytest.mark.native), "xla"]
+)
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_bfloat16_rounds_the_weights_and_nothing_else(tiny, tmp_path, name, backend):
     config = checkpoints.CONFIGS[name]
@@ -47,6 +49,12 @@ def test_bfloat16_rounds_the_weights_and_nothing_else(tiny, tmp_path, name, back
         ):
             assert model.up.weight.nbytes < 0.51 * tiny(name, backend=backend).up.weight.nbytes
             np.testing.assert_allclose(logits(model), widened, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_rounded_operands_cost_no_more_than_twice_what_rounded_weights_do(tiny, name):
+    exact, weights = logits(tiny(name)), logits(tiny(name, dtype="bfloat16", backend="xla"))
+    assert np.std(logits(tiny(name, dtype="bfloat16")) - weights) < 2 * np.std(weights - exact)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])

@@ -30,7 +30,7 @@ ffi::Error MatmulHandler(ffi::BufferR2<ffi::F32> x, ffi::BufferR1<ffi::PRED> liv
   };
   if (shape.size() != 4 || shape[1] * kPanel < outputs || shape[2] != inputs ||
       shape[3] != (type == ffi::U32 ? kLanes : kPanel) || !fits(scale) || !fits(bias) ||
-      live.dimensions()[0] != x.dimensions()[0]) {
+      (type == ffi::U16 && inputs % 2) || live.dimensions()[0] != x.dimensions()[0]) {
     return ffi::Error::InvalidArgument("the packed weights do not fit this product");
   }
   if (auto error = CheckLayer(*layer.typed_data(), shape[0]); error.failure()) return error;
@@ -50,13 +50,17 @@ ffi::Error MatmulHandler(ffi::BufferR2<ffi::F32> x, ffi::BufferR1<ffi::PRED> liv
   };
   const auto multiply = [&](const auto* stack) {
     using Weight = std::decay_t<decltype(*stack)>;
-    const Weight* packed = stack + index * shape[1] * inputs * kPanel;
-    Matmul(*pool, rows, Matrix<Weight>{packed, vector(scale), vector(bias), inputs, outputs});
+    const int64_t steps = kCoupled<Weight> ? inputs / 2 : inputs;
+    const Weight* packed = stack + index * shape[1] * steps * kPanel;
+    Matmul(*pool, rows, Matrix<Weight>{packed, vector(scale), vector(bias), steps, outputs});
     return ffi::Error::Success();
   };
   const void* data = weights.untyped_data();
   switch (type) {
     case ffi::U32: return multiply(static_cast<const uint16_t*>(data));
+#if SPECJAX_COUPLES
+    case ffi::U16: return multiply(static_cast<const Couple*>(data));
+#endif
     case ffi::F32: return multiply(static_cast<const float*>(data));
     case ffi::S8: return multiply(static_cast<const int8_t*>(data));
     default: return ffi::Error::InvalidArgument("weights must be bfloat16 pairs, float32 or int8");

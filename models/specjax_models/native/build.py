@@ -27,11 +27,17 @@ class BuildError(RuntimeError):
 
 @dataclasses.dataclass(frozen=True)
 class Variant:
-    """The kernels for one instruction set. `features` are Linux's names and the compiler's."""
+    """The kernels for one instruction set.
+
+    Attributes:
+        features: Linux's names, which without their underscores are the compiler's.
+        couples: Whether bfloat16 weights meet bfloat16 operands, two in each lane.
+    """
 
     name: str
     lanes: int
     features: tuple[str, ...] = ()
+    couples: bool = False
 
     @property
     def panel(self) -> int:
@@ -44,10 +50,17 @@ class Variant:
 
 # Fastest first.
 VARIANTS = (
+    Variant("avx512bf16", 16, ("avx512_bf16", "avx512f", "avx2", "fma"), couples=True),
     Variant("avx512", 16, ("avx512f", "avx2", "fma")),
     Variant("avx2", 8, ("avx2", "fma")),
     Variant("portable", 4),
 )
+
+
+def fastest() -> Variant:
+    """Couples are known to pay only on AMD's CPUs, which alone have sse4a."""
+    is_amd = "sse4a" in machine.cpu_features()
+    return next(each for each in VARIANTS if each.runs_here and (is_amd or not each.couples))
 
 
 @functools.cache
@@ -101,7 +114,8 @@ def _open(variant: Variant) -> ctypes.CDLL:
 
 
 def _flags(variant: Variant) -> list[str]:
-    return [*_FLAGS, f"-DSPECJAX_LANES={variant.lanes}", *(f"-m{f}" for f in variant.features)]
+    macros = [f"-DSPECJAX_LANES={variant.lanes}", f"-DSPECJAX_COUPLES={variant.couples:d}"]
+    return [*_FLAGS, *macros, *(f"-m{name.replace('_', '')}" for name in variant.features)]
 
 
 def _compiler() -> list[str]:

@@ -4,9 +4,12 @@
 // memory through several streams than through one, so each step takes an input from every quarter
 // of a panel. An output is one chain of multiply-adds in that order, whatever the number of rows or
 // threads: a token gets the same bits alone as in a block.
+//
+// Where W is packed in couples, two neighbouring inputs count as one, and x is rounded to match.
 #pragma once
 
 #include <algorithm>
+#include <type_traits>
 #include <vector>
 
 #include "threads.h"
@@ -31,6 +34,16 @@ inline Pair Unpack(const uint16_t* w) {
 }
 inline Pair Unpack(const float* w) { return {Load(w), Load(w + kLanes)}; }
 inline Pair Unpack(const int8_t* w) { return {Widen(w), Widen(w + kLanes)}; }
+inline Pair Unpack(const Couple* w) { return {Load(w), Load(w + kLanes)}; }
+
+template <typename Weight>
+constexpr bool kCoupled = std::is_same_v<Weight, Couple>;
+
+template <typename Weight>
+Floats Accumulate(Floats weights, const float* x, Floats sums) {
+  if constexpr (kCoupled<Weight>) return DotAdd((Words)weights, Load<uint32_t>(x) - Words{}, sums);
+  return MultiplyAdd(weights, Splat(*x), sums);
+}
 
 struct Row {
   const float* x;
@@ -45,11 +58,14 @@ struct Matrix {
 };
 
 // Lays out some rows as [input][row], with the inputs in the order in which `Tile` takes them.
-inline void Interleave(const Row* rows, int64_t count, int64_t inputs, float* x) {
+template <typename Weight>
+void Interleave(const Row* rows, int64_t count, int64_t inputs, float* x) {
   const int64_t steps = inputs / kStreams;
   for (int64_t i = 0; i < inputs; ++i) {
     const int64_t input = i < steps * kStreams ? i % kStreams * steps + i / kStreams : i;
-    for (int64_t r = 0; r < count; ++r) *x++ = rows[r].x[input];
+    for (int64_t r = 0; r < count; ++r) {
+      *x++ = kCoupled<Weight> ? RoundCouple(rows[r].x + 2 * input) : rows[r].x[input];
+    }
   }
 }
 
@@ -69,8 +85,8 @@ void Tile(const float* x, const Weight* w, int64_t inputs, int64_t first, int64_
       const Pair weights = Unpack(at);
 #pragma GCC unroll 12
       for (int r = 0, n = p * Rows; r < Rows; ++r, ++n) {
-        low[n] = MultiplyAdd(weights.low, Splat(x[r]), low[n]);
-        high[n] = MultiplyAdd(weights.high, Splat(x[r]), high[n]);
+        low[n] = Accumulate<Weight>(weights.low, x + r, low[n]);
+        high[n] = Accumulate<Weight>(weights.high, x + r, high[n]);
       }
     }
     x += Rows;
@@ -112,7 +128,8 @@ void Matmul(Pool& pool, const std::vector<Row>& rows, const Matrix<Weight>& matr
   const auto row_of = [&](int64_t tile) { return count * tile / tiles; };
   float* x = Scratch<float>(count * inputs);
   pool.Run(tiles, [&](int64_t tile) {
-    Interleave(&rows[row_of(tile)], row_of(tile + 1) - row_of(tile), inputs, x + row_of(tile) * inputs);
+    const int64_t row = row_of(tile);
+    Interleave<Weight>(&rows[row], row_of(tile + 1) - row, inputs, x + row * inputs);
   });
 
   const int64_t panels = (matrix.outputs + kPanel - 1) / kPanel;

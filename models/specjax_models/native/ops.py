@@ -16,12 +16,16 @@ def pack(
     """Regroups a matrix into panels of two vectors of outputs, padding the last with zeros.
 
     In bfloat16 the two vectors share 32-bit words, so that a shift or a mask widens each. The
-    words stay integers: XLA would widen a whole bfloat16 table to look up one row of it.
+    words stay integers: XLA would widen a whole bfloat16 table to look up one row of it. For a
+    variant with couples, an output's weights for two neighbouring inputs share a word instead.
     """
     outputs, inputs = weight.shape
     if missing := -outputs % variant.panel:
         weight = np.concatenate([weight, np.zeros((missing, inputs), weight.dtype)])
     panels = weight.reshape(-1, variant.panel, inputs)
+    if weight.dtype == jnp.bfloat16 and variant.couples and inputs % 2 == 0:
+        words = np.ascontiguousarray(np.ascontiguousarray(panels).view(np.uint32).swapaxes(1, 2))
+        return words.view(np.uint16).reshape(-1, inputs, variant.panel)
     if weight.dtype == jnp.bfloat16:
         low, high = np.split(panels.view(np.uint16), 2, axis=1)
         panels = low | high.astype(np.uint32) << 16
@@ -34,7 +38,9 @@ def unpack(
     """The inverse of `pack`, with bfloat16 widened."""
     if packed.dtype == jnp.uint32:
         packed = jnp.concatenate([packed << 16, packed >> 16 << 16], axis=3).view(jnp.float32)
-    layers, _, inputs, _ = packed.shape
+    layers, panels, inputs, _ = packed.shape
+    if packed.dtype == jnp.uint16:
+        packed = _widen(packed).reshape(layers, panels, inputs // 2, -1, 2)
     return packed.swapaxes(2, 3).reshape(layers, -1, inputs)[:, :outputs]
 
 
@@ -44,6 +50,10 @@ def lookup(
     variant: Variant,
 ) -> Float[Array, "*shape inputs"]:
     """Rows of the first matrix that was packed, so that a tied head can be the embedding too."""
+    if packed.dtype == jnp.uint16:
+        couples = packed.reshape(*packed.shape[:2], -1, variant.panel, 2)
+        found = couples[0, rows // variant.panel, :, rows % variant.panel]
+        return _widen(found).reshape(*rows.shape, -1)
     found = packed[0, rows // variant.panel, :, rows % packed.shape[-1]]
     if packed.dtype != jnp.uint32:
         return found.astype(jnp.float32)
@@ -114,6 +124,10 @@ def swiglu(
     width = up.shape[-1] // 2
     call = _kernel("swiglu", variant, live.size, width)
     return call(up.reshape(live.size, 2 * width), live.reshape(-1)).reshape(*live.shape, width)
+
+
+def _widen(bits: Int[Array, "*shape"]) -> Float[Array, "*shape"]:
+    return (bits.astype(jnp.uint32) << 16).view(jnp.float32)
 
 
 def _kernel(name: str, variant: Variant, *shape: int) -> Callable[..., Array]:

@@ -51,6 +51,29 @@ inline Floats Widen(const int8_t* bytes) {
 }
 #endif
 
+// Two bfloat16 numbers in a word, the first in its low half.
+enum class Couple : uint32_t {};
+
+// The nearest couple to x[0] and x[1], as the bits of a float.
+inline float RoundCouple(const float* x) {
+  const auto round = [](const float* number) {
+    const uint32_t bits = Load<uint32_t>(number);
+    return *number != *number ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  };
+  const uint32_t couple = round(x) | round(x + 1) << 16;
+  return Load<float>(&couple);
+}
+
+// Adds the dot product of each lane's couples.
+inline Floats DotAdd(Words a, Words b, Floats c) {
+#if defined(__AVX512BF16__) && SPECJAX_LANES == 16
+  return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b);
+#else
+  c = MultiplyAdd((Floats)(a & 0xffff0000u), (Floats)(b & 0xffff0000u), c);
+  return MultiplyAdd((Floats)(a << 16), (Floats)(b << 16), c);
+#endif
+}
+
 // For x up to 0. It is exactly 0 below -80, which keeps slow denormal numbers out of later sums.
 inline Floats Exp(Floats x) {
   constexpr float kRound = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
