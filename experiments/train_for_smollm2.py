@@ -22,8 +22,8 @@ def main() -> None:
     parser.add_argument("questions", type=Path, help="Spec-Bench's question.jsonl")
     parser.add_argument("out", type=Path, help="a folder for the samples and the drafter")
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--n", type=int, default=5, help="samples of each prompt")
-    parser.add_argument("--steps", type=int, default=800)
+    parser.add_argument("--n", type=int, default=3, help="samples of each prompt")
+    parser.add_argument("--steps", type=int, default=500)
     a = parser.parse_args()
 
     target = sj.load(a.target)
