@@ -8,10 +8,14 @@ import pytest
 
 import specjax as sj
 from specjax.code_space import make_room
+from specjax_models.native import machine
 from tests import checkpoints
 
 # A stray broadcast is an error in the tests.
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+if machine.thread_count() == 1:  # JAX's TPU interpreter waits for ever on a pool of one thread
+    os.environ.setdefault("PJRT_NPROC", "2")
 
 
 def is_tiny(config):
