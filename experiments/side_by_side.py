@@ -23,8 +23,6 @@ from engines import hugging_face, llama, ours
 from engines.llama import Setting
 from workload import Method, Run, measure, speed
 
-from specjax_models.native import machine
-
 PLAIN, DEFAULT, USELESS = "specjax, plain", "specjax, int8 draft", "specjax, useless draft"
 PARTS = ("start-up", "short", "prefill", "rounds", "long")
 PREFILL, FAR, K, ROUNDS = 512, 4000, 4, 4
@@ -61,8 +59,8 @@ def sweep(methods: Methods, prompts: list[list[int]], keep: int = 1) -> Methods:
 
 class Benchmark:
     def __init__(self, a: argparse.Namespace) -> None:
-        self.a, self.threads = a, machine.thread_count()
-        self.ours = ours.Engine(a.target, a.draft)
+        self.a, self.ours = a, ours.Engine(a.target, a.draft)
+        self.threads = self.ours.target.backend.threads
         self.theirs = hugging_face.Engine(a.target, a.draft, self.threads)
         self.llama = llama.Engine(*self.theirs.models["bfloat16"], self.threads)
         self.long_groups = workload.long_prompts(a.questions, self.ours.target)

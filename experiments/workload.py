@@ -15,7 +15,6 @@ from typing import Any
 import jax
 
 import specjax as sj
-from specjax_models.native import machine
 
 NEW_TOKENS = 64
 MAX_PROMPT_TOKENS = 100
@@ -94,7 +93,7 @@ def describe_machine(target: sj.Model, *packages: str) -> str:
     found = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
     cpu = found[1] if found else platform.processor()
     versions = [f"{name} {importlib.metadata.version(name)}" for name in ("jax", *packages)]
-    return ", ".join([cpu, f"{machine.thread_count()} cores", target.backend.name, *versions])
+    return ", ".join([cpu, f"{target.backend.threads} cores", target.backend.name, *versions])
 
 
 def _encode(text: str, target: sj.Model) -> list[int]:

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 import specjax_kernels
-from specjax_models.native import build, ops
+from specjax_models.native import build, machine, ops
 
 _VARIANTS = {f"native-{variant.name}": variant for variant in build.VARIANTS}
 _PALLAS = {"tpu": "pallas-tpu", "cuda": "pallas-triton"}
@@ -28,6 +28,11 @@ class Backend:
     @property
     def name(self) -> str:
         return f"native-{self.native.name}" if self.native else self.kernels
+
+    @property
+    def threads(self) -> int:
+        """Those that the native kernels run on."""
+        return machine.thread_count()
 
     @property
     def prefill_width(self) -> int:
