@@ -22,8 +22,12 @@ TOKENS = np.arange(40, 48)[None]
 
 
 def write(folder, record):
+    """The weights keep the logits near 1, so that no CPU's rounding shows in them."""
     rng = np.random.RandomState(0)
-    tensors = {name: rng.normal(0, 0.3, shape).astype("f") for name, shape in record["shapes"]}
+    tensors = {
+        name: rng.normal(0, 0.5 * shape[-1] ** -0.5 if len(shape) > 1 else 1, shape).astype("f")
+        for name, shape in record["shapes"]
+    }
     save_file(tensors | {"token_ids": np.array([9, 4, 7])}, Path(folder) / "model.safetensors")
     (Path(folder) / "config.json").write_text(json.dumps(record["config"]))
     return folder
