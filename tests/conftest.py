@@ -1,3 +1,4 @@
+import collections
 import functools
 import os
 import shutil
@@ -32,6 +33,23 @@ def pytest_configure(config):
         flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
         with mock.patch.dict(os.environ, XLA_FLAGS=flags):
             jax.jit(jax.numpy.sin)(0.0)  # XLA reads its flags once
+
+
+def pytest_addoption(parser):
+    parser.addoption("--brief", action="store_true", help="run only some cases of the long tests")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Under --brief, a test that is marked `long(keep=n)` keeps n cases, evenly spaced."""
+    cases = collections.defaultdict(list)
+    for item in items:
+        if config.option.brief and (mark := item.get_closest_marker("long")):
+            cases[item.function, mark.kwargs["keep"]].append(item)
+    for (_, keep), these in cases.items():
+        kept = {these[i * len(these) // keep] for i in range(keep)}
+        config.hook.pytest_deselected(items=[item for item in these if item not in kept])
+        items[:] = [item for item in items if item in kept or item not in these]
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -20,6 +20,7 @@ def statuses(report):
 
 
 @pytest.mark.thorough
+@pytest.mark.long(keep=2)
 @pytest.mark.parametrize("seed", range(20))
 def test_the_engine_passes(seed, capsys):
     report = sj.check(seed=seed)

@@ -23,6 +23,7 @@ def generate(target, draft, prompts=PROMPTS, max_new_tokens=24, **options):
     return [r.tokens for r in results], accepted / max(proposed, 1)
 
 
+@pytest.mark.long(keep=4)
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=() if n in ("qwen2", "flan-t5") else thorough) for n in GREEDY]
 )
@@ -42,6 +43,7 @@ def test_idle_rows_and_the_other_layout_change_nothing(tiny, name, options):
 
 
 @thorough
+@pytest.mark.long(keep=3)
 @pytest.mark.parametrize("name", ["gemma3", "flan-t5"])
 @pytest.mark.parametrize("backend", ["xla", "pallas-tpu-interpret", "pallas-triton-interpret"])
 def test_every_back_end_gives_the_same_tokens(tiny, name, backend):

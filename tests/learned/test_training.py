@@ -47,6 +47,7 @@ def test_the_metrics_count_the_predicted_tokens_alone(tiny):
     assert found.agreement[0] == pytest.approx((p.argmax(axis=1) == q.argmax(axis=1)).mean())
 
 
+@pytest.mark.long(keep=3)
 @pytest.mark.parametrize(
     "kind", [pytest.param(k, marks=() if k == "eagle" else pytest.mark.thorough) for k in KINDS]
 )

@@ -20,12 +20,15 @@ QUICK = [("model", "block", "[2, 2]", "confidence"), ("lookup, then model", "gum
 PROMPTS = ["abcabcabcab", "x", "one, two, one, two, one", "\N{SLIGHTLY SMILING FACE} день"]
 
 
-def cases(combinations, quick=()):
-    slow = pytest.mark.thorough
-    return [pytest.param(c, id=name(c), marks=() if c in quick else slow) for c in combinations]
+def marks(combination):
+    """CI checks each method at least once."""
+    more = [] if combination in EACH_ONCE else [pytest.mark.long(keep=3)]
+    return [] if combination in QUICK else [pytest.mark.thorough, *more]
 
 
-@pytest.mark.parametrize("combination", cases(COMBINATIONS, QUICK))
+@pytest.mark.parametrize(
+    "combination", [pytest.param(c, id=name(c), marks=marks(c)) for c in COMBINATIONS]
+)
 def test_every_exact_method_passes_the_checker(combination):
     layout = list(LAYOUTS)[COMBINATIONS.index(combination) % 2]
     options = {"vocab_size": 3, "samples": 4000, "layout": layout, "strict": True, "quiet": True}
@@ -35,6 +38,7 @@ def test_every_exact_method_passes_the_checker(combination):
 
 
 @pytest.mark.thorough
+@pytest.mark.long(keep=2)
 @pytest.mark.parametrize("rule", catalogue.RULES)
 @pytest.mark.parametrize("tree", ["[2, 2]", "dynamic"])
 def test_trees_are_exact_with_processors_cuts_and_stops(tree, rule):
@@ -69,7 +73,9 @@ def plain(tiny):
     return tokens
 
 
-@pytest.mark.parametrize("combination", cases(EACH_ONCE))
+@pytest.mark.thorough
+@pytest.mark.long(keep=5)
+@pytest.mark.parametrize("combination", EACH_ONCE, ids=name)
 def test_greedy_tokens_are_the_targets_up_to_the_end_of_its_context(tiny, plain, combination):
     """GPT-2's positions end at 200, and two rows take four prompts in turn."""
     method = around(tiny("gpt2", noise=0.05), combination)
@@ -80,7 +86,9 @@ def test_greedy_tokens_are_the_targets_up_to_the_end_of_its_context(tiny, plain,
     assert sum(r.stats.proposed for r in results) > 0
 
 
-@pytest.mark.parametrize("combination", cases(EACH_ONCE))
+@pytest.mark.thorough
+@pytest.mark.long(keep=5)
+@pytest.mark.parametrize("combination", EACH_ONCE, ids=name)
 def test_a_sample_does_not_depend_on_its_neighbours(tiny, combination):
     """The first prompt makes the cache grow under the others."""
     method = around(tiny(noise=0.05), combination) | {
@@ -96,6 +104,7 @@ def test_a_sample_does_not_depend_on_its_neighbours(tiny, combination):
 
 
 @pytest.mark.thorough
+@pytest.mark.long(keep=3)
 @pytest.mark.parametrize(
     "combination",
     [
@@ -117,7 +126,9 @@ def test_a_shorter_budget_gives_a_prefix_where_the_docs_say_so(combination):
     assert [r.tokens for r in short] == [r.tokens[:9] for r in long]
 
 
-@pytest.mark.parametrize("combination", cases(EACH_ONCE))
+@pytest.mark.thorough
+@pytest.mark.long(keep=5)
+@pytest.mark.parametrize("combination", EACH_ONCE, ids=name)
 def test_a_saved_state_and_a_transaction_go_on_as_step_does(tiny, combination, tmp_path):
     decoder = sj.Decoder(
         tiny(), **around(tiny(noise=0.05), combination), layout="retained_frontier"

@@ -26,6 +26,7 @@ def plain(models):
     return sj.generate(models[0], PROMPTS, **OPTIONS)
 
 
+@pytest.mark.long(keep=4)
 @pytest.mark.parametrize("combination", EACH_ONCE, ids=name)
 def test_greedy_tokens_equal_those_of_plain_decoding(models, plain, combination):
     model = models[0 if combination[0] in sj.drafters.KINDS else 1]  # those are made for a target

@@ -116,6 +116,7 @@ def test_a_dynamic_tree_holds_the_likeliest_paths(table, floor):
     assert (draft.count[0] < 7) == (floor > 0)
 
 
+@pytest.mark.long(keep=4)
 @pytest.mark.parametrize(
     "family", ["llama", *(pytest.param(name, marks=pytest.mark.thorough) for name in FAMILIES)]
 )
