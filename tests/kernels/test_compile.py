@@ -125,7 +125,8 @@ def device_of(chip):
 def compile_for(chip, function, *arguments):
     device = device_of(chip)
     sharding = jax.NamedSharding(jax.sharding.Mesh([device], ("chip",)), jax.P())
-    placed = jax.tree.map(lambda a: shape(a.shape, a.dtype, sharding=sharding), arguments)
+    shapes = jax.eval_shape(lambda x: x, arguments)  # a controller holds Python numbers
+    placed = jax.tree.map(lambda a: shape(a.shape, a.dtype, sharding=sharding), shapes)
     with jax.default_device(device):
         return jax.jit(function).lower(*placed).compile().as_text()
 
