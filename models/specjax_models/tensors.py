@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -69,6 +70,14 @@ class Tensors:
         path, stored_name = self._place(name)
         with _open(path) as file:
             return file.get_tensor(stored_name)
+
+    def view(self, name: str) -> np.ndarray:
+        """`read` without its copy. The file may be written again, so a view must not be kept."""
+        (shape, dtype), (path, stored_name) = self.describe(name), self._place(name)
+        with path.open("rb") as file:  # `describe` has checked the header
+            header = file.read(int.from_bytes(file.read(8), "little"))
+            offset = file.tell() + json.loads(header)[stored_name]["data_offsets"][0]
+            return np.asarray(np.memmap(file, dtype, "r", offset, shape))
 
     def integers(self, name: str) -> np.ndarray:
         path, stored_name = self._place(name)

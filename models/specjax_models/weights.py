@@ -141,7 +141,7 @@ class StoredWeights:
 
     def _read(self, modules: Sequence[str], kind: str) -> list[np.ndarray]:
         names = [f"{module}.{kind}" for module in modules]
-        parts = [self.tensors.read(name) for name in names]
+        parts = [self.tensors.view(name) for name in names]
         self.digests.update(zip(names, map(array_digest, parts), strict=True))
         self.on_read(sum(part.nbytes for part in parts))
         return parts
@@ -161,7 +161,9 @@ def _rows(matrices: Sequence[np.ndarray], first: int, end: int) -> np.ndarray:
     """`np.concatenate(matrices)[first:end]`, without a copy of the whole."""
     starts = itertools.accumulate(map(len, matrices), initial=0)
     pairs = zip(matrices, starts, strict=False)
-    return np.concatenate([m[max(0, first - start) : max(0, end - start)] for m, start in pairs])
+    cuts = [m[max(0, first - start) : max(0, end - start)] for m, start in pairs]
+    cuts = list(filter(len, cuts))
+    return np.concatenate(cuts) if len(cuts) > 1 else cuts[0]
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The `specjax` command."""
 
 import argparse
+import gc
 import os
 import sys
 import warnings
@@ -19,6 +20,7 @@ class _Parser(argparse.ArgumentParser):
 
 def launch() -> int:
     """`main`, in a process of its own, whose configuration of JAX it may change."""
+    gc.freeze()  # or each full collection during tracing would walk all that was imported
     kept_programs.keep()
     return main()
 

@@ -50,6 +50,22 @@ def test_float16_is_widened_exactly(tmp_path):
     )
 
 
+@pytest.mark.parametrize("backend", ["auto", "xla"])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32])
+def test_a_model_neither_needs_aligned_tensors_nor_holds_on_to_its_file(tmp_path, backend, dtype):
+    tensors = {k: v.astype(dtype) for k, v in random_tensors(llama()).items()}
+    clean = sj.load(write(tmp_path / "clean", llama(), tensors), backend=backend)
+    path = write(tmp_path / "odd", llama(), tensors) / "model.safetensors"
+    raw = path.read_bytes()
+    size = int.from_bytes(raw[:8], "little")
+    path.write_bytes((size + 1).to_bytes(8, "little") + raw[8 : 8 + size] + b" " + raw[8 + size :])
+    odd = sj.load(path.parent, backend=backend)
+    with path.open("r+b") as file:
+        file.write(bytes(len(raw)))
+    assert_same_weights(odd, clean)
+    assert odd.card.revision == clean.card.revision
+
+
 def test_only_what_the_index_assigns_is_read(tiny, tmp_path):
     tensors = random_tensors(llama())
     first = {EMBEDDING: tensors.pop(EMBEDDING)}

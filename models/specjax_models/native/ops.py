@@ -28,7 +28,9 @@ def pack(
         return words.view(np.uint16).reshape(-1, inputs, variant.panel)
     if weight.dtype == jnp.bfloat16:
         low, high = np.split(panels.view(np.uint16), 2, axis=1)
-        panels = low | high.astype(np.uint32) << 16
+        panels = high.astype(np.uint32)
+        panels <<= 16  # in place, since each temporary array is felt in the time of a load
+        panels |= low
     return panels.swapaxes(1, 2)
 
 
