@@ -17,6 +17,8 @@ from specjax_models import Model
 # What one more token adds to a pass of the target. Accelerators have arithmetic to spare.
 _ROW_COSTS = {"cpu": 0.04}
 _ACCELERATOR_ROW_COST = 0.01
+# AVX2's registers hold the sums of six tokens. A seventh makes the kernel widen each weight twice.
+_CLIFFS = {"native-avx2": (7, 0.4)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,17 +29,20 @@ class Price:
         draft: Of drafting one token, or one level of a tree.
         row: Of verifying one more token.
         widths: The tokens to verify at each k from 1 on.
+        cliff: A pass over so many tokens or more, and what that costs besides.
     """
 
     draft: float
     row: float
     widths: tuple[int, ...]
+    cliff: tuple[int, float] = (0, 0.0)
 
     @classmethod
     def of(cls, drafter: Drafter, target: Model, depth: int) -> Self:
         widths = (drafter.extent(k).width for k in range(1, drafter.extent(depth).depth + 1))
         row = _ROW_COSTS.get(target.backend.platform, _ACCELERATOR_ROW_COST)
-        return cls(drafter.cost(target), row, tuple(widths))
+        cliff = _CLIFFS.get(target.backend.name, cls.cliff)
+        return cls(drafter.cost(target), row, tuple(widths), cliff)
 
 
 class Outlook(struct.PyTreeNode):

@@ -88,9 +88,12 @@ class CostAware(Controller):
     def _costs(self, price: Price) -> Float[Array, " k+1"]:
         """Of a round with each number of drafts from 0 on."""
         draft = price.draft if self.draft_cost is None else self.draft_cost
-        row = price.row if self.row_cost is None else self.row_cost
-        widths = jnp.array((0, *price.widths))
-        return 1 + draft * jnp.arange(len(widths)) + row * widths
+        widths, (edge, drop) = jnp.array((0, *price.widths)), price.cliff
+        if self.row_cost is None:
+            verifying = price.row * widths + drop * (1 + widths >= edge)
+        else:
+            verifying = self.row_cost * widths
+        return 1 + draft * jnp.arange(len(widths)) + verifying
 
     def _speedups(self, alpha: Float[Array, " batch"], price: Price) -> Float[Array, "batch k+1"]:
         costs = self._costs(price)[None, :]

@@ -1,5 +1,7 @@
 """The closed forms, and the draft lengths that the controllers choose."""
 
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,8 @@ import pytest
 import specjax as sj
 from specjax import ledger
 from specjax.controllers import Confidence, CostAware, Heuristic, Outlook, Price
+from specjax_models.backends import Backend
+from specjax_models.native.build import VARIANTS
 from tests.methods.one_round import constant
 
 ALPHAS = [0.5, 0.6, 0.7, 0.8, 0.9]
@@ -108,6 +112,19 @@ def test_a_greedy_row_drafts_until_the_whole_path_is_in_doubt():
     outlook = Outlook(drafts, path, path, greedy=jnp.array([True, True, False, False]))
     assert ledger.best_k(0.7, 0.1) == 4 and 0.27 < 0.1 * ledger.speedup(0.7, 4, 0.1) / 0.7 < 0.29
     assert controller.go_on(state, price, outlook).tolist() == [False, True, True, False]
+
+
+def test_a_round_stops_short_of_a_cliff_in_the_price_unless_the_row_cost_is_given():
+    def longest(variant, **costs):
+        target = SimpleNamespace(backend=Backend("cpu", "xla", variant), params=())
+        controller = CostAware(draft_cost=0.05, **costs)
+        price = Price.of(RightBetween(0, 9), target, 8)
+        state = controller.init(8).replace(accepted=jnp.full(8, 4.5), is_first=jnp.zeros(8, bool))
+        sure = Outlook(jnp.arange(8), jnp.ones(8), jnp.ones(8), greedy=jnp.ones(8, bool))
+        return [*controller.go_on(state, price, sure).tolist(), False].index(False)
+
+    wide, narrow = VARIANTS[1:3]
+    assert (longest(wide), longest(narrow), longest(narrow, row_cost=0.04)) == (8, 5, 8)
 
 
 def test_a_modest_drafter_that_keeps_being_right_is_believed():
