@@ -46,6 +46,9 @@ def is_narrow(model: Model) -> bool:
         traced = jax.make_jaxpr(lambda own: own.forward(jnp.zeros((1, 2), jnp.int32)))(model)
         if "f16[" in str(traced):
             return True
+    native, leaves = model.backend.native, jax.tree.leaves(model)
+    if native and native.couples and any(jnp.result_type(leaf) == jnp.uint16 for leaf in leaves):
+        return True
     cache = jax.eval_shape(functools.partial(model.empty_cache, 1, 1))
     return any(leaf.dtype in (jnp.bfloat16, jnp.float16) for leaf in jax.tree.leaves(cache))
 

@@ -47,7 +47,7 @@ def hidden_states(target, tokens):
 )
 def test_a_published_layout_drafts_as_its_authors_do(name, target, tmp_path):
     layout = LAYOUTS[name]
-    drafter = sj.load(layout.write(tmp_path, **SIZES))
+    drafter = sj.load(layout.write(tmp_path, **SIZES), dtype="float32")  # as the reference computes
     assert drafter.kind == layout.method
     shared = [TENSORS[f"{n}.weight"] for n in ("model.embed_tokens", "lm_head")]
     for text, paths, found in drafted_logits(target, drafter, PROMPT, rounds=1):

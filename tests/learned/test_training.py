@@ -72,7 +72,8 @@ def test_a_gradient_passes_through_a_packed_head(tiny):
     def gradient(model, x):
         return jax.grad(lambda x: jax.nn.log_softmax(model.logits(x, live))[:, 5].sum())(x)
 
-    x, live = np.random.default_rng(0).normal(size=(2, 36)).astype("f"), np.ones(2, bool)
+    x = np.random.default_rng(0).normal(size=(2, 36)).astype("bfloat16")  # no kernel rounds it
+    x, live = x.astype("f"), np.ones(2, bool)
     for options in {"dtype": "bfloat16"}, {"quantize": "int8"}:
         native, plain = (tiny(backend=name, **options) for name in ("native", "xla"))
         np.testing.assert_allclose(gradient(native, x), gradient(plain, x), atol=1e-4)

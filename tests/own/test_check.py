@@ -5,7 +5,10 @@ import jax.numpy as jnp
 import pytest
 
 import specjax as sj
+from specjax.checker.invariants import is_narrow
 from specjax.cli import main
+from specjax_models.native import build
+from tests.models.test_native import COUPLED
 from tests.own import networks
 from tests.own.networks import SIZES, VOCAB, cached, uncached, weights
 
@@ -29,6 +32,15 @@ def test_so_do_checkpoints_and_a_model_in_bfloat16(folder):
 
     report = sj.check(model=sj.from_function(apply, weights(), **SIZES), quiet=True)
     assert report and "tolerance 0.05" in str(report)
+
+
+@thorough
+@pytest.mark.native
+def test_so_does_a_checkpoint_whose_operands_only_the_kernel_rounds(folder, monkeypatch):
+    monkeypatch.setattr(build, "fastest", lambda: COUPLED)
+    wide, narrow = (sj.load(folder("llama"), dtype=d, backend="native") for d in (None, "bfloat16"))
+    report = sj.check(model=narrow, quiet=True)
+    assert report and "tolerance 0.05" in str(report) and not is_narrow(wide)
 
 
 def summing(fault=None):
