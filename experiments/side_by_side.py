@@ -21,7 +21,7 @@ import engines
 import workload
 from engines import hugging_face, llama, ours
 from engines.llama import Setting
-from workload import Method, Run, measure, speed
+from workload import NEW_TOKENS, Method, Run, measure, speed
 
 PLAIN, DEFAULT, USELESS = "specjax, plain", "specjax, int8 draft", "specjax, useless draft"
 PARTS = ("start-up", "short", "prefill", "rounds", "long")
@@ -49,11 +49,13 @@ def table(*rows: list[str]) -> None:
     print("", lines[0], "|---" * len(rows[0]) + "|", *lines[1:], "", sep="\n", flush=True)
 
 
-def sweep(methods: Methods, prompts: list[list[int]], keep: int = 1) -> Methods:
+def sweep(
+    methods: Methods, prompts: list[list[int]], keep: int = 1, budget: int = NEW_TOKENS
+) -> Methods:
     """The fastest on these prompts."""
-    speeds = {name: speed(runs) for name, runs in measure(methods, prompts).items()}
+    speeds = {name: speed(runs) for name, runs in measure(methods, prompts, budget).items()}
     ranked = sorted(speeds, key=speeds.__getitem__, reverse=True)
-    table(["Sweep", "Tokens/s"], *([name, f"{speeds[name]:.2f}"] for name in ranked))
+    table(["Sweep", "Tokens/s"], *([name, f"{speeds[name]:.3g}"] for name in ranked))
     return {name: methods[name] for name in ranked[:keep]}
 
 
@@ -75,15 +77,18 @@ class Benchmark:
         useless = {"draft": self.ours.draft, "draft_processors": [ours.Garbled()]}
         methods = self._ours() | {USELESS: functools.partial(self.ours.generate, **useless)}
         methods |= self._best_of_llama(DRAFTS + LOOKUPS, tuning, keep=2)
-        methods |= sweep(self.theirs.plain(), tuning[:1])
-        self._report(methods | sweep(self.theirs.assisted(), tuning[:2]), timed)
+        sweep(self.theirs.plain(), tuning[:1])
+        finalists = sweep(self.theirs.assisted(*hugging_face.DTYPES), tuning[:1], keep=2)
+        self._report(methods | sweep(finalists, tuning[1:]), timed)
 
     def long(self) -> None:
-        timed = workload.sample(self.long_groups, self.a.per_group)
-        tuning = workload.sample(self.long_groups, 1, besides=timed)
+        timed = workload.sample(self.long_groups, max(1, self.a.per_group // 2))
+        tuning = workload.sample(self.long_groups, 1, besides=timed)[:1]
         settings = [Setting("Q8_0", 3), Setting("Q8_0", 7, 0.4), *LOOKUPS]
         methods = self._ours() | self._best_of_llama(settings, tuning)
-        self._report(methods | sweep(self.theirs.assisted(), tuning[:1]), timed)
+        # Prefill takes most of the time here, so it chooses transformers' precision.
+        (prefill,) = sweep(self.theirs.plain(), [tuning[0][:PREFILL]], budget=1).values()
+        self._report(methods | sweep(self.theirs.assisted(prefill.args[0]), tuning), timed)
 
     def prefill(self) -> None:
         methods = {PLAIN: self.ours.generate} | self._of_llama([Setting()], [False, True])
@@ -181,7 +186,7 @@ def main() -> None:
     parser.add_argument("questions", type=Path, help="Spec-Bench's question.jsonl")
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--per-group", type=int, default=2, help="prompts from each category")
+    parser.add_argument("--per-group", type=int, default=2, help="short prompts; half as many long")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     a = parser.parse_args()

@@ -7,7 +7,7 @@
 #include <thread>
 #include <vector>
 
-constexpr int64_t kWords = int64_t{1} << 28;  // 2 GiB, which no cache holds
+constexpr int64_t kWords = int64_t{1} << 27;  // 1 GiB, which no cache holds
 constexpr int kLine = 8, kAhead = 16 * kLine;
 volatile uint64_t sink;
 

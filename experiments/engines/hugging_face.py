@@ -27,12 +27,12 @@ class Engine:
     def plain(self) -> dict[str, Method]:
         return {f"transformers, {d}, plain": functools.partial(self._generate, d) for d in DTYPES}
 
-    def assisted(self) -> dict[str, Method]:
+    def assisted(self, *dtypes: str) -> dict[str, Method]:
         settings = {name: {"schedule": schedule} for name, schedule in SCHEDULES.items()}
         settings["lookup of 5"] = {"prompt_lookup_num_tokens": 5}
         return {
             f"transformers, {dtype}, {name}": functools.partial(self._generate, dtype, **options)
-            for dtype in DTYPES
+            for dtype in dtypes
             for name, options in settings.items()
         }
 

@@ -116,7 +116,8 @@ class Engine:
 
 
 def _propose(setting: Setting, draft: Reader | None, text: list[int], most: int) -> list[int]:
-    if setting.lookup and most:
+    # The lookup falls back to shorter matches, which must not displace a draft model.
+    if setting.lookup and most and (not draft or _recurs(text, setting.lookup)):
         lookup = LlamaPromptLookupDecoding(setting.lookup, most)
         if found := lookup(np.array(text, np.intc)).tolist():
             return found
@@ -127,6 +128,12 @@ def _propose(setting: Setting, draft: Reader | None, text: list[int], most: int)
         if setting.threshold and setting.threshold * np.exp(logits - logits.max()).sum() > 1:
             break
     return drafts
+
+
+def _recurs(text: list[int], size: int) -> bool:
+    """Whether the text's last tokens stand earlier in it too."""
+    windows = np.lib.stride_tricks.sliding_window_view(text, size)
+    return bool((windows[:-1] == windows[-1]).all(axis=1).any())
 
 
 def load(model: Any, precision: str) -> Any:

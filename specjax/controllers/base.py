@@ -17,7 +17,7 @@ from specjax_models import Model
 # What one more token adds to a pass of the target. Accelerators have arithmetic to spare.
 _ROW_COSTS = {"cpu": 0.04}
 _ACCELERATOR_ROW_COST = 0.01
-# AVX2's registers hold the sums of six tokens. A seventh makes the kernel widen each weight twice.
+# AVX2's registers hold the sums of six tokens. A seventh needs a second sweep of each panel.
 _CLIFFS = {"native-avx2": (7, 0.4)}
 
 
