@@ -65,14 +65,11 @@ class Tensors:
             raise CheckpointError(f"tensor {name} is stored as {dtype}, which is not supported")
         return tuple(shape), jnp.dtype(_DTYPES[dtype])
 
-    def read(self, name: str) -> np.ndarray:
-        # A file that stayed open would stay mapped, and its pages would count as ours.
-        path, stored_name = self._place(name)
-        with _open(path) as file:
-            return file.get_tensor(stored_name)
-
     def view(self, name: str) -> np.ndarray:
-        """`read` without its copy. The file may be written again, so a view must not be kept."""
+        """A tensor, mapped from its file. It must not be kept, since the file may be rewritten.
+
+        Each has a mapping of its own, or the whole file's pages would count as our memory.
+        """
         (shape, dtype), (path, stored_name) = self.describe(name), self._place(name)
         with path.open("rb") as file:  # `describe` has checked the header
             header = file.read(int.from_bytes(file.read(8), "little"))

@@ -99,7 +99,7 @@ class StoredWeights:
         head, embedding = (f"{self._modules(role)[0][0]}.weight" for role in ("head", "embedding"))
         if head == embedding or head not in self.tensors:
             return False
-        return not np.array_equal(self.tensors.read(head), self.tensors.read(embedding))
+        return not np.array_equal(self.tensors.view(head), self.tensors.view(embedding))
 
     def _modules(self, role: str) -> list[Sequence[str]]:
         """The stored modules of a role, layer by layer."""
