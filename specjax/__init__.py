@@ -24,7 +24,15 @@ from specjax.start import init, refresh
 from specjax.state import State
 from specjax.trace import Trace
 from specjax.transaction import Journal, Transaction
-from specjax_models import Block, CheckpointError, Model, Slots, from_function, visibility
+from specjax_models import (
+    Block,
+    CheckpointError,
+    Model,
+    Slots,
+    from_function,
+    random_model,
+    visibility,
+)
 
 __all__ = [
     "AcceptanceRule",
@@ -66,6 +74,7 @@ __all__ = [
     "init",
     "ledger",
     "load",
+    "random_model",
     "refresh",
     "resume",
     "rollout",

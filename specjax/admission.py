@@ -11,7 +11,7 @@ from jaxtyping import Array, Int, PRNGKeyArray
 
 from specjax import randomness
 from specjax.arguments import integer
-from specjax.decoder import Decoder
+from specjax.decoder import Decoder, on_mesh
 from specjax.options import Sampling, known
 from specjax.origin import require_origin
 from specjax.prompts import Prompt
@@ -83,6 +83,7 @@ def samples_of(fresh: State, source: _Numbers, sample: _Numbers) -> State:
     return new.replace(key=jnp.where(sample[:, None] > 0, own, new.key))
 
 
+@on_mesh
 def place_rows(decoder: Decoder, state: State, fresh: State, places: Places) -> State:
     new = samples_of(fresh, places.source, places.sample)
     return jax.tree.map(lambda old, rows: old.at[places.row].set(rows, mode="drop"), state, new)
@@ -92,6 +93,7 @@ _place, place = jax.jit(place_rows), jax.jit(place_rows, donate_argnames="state"
 
 
 @jax.jit
+@on_mesh
 def vacant(decoder: Decoder, fresh: State, batch: Array) -> State:
     """A state with as many finished rows as `batch` is long."""
     state = jax.tree.map(lambda leaf: jnp.repeat(leaf[:1], len(batch), axis=0), fresh)
@@ -119,6 +121,7 @@ def grow(decoder: Decoder, state: State, larger: Rows) -> State:
 
 
 @jax.jit
+@on_mesh
 def _replayed(decoder: Decoder, state: State) -> tuple[Any, Any]:
     is_output = state.history.since(state.prompt_length)
     prompts = state.replace(

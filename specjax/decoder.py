@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,9 @@ from specjax.randomness import Chance, Purpose, Stream
 from specjax.rules import AcceptanceRule
 from specjax.state import State, Status
 from specjax_models import Model
+from specjax_models.cache import pinned
 from specjax_models.contract import States
+from specjax_models.placement import Placement
 from specjax_models.versions import stamp_of
 
 _PARTS = (
@@ -37,6 +39,7 @@ _PARTS = (
     "draft_processors",
     "chance",
 )
+_Program = TypeVar("_Program", bound=Callable[..., Any])
 
 
 @jax.tree_util.register_pytree_node_class
@@ -70,6 +73,11 @@ class Decoder:
         draft_processors: Sequence[LogitsProcessor] | None = None,
     ) -> None:
         method = method_for(checked_target(target).card, draft, k, tree, rule)
+        for model in models_in(method.drafter):
+            if model.backend.placement.mesh not in (None, target.backend.placement.mesh):
+                raise ValueError(
+                    f"the draft {model.card.name!r} is on a mesh that the target is not on"
+                )
         if draft_processors is not None:
             draft_processors = _processors("draft_processors", draft_processors)
         vars(self).update(
@@ -108,6 +116,10 @@ class Decoder:
             raise errors.ProcessorMismatch(f"{made} another number of processors")
         if len(state.draft_processors) != len(self.draft_processors or ()):
             raise errors.DraftProcessorMismatch(f"{made} another number of draft_processors")
+
+    @property
+    def placement(self) -> Placement:
+        return self.target.backend.placement
 
     @property
     def reads(self) -> tuple[int, ...]:
@@ -173,7 +185,7 @@ class Decoder:
         return state.replace(drafter=self.drafter.observe(drafter_state, context, feedback))
 
     def stream(self, state: State, purpose: Purpose) -> Stream:
-        return self.chance.stream(state, purpose, self.target.backend.kernels)
+        return self.chance.stream(state, purpose, self.target.backend)
 
     def target_policy(self, state: State) -> Policy:
         usual = (state.settings, state.history, self.target.card)
@@ -209,6 +221,17 @@ class Decoder:
         decoder = object.__new__(cls)
         vars(decoder).update(zip(_PARTS, parts, strict=True), extent=static[0])
         return decoder
+
+
+def on_mesh(program: _Program) -> _Program:
+    """For a jitted function of a decoder: its results lie on the target's mesh, if there is one."""
+
+    @functools.wraps(program)
+    def placed(decoder: Decoder, *arguments: Any, **named: Any) -> Any:
+        decoder.placement.require_context()
+        return pinned(program(decoder, *arguments, **named), decoder.placement)
+
+    return cast(_Program, placed)
 
 
 def checked_decoder(decoder: Decoder) -> Decoder:

@@ -3,10 +3,12 @@
 import os
 from typing import Any
 
+from jax.sharding import Mesh
+
 from specjax.drafters.learned import storing
 from specjax.drafters.learned.base import Learned
 from specjax_models.files import Files
-from specjax_models.loading import Checkpoint, check_options, naming
+from specjax_models.loading import Checkpoint, Options, naming
 
 
 def load(
@@ -15,6 +17,8 @@ def load(
     dtype: str | None = None,
     quantize: str | None = None,
     backend: str = "auto",
+    mesh: Mesh | None = None,
+    replicate: bool = False,
     revision: str | None = None,
     progress: bool = True,
 ) -> Any:
@@ -32,30 +36,27 @@ def load(
             and changes it for a target.
         backend: "auto" takes the fastest that works, and `model.backend.name` tells which. Any
             other, such as "native", "pallas" or "xla", runs or raises.
+        mesh: With the axes "data" and "model". Weights and caches are sharded over "model", and
+            rows over "data". Under `jax.distributed`, every process makes the same calls.
+        replicate: Whether each device of the mesh gets the weights whole, as suits a small draft.
+            A learned drafter always does.
         revision: A branch, tag or commit of a hub id.
         progress: Whether to show progress on standard error.
 
     Raises:
         CheckpointError: If the checkpoint is missing, damaged or not supported.
     """
-    found = find(source, revision, dtype=dtype, quantize=quantize, backend=backend)
-    if isinstance(found, Learned):
-        return found
-    return found.load(dtype=dtype, quantize=quantize, backend=backend, progress=progress)
+    how = Options(dtype=dtype, quantize=quantize, backend=backend, mesh=mesh, replicate=replicate)
+    found = find(source, revision, how)
+    return found if isinstance(found, Learned) else found.load(how, progress=progress)
 
 
 def find(
-    source: str | os.PathLike[str],
-    revision: str | None,
-    *,
-    dtype: str | None,
-    quantize: str | None,
-    backend: str,
+    source: str | os.PathLike[str], revision: str | None, how: Options
 ) -> Checkpoint | Learned:
     """A drafter is small, and is read at once. A model's weights wait."""
-    check_options(dtype, quantize, backend)
     with naming(os.fspath(source)):
         files = Files(source, revision)
         if reader := storing.reader_for(files):
-            return storing.load(files, reader, dtype=dtype, quantize=quantize, backend=backend)
+            return storing.load(files, reader, how)
     return Checkpoint(source, files=files)

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specjax.admission import samples_of
 from specjax.arguments import integer
-from specjax.decoder import Decoder
+from specjax.decoder import Decoder, on_mesh
 from specjax.drafters.choosing import DraftLike
 from specjax.generation import prepare
 from specjax.methods import KLike, TreeLike
@@ -122,8 +122,9 @@ def rollout(
     size = len(owners) if batch_size is None else integer("batch_size", batch_size, minimum=1)
     width, programs = _width(target.card, requests, pad_to), Programs(decoder)
     batches = _batches(decoder, requests, owners, size, width)
-    done = [programs.call(_run, *batch) for batch in batches]
-    rollouts, status = done[0] if len(done) == 1 else _joined(done, len(owners))
+    with decoder.placement.entered():
+        done = [programs.call(_run, *batch) for batch in batches]
+        rollouts, status = done[0] if len(done) == 1 else _joined(done, len(owners))
     for row in np.flatnonzero((status := np.asarray(status)) >= Status.BAD_LOGITS):
         raise fault(status[row], owners[row], len(rollouts.output()[row]))
     return rollouts.replace(card=target.card)  # the program's own is that of its first call
@@ -153,6 +154,7 @@ def _batches(
 
 
 @jax.jit
+@on_mesh
 def _run(
     decoder: Decoder, prompts: Rows, source: Int[Array, " batch"], sample: Int[Array, " batch"]
 ) -> tuple[Rollouts, Int[Array, " batch"]]:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from specjax.context import Feedback
-from specjax.decoder import Decoder
+from specjax.decoder import Decoder, on_mesh
 from specjax.draft import Draft
 from specjax.log import RoundInfo, record
 from specjax.randomness import Purpose, logged_uniforms
@@ -19,6 +19,7 @@ from specjax.stopping import stop
 
 
 @jax.jit
+@on_mesh
 def step(decoder: Decoder, state: State) -> tuple[State, RoundInfo]:
     """Runs one round, in which each running row publishes from 1 to k + 1 tokens.
 

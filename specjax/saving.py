@@ -13,7 +13,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from specjax.decoder import Decoder, checked_decoder
 from specjax.errors import SaveError, ScheduleMismatch
@@ -23,7 +22,9 @@ from specjax.requests import Request
 from specjax.settings import OPTIONAL
 from specjax.start import lay_out, start
 from specjax.state import State
+from specjax_models.cache import pinned
 from specjax_models.identity import array_digest
+from specjax_models.placement import to_host
 
 FORMAT_VERSION = 1
 
@@ -38,7 +39,7 @@ def save(path: str | os.PathLike[str], decoder: Decoder, state: State) -> None:
     import orbax.checkpoint as ocp  # slow to import, and most programs never save
 
     require_origin(decoder, state)
-    arrays = {name: np.asarray(leaf) for name, leaf in _named(state).items() if leaf.size}
+    arrays = {name: to_host(leaf) for name, leaf in _named(state).items() if leaf.size}
     header = {
         "format_version": FORMAT_VERSION,
         "k": decoder.k,
@@ -98,7 +99,7 @@ def resume(path: str | os.PathLike[str], decoder: Decoder) -> State:
         batch, capacity = arrays["tokens"].shape
         own_k = min(int(arrays["settings.k"][0]), decoder.extent.depth)
     first.require(dataclasses.replace(first, schedule=decoder.controller.schedule(own_k)))
-    state = _assemble(decoder, arrays, batch, capacity)
+    state = pinned(_assemble(decoder, arrays, batch, capacity), decoder.placement)
     for saved, found in zip(manifests, Manifest.of(decoder, state), strict=True):
         saved.require(found)
     return state
@@ -116,7 +117,7 @@ def _assemble(decoder: Decoder, arrays: dict[str, Any], batch: int, capacity: in
         name = differing[0][0]
         raise SaveError(
             f"the saved {name} has shape {saved.get(name)}, and this decoder's has "
-            f"{shapes.get(name)}: the code of a plug-in has changed"
+            f"{shapes.get(name)}: the code of a plug-in has changed, or the mesh"
         )
     leaves = [_like(leaf, arrays.get(name)) for name, leaf in wanted.items()]
     return jax.tree.unflatten(jax.tree.structure(like), leaves)

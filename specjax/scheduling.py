@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Int
 
 from specjax.admission import Places, grow, place, vacant
 from specjax.arguments import integer
-from specjax.decoder import Decoder
+from specjax.decoder import Decoder, on_mesh
 from specjax.log import RoundInfo
 from specjax.manifest import decoder_fields, manifests_of
 from specjax.profiling import Clock, timed_step
@@ -71,7 +71,10 @@ class Run:
         self.total = sum(request.n for request in requests)
         self._decoder, self._requests, self._shapes = decoder, requests, shapes_for(requests)
         self._size = min(integer("batch_size", batch_size, minimum=1), max(1, self.total))
+        replicas = 1 if self._size == 1 else decoder.placement.replicas  # which share the rows
+        self._size += -self._size % replicas
         self._group = max(1, self._size // _GROUPS)
+        self._lot_size = self._group + -self._group % replicas
         self._logprobs, self._profile, self._streaming = logprobs, profile, streaming
         self._programs, self._totals = Programs(decoder), Totals(decoder)
         self._fields = decoder_fields(decoder)
@@ -84,9 +87,10 @@ class Run:
     def __iter__(self) -> Iterator[Update]:
         while self._recorders or self._placed < self.total:
             self._resumed = time.perf_counter()
-            while len(self._recorders) < self._size and self._placed < self.total:
-                self._admit()
-            updates, failure = self._collect(self._advance())
+            with self._decoder.placement.entered():
+                while len(self._recorders) < self._size and self._placed < self.total:
+                    self._admit()
+                updates, failure = self._collect(self._advance())
             self._busy += time.perf_counter() - self._resumed
             self._resumed = 0.0
             yield from updates
@@ -129,11 +133,11 @@ class Run:
 
     def _read_lot(self) -> _Lot:
         first, began = self._read, self.clock
-        some = self._requests[first : first + self._group]
+        some = self._requests[first : first + self._lot_size]
         self._read += len(some)
         longest = max(len(request.tokens) for request in some)
         capacity = capacity_for(self._decoder, longest + max(FIRST_ROOM, self._decoder.k + 1))
-        rows = self._lay_out([*some, *[_EMPTY_ROW] * (self._group - len(some))], capacity)
+        rows = self._lay_out([*some, *[_EMPTY_ROW] * (self._lot_size - len(some))], capacity)
         state = self._programs.call(start, rows)
         waiting = ((row, sample) for row, request in enumerate(some) for sample in range(request.n))
         return _Lot(state, first, waiting, sum(r.n for r in some), self.clock - began)
@@ -209,6 +213,7 @@ def in_order(updates: Iterator[Update], early: dict[int, Result]) -> Iterator[tu
 
 
 @functools.partial(jax.jit, donate_argnames="state")
+@on_mesh
 def loop(
     decoder: Decoder, state: State, limit: Int[Array, ""], floor: Int[Array, ""]
 ) -> tuple[State, RoundInfo, Int[Array, ""]]:

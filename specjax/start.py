@@ -12,7 +12,7 @@ from jaxtyping import Array, Int, PRNGKeyArray, UInt32
 from specjax import randomness
 from specjax.arguments import check_rows
 from specjax.context import Hidden
-from specjax.decoder import Decoder, checked_decoder
+from specjax.decoder import Decoder, checked_decoder, on_mesh
 from specjax.options import Sampling, known
 from specjax.origin import checked_state, origin_of
 from specjax.prompts import Prompt
@@ -55,8 +55,7 @@ def keyed_start(
     """A state with room for the whole budgets, and a capacity of at `least` so much."""
     longest = max(len(request.tokens) + request.max_new_tokens for request in requests)
     rows = lay_out(decoder, requests, max(least, capacity_for(decoder, longest)), shapes)
-    origin = np.tile(origin_of(decoder.target), (len(requests), 1))
-    return start(decoder, _with_key(rows, key)).replace(origin=jnp.asarray(origin))
+    return _with_origin(decoder, start(decoder, _with_key(rows, key)))
 
 
 class Rows(struct.PyTreeNode):
@@ -94,6 +93,7 @@ def lay_out(decoder: Decoder, requests: Sequence[Request], capacity: int, shapes
 
 
 @jax.jit
+@on_mesh
 def start(decoder: Decoder, rows: Rows) -> State:
     batch = len(rows.length)
 
@@ -132,11 +132,16 @@ def refresh(decoder: Decoder, state: State) -> State:
     The caches and the drafter's state are made anew, and all else is kept.
     """
     checked_decoder(decoder).require_fit(checked_state(state))
-    origin = np.tile(origin_of(decoder.target), (len(state.length), 1))
-    return _refresh(decoder, state).replace(origin=jnp.asarray(origin))
+    return _with_origin(decoder, _refresh(decoder, state))
+
+
+def _with_origin(decoder: Decoder, state: State) -> State:
+    origin = jnp.asarray(np.tile(origin_of(decoder.target), (len(state.length), 1)))
+    return state.replace(origin=decoder.placement.constrain(origin))
 
 
 @jax.jit
+@on_mesh
 def _refresh(decoder: Decoder, state: State) -> State:
     state = state.replace(
         cache=first_cache(decoder.target, state.tokens, state.prompt_length - 1),

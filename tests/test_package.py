@@ -25,7 +25,8 @@ def test_the_public_names():
         "Drafter Extent Feedback Hidden Journal LogitsProcessor Manifest Model Report Result "
         "Rollouts RoundInfo Scores Slots SpeculativeCommit State Stats TextStream Trace "
         "Transaction admit check controllers coupling drafters errors from_function generate init "
-        "ledger load refresh resume rollout rules save step stream training trees visibility",
+        "ledger load random_model refresh resume rollout rules save step stream training trees "
+        "visibility",
         "specjax.controllers": "CONTROLLERS Confidence Controller CostAware Fixed Heuristic "
         "Outlook Price",
         "specjax.drafters": "KINDS MTP Bigram Blockwise CrossTokenizer DFlash Drafter Eagle Eagle3 "
@@ -41,7 +42,10 @@ def test_the_public_names():
 
 
 SIGNATURES = {
-    sj.load: "(source, *, dtype=None, quantize=None, backend='auto', revision=None, progress=True)",
+    sj.load: "(source, *, dtype=None, quantize=None, backend='auto', mesh=None, "
+    "replicate=False, revision=None, progress=True)",
+    sj.random_model: "(config, *, dtype='bfloat16', quantize=None, backend='auto', mesh=None, "
+    "replicate=False, seed=0)",
     sj.generate: "(target, prompts, *, draft=None, k=None, tree=None, rule='token', "
     "layout='replay_frontier', "
     "processors=(), draft_processors=None, max_new_tokens=128, temperature=0.0, seed=0, "
@@ -109,7 +113,7 @@ SIGNATURES = {
     sj.training.evaluate: "(drafter, target, texts, *, loss=None)",
     sj.training.annotate: "(drafter, target, texts)",
     sj.training.train: "(drafter, target, texts, folder, *, steps=1000, batch_size=8, "
-    "learning_rate=0.003, loss=None, seed=0, save_every=100, progress=True)",
+    "learning_rate=0.003, loss=None, seed=0, save_every=100, mesh=None, progress=True)",
     sj.training.read: "(corpus, model, *, length=128)",
     sj.training.sample: "(target, prompts, *, length=128, n=1, temperature=1.0, seed=0, chat=True, "
     "folder=None, progress=True)",
@@ -171,7 +175,7 @@ def test_the_public_signatures_and_fields():
         ("pallas_kernels", {"specjax", "specjax_models", "torch", "transformers", "pickle"}),
         ("models", {"specjax", "torch", "transformers", "pickle"}),
         ("specjax", {"torch", "transformers", "pickle"}),
-        ("experiments", {"specjax_models", "specjax_kernels", "tests"}),
+        ("experiments", {"specjax_models", "tests"}),
     ],
 )
 def test_imports_go_one_way(folder, forbidden):

@@ -3,7 +3,7 @@
 from specjax_models.card import Card
 from specjax_models.contract import LAST, Block, Cache, Model, catch_up, prefill, visibility
 from specjax_models.files import CheckpointError
-from specjax_models.loading import load
+from specjax_models.loading import load, random_model
 from specjax_models.slots import Slots
 from specjax_models.wrapping import from_function
 
@@ -19,5 +19,6 @@ __all__ = [
     "from_function",
     "load",
     "prefill",
+    "random_model",
     "visibility",
 ]

@@ -6,14 +6,17 @@ import warnings
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 import specjax_kernels
 from specjax_models.native import build, machine, ops
+from specjax_models.placement import Placement, whole_on_each_device
 
 _VARIANTS = {f"native-{variant.name}": variant for variant in build.VARIANTS}
 _PALLAS = {"tpu": "pallas-tpu", "cuda": "pallas-triton"}
+_NOWHERE = Placement()
 NAMES = ("auto", "native", *_VARIANTS, "pallas", *specjax_kernels.BACKENDS)
 
 
@@ -24,6 +27,7 @@ class Backend:
     platform: str
     kernels: str  # one of specjax_kernels.BACKENDS
     native: build.Variant | None = None
+    placement: Placement = _NOWHERE
 
     @property
     def name(self) -> str:
@@ -58,26 +62,53 @@ class Backend:
         starts: Int[Array, "batch width"] | None = None,
         bias: Float[Array, "#batch width heads capacity"] | None = None,
     ) -> Float[Array, "batch width heads dim"]:
-        kernel = (
+        function = (
             functools.partial(ops.attention, variant=self.native)
             if self.native
             else functools.partial(specjax_kernels.verification_attention, backend=self.kernels)
         )
-        return kernel(
-            queries, keys, values, lengths, visible, layer=layer, starts=starts, bias=bias
-        )
+
+        def kernel(layer: Array, starts: Array | None, bias: Array | None, *arrays: Array) -> Array:
+            return function(*arrays, layer=layer, starts=starts, bias=bias)
+
+        on, arrays = self.placement, (queries, keys, values, lengths, visible)
+        rows, heads = P(on.rows(len(queries))), P(on.rows(len(queries)), None, on.heads)
+        biases = P() if bias is None else P(on.rows(len(bias)), None, on.heads)
+        specs = (P(), rows, biases, heads, heads, heads, rows, rows)
+        if on.mesh is None and self.kernels != "xla":
+            return whole_on_each_device(kernel)(layer, starts, bias, *arrays)
+        return on.per_shard(kernel, specs, heads)(layer, starts, bias, *arrays)
+
+    def sample(
+        self,
+        keys: UInt32[Array, "batch 2"],
+        p: Float[Array, "batch vocab"],
+        q: Float[Array, "batch vocab"] | Int[Array, " batch"] | None = None,
+        weight: Float[Array, " batch"] | float = 1.0,
+    ) -> Int[Array, " batch"]:
+        """`specjax_kernels.sample_residual`, with each replica drawing for its own rows."""
+
+        def kernel(keys: Array, p: Array, q: Array | None, weight: Array) -> Array:
+            return specjax_kernels.sample_residual(keys, p, q, weight=weight, backend=self.kernels)
+
+        rows = P(self.placement.rows(len(p)))
+        weights = jnp.broadcast_to(weight, len(p))
+        return self.placement.per_shard(kernel, rows, rows)(keys, p, q, weights)
 
 
-def choose(name: str) -> Backend:
+def choose(name: str, placement: Placement = _NOWHERE) -> Backend:
     """The back end for one of `NAMES`, or an error. Only "auto" settles for a slower one."""
-    platform = _platform()
+    mesh = placement.mesh
+    platform = _platform(None if mesh is None else mesh.devices.flat[0])
     if name == "auto":
-        return _fastest(platform)
+        name = _PALLAS.get(platform, "xla") if mesh or platform != "cpu" else _fastest_on_a_cpu()
     if name == "xla" or name.endswith("-interpret"):
-        return Backend(platform, name)
+        return Backend(platform, name, placement=placement)
     if platform in _PALLAS and name in ("pallas", _PALLAS[platform]):
-        return Backend(platform, _PALLAS[platform])
+        return Backend(platform, _PALLAS[platform], placement=placement)
     if platform == "cpu" and name.startswith("native"):
+        if mesh is not None:
+            raise ValueError(f"backend {name!r} is for one CPU device, and cannot take a mesh")
         variant = _VARIANTS.get(name) or build.fastest()
         try:
             build.register(variant)
@@ -89,20 +120,19 @@ def choose(name: str) -> Backend:
 
 
 @functools.cache
-def _fastest(platform: str) -> Backend:
-    if platform != "cpu":
-        return Backend(platform, _PALLAS.get(platform, "xla"))
+def _fastest_on_a_cpu() -> str:
     try:
-        return choose("native")
+        return choose("native").name
     except build.BuildError as error:
         warnings.warn(f"{error}; using XLA, which is several times slower", stacklevel=4)
-        return Backend(platform, "xla")
+        return "xla"
 
 
-def _platform() -> str:
-    """The platform that new arrays go to. Older NVIDIA cards and other GPUs count as "gpu"."""
-    with jax.ensure_compile_time_eval():
-        device, *_ = jnp.zeros(()).devices()
+def _platform(device: jax.Device | None) -> str:
+    """By default where new arrays go. Older NVIDIA cards and other GPUs count as "gpu"."""
+    if device is None:
+        with jax.ensure_compile_time_eval():
+            device, *_ = jnp.zeros(()).devices()
     if device.platform == "gpu" and "cuda" in device.client.platform_version.lower():
         has_triton = float(device.compute_capability) >= 8
         return "cuda" if has_triton else "gpu"

@@ -10,6 +10,7 @@ from typing import TypeVar
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
+from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax_models.architecture import Architecture, Weights
@@ -43,8 +44,8 @@ class Attention(nnx.Module):
         self.out = weights.linear(f"{role}.out", inner, a.width)
 
     def keys_and_values(self, x: Features, live: Live, layer: Layer) -> list[Heads]:
-        heads = self.kv(x, live, layer).reshape(*live.shape, 2 * self.heads, -1)
-        return jnp.split(heads, 2, axis=2)
+        parts = self.kv.apart(self.kv(x, live, layer))
+        return [part.reshape(*live.shape, self.heads, -1) for part in parts]
 
     def __call__(
         self, x: Features, live: Live, layer: Layer, mix: Callable[[Heads], Heads]
@@ -97,9 +98,14 @@ class EncoderDecoder(Versioned):
             weights.linear("head", a.width, a.vocab_size) if weights.has_own_head() else None
         )
 
+    @property
+    def mesh(self) -> Mesh | None:
+        """The one that it was loaded onto, with Auto axes."""
+        return self.backend.placement.mesh
+
     def empty_cache(self, batch: int, capacity: int) -> SourceCache:
         cache = self._buffers(batch, self.architecture.layers, capacity)
-        return SourceCache(cache.keys, cache.values, cache.length, jnp.zeros(batch, "int32"))
+        return SourceCache(**vars(cache), source=jnp.zeros(batch, "int32"))
 
     def encode(
         self, text: Int[Array, "batch capacity"], source: Int[Array, " batch"]
@@ -169,7 +175,8 @@ class EncoderDecoder(Versioned):
     def logits(
         self, features: Float[Array, "*rows features"], live: Bool[Array, "*rows"]
     ) -> Float[Array, "*rows vocab"]:
-        return (self.embedding if self.head is None else self.head)(features, live)
+        logits = (self.embedding if self.head is None else self.head)(features, live)
+        return self.backend.placement.by_rows(logits)
 
     def commit(
         self,
@@ -181,7 +188,8 @@ class EncoderDecoder(Versioned):
 
     def _buffers(self, batch: int, layers: int, capacity: int) -> KVCache:
         a, dtype = self.architecture, self.backend.operand_dtype(self.cross.kv.weight.dtype)
-        return KVCache.empty((batch, layers, a.heads, capacity, a.head_dim), dtype)
+        shape = (batch, layers, a.heads, capacity, a.head_dim)
+        return KVCache.empty(shape, dtype, self.backend.placement)
 
     def _over_source(
         self,

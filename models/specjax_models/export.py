@@ -58,7 +58,7 @@ def stored_tensors(
         names, is_norm = family.modules[module.role], isinstance(module, Norm)
         stacks = {"weight": np.asarray(module.scale) - norm_offset if is_norm else module.weight}
         stacks |= {} if module.bias is None else {"bias": module.bias}
-        cuts: Any = [] if len(names) == 1 else np.cumsum(module.parts)[:-1]
+        cuts: Any = [] if len(names) == 1 else np.cumsum(module.cut.parts)[:-1]
         for kind, stack in stacks.items():
             for layer, values in enumerate(np.asarray(stack)):
                 for name, part in zip(names, np.split(values, cuts), strict=True):
@@ -81,7 +81,7 @@ def write_checkpoint(
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{path.name}.{jax.process_index()}.partial")  # hosts may share it
     with partial.open("wb") as file:
         file.write(content)
         file.flush()

@@ -11,6 +11,7 @@ import numpy as np
 from specjax_models import backends
 from specjax_models.architecture import Architecture
 from specjax_models.card import Card
+from specjax_models.cuts import Cut
 from specjax_models.families import llama
 from specjax_models.families.base import Config, Family
 from specjax_models.layers import Linear, Norm
@@ -38,8 +39,8 @@ class FreshWeights:
         gain = self.gains.get(role, 0.3 if role in ("out", "down") else 1)
         weight = self.rng.standard_normal(shape, np.float32) * np.float32(gain * inputs**-0.5)
         zeros = jnp.zeros(shape[:2], jnp.float32) if bias else None
-        backend = backends.choose("xla")
-        return Linear(jnp.asarray(weight), None, zeros, role=role, parts=outputs, backend=backend)
+        backend, cut = backends.choose("xla"), Cut(inputs, outputs)
+        return Linear(jnp.asarray(weight), None, zeros, role=role, cut=cut, backend=backend)
 
     def norm(self, role: str, width: int) -> Norm:
         scale = jnp.ones((self._layers(role), width), jnp.float32)
@@ -87,6 +88,11 @@ def unpacked(tree: _Tree) -> _Tree:
 
 
 def trainable(model: Transformer) -> Transformer:
+    if model.backend.placement.shards > 1:
+        raise ValueError(
+            f"{model.card.name!r} is cut into shards, and training needs its weights whole on "
+            "every device: load it with replicate=True"
+        )
     model = unpacked(model)
     model.backend = backends.choose("xla")
     model.card = dataclasses.replace(model.card, dtype="float32")

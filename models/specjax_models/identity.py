@@ -15,6 +15,7 @@ import numpy as np
 import xxhash
 
 from specjax_models.contract import Model
+from specjax_models.placement import to_host
 from specjax_models.versions import named_leaves, version_of
 
 # Saving a checkpoint again rewrites these, and they change no logit.
@@ -59,12 +60,19 @@ def to_device(values: np.ndarray) -> jax.Array:
     return array
 
 
+def vouch_for(tree: Any, source: str) -> None:
+    """Names arrays by where they came from, so that their shards need never be gathered."""
+    for name, leaf in named_leaves(tree).items():
+        if isinstance(leaf, jax.Array):
+            _remember(leaf, text_digest([source, name, str(leaf.dtype)]))
+
+
 def array_digest(array: Any) -> str:
     """Of the type, the shape and the values. A JAX array is read once, since it cannot change."""
     if known := _digests.get(id(array)):
         return known
     is_key = jax.dtypes.issubdtype(getattr(array, "dtype", float), jax.dtypes.prng_key)
-    values = np.asarray(jax.random.key_data(array) if is_key else array, order="C")
+    values = to_host(jax.random.key_data(array) if is_key else array)
     digest = xxhash.xxh3_128(f"{values.dtype}{values.shape}".encode())
     digest.update(values.reshape(-1).view(np.uint8).data)
     if isinstance(array, jax.Array):

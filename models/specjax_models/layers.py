@@ -4,6 +4,7 @@ A model is then one loop over a layer index, which compiles once however deep th
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from specjax_models.backends import Backend
+from specjax_models.cuts import Cut
 from specjax_models.native import ops
 
 Layer = Int[Array, ""] | int
@@ -32,7 +34,8 @@ class Linear(nnx.Module):
     """`x @ weight[layer].T * scale[layer] + bias[layer]`.
 
     The weight is [layers, outputs, inputs], or packed into panels for a native back end. Only
-    int8 weights have a scale. `role` and `parts` are what it was asked for as, and is saved by.
+    int8 weights have a scale. `role` is what it was asked for as, and is saved by. On a mesh its
+    outputs come shard by shard, each with a share of every part: `apart` sorts them.
     """
 
     def __init__(
@@ -42,13 +45,13 @@ class Linear(nnx.Module):
         bias: Float[Array, "layers outputs"] | None,
         *,
         role: str,
-        parts: tuple[int, ...],
+        cut: Cut,
         backend: Backend,
     ) -> None:
         self.weight = nnx.Param(weight)
         self.scale = None if scale is None else nnx.Param(scale)
         self.bias = None if bias is None else nnx.Param(bias)
-        self.role, self.parts, self.outputs = role, parts, sum(parts)
+        self.role, self.cut, self.outputs = role, cut, sum(cut.shares) * cut.row_shards
         self.backend = backend
 
     def __call__(
@@ -56,16 +59,23 @@ class Linear(nnx.Module):
     ) -> Float[Array, "*rows outputs"]:
         if self.backend.native:
             return _natively(Linear._kernel, Linear._unpacked, self, x, live, layer)
-        weight = self.weight.get_value()
+        weight, placement = self.weight.get_value(), self.backend.placement
+        by_outputs, by_inputs = self.cut.axes
         dtype = self.backend.operand_dtype(weight.dtype)
         y = jnp.einsum(
             "...i,oi->...o",
-            x.astype(dtype),
+            placement.by_rows(x.astype(dtype), by_inputs),
             weight[layer].astype(dtype),
             precision="highest" if dtype == jnp.float32 else None,
             preferred_element_type=jnp.float32,
         )
-        return _affine(y, self.scale, self.bias, layer)
+        return _affine(placement.by_rows(y, by_outputs), self.scale, self.bias, layer)
+
+    def apart(self, y: Float[Array, "*rows outputs"]) -> list[Float[Array, "*rows _"]]:
+        """Its outputs as the parts that they were asked for as. Nothing leaves its device."""
+        rows, ends = y.shape[:-1], list(itertools.accumulate(self.cut.shares[:-1]))
+        shares = jnp.split(y.reshape(*rows, self.cut.row_shards, -1), ends, axis=-1)
+        return [share.reshape(*rows, -1) for share in shares]
 
     def plain(self, backend: Backend) -> "Linear":
         """The same map in plain float32, for a back end that is not native."""
@@ -74,14 +84,15 @@ class Linear(nnx.Module):
         weight = weight.astype(jnp.float32)
         weight = weight if self.scale is None else weight * self.scale.get_value()[..., None]
         bias = _value(self.bias)
-        return Linear(weight, None, bias, role=self.role, parts=self.parts, backend=backend)
+        return Linear(weight, None, bias, role=self.role, cut=self.cut, backend=backend)
 
     def lookup(self, rows: Int[Array, "*shape"]) -> Float[Array, "*shape inputs"]:
         """Rows of the matrix, as an embedding. An id out of range reads the nearest row."""
         rows = jnp.clip(rows, 0, self.outputs - 1)
         weight, variant = self.weight.get_value(), self.backend.native
         x = ops.lookup(weight, rows, variant) if variant else weight[0, rows].astype(jnp.float32)
-        return x if self.scale is None else x * self.scale[0, rows][..., None]
+        x = x if self.scale is None else x * self.scale[0, rows][..., None]
+        return self.backend.placement.by_rows(x)
 
     def _kernel(self, x: Array, live: Array, layer: Layer) -> Array:
         assert self.backend.native
@@ -139,14 +150,14 @@ def feed_forward(
     live: Bool[Array, "*rows"],
     layer: Layer,
 ) -> Float[Array, "*rows width"]:
-    """An MLP. Where `up` has twice the inputs of `down`, its first half gates the second."""
+    """An MLP. Where `up` has two parts, the first gates the second."""
     function, hidden = ACTIVATIONS[activation], up(x, live, layer)
-    width = down.weight.shape[2]  # whether it is packed or not
-    if up.outputs == width:
+    if len(up.cut.parts) == 1:
         return down(function(hidden), live, layer)
 
     def gated(hidden: Array, _: Array) -> Array:
-        return function(hidden[..., :width]) * hidden[..., width:]
+        gate, value = up.apart(hidden)
+        return function(gate) * value
 
     if up.backend.native and function is jax.nn.silu:
         kernel = functools.partial(ops.swiglu, variant=up.backend.native)

@@ -5,26 +5,54 @@ import dataclasses
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
 
 import jax
 import rich.console
 import rich.progress
+from jax.sharding import Mesh
 
-from specjax_models import backends, identity
+from specjax_models import backends, cuts, identity
+from specjax_models.architecture import Architecture
 from specjax_models.card import Card
 from specjax_models.encoder_decoder import EncoderDecoder
 from specjax_models.export import DRAFTER_TYPE, require_format
 from specjax_models.families import FAMILIES
-from specjax_models.families.base import Config
+from specjax_models.families.base import Config, Family
 from specjax_models.files import CheckpointError, Files
+from specjax_models.placement import Placement
+from specjax_models.random_weights import RandomTensors
 from specjax_models.tensors import Tensors
-from specjax_models.tokenizer import Tokenizer
+from specjax_models.tokenizer import NoTokenizer, Tokenizer
 from specjax_models.transformer import Transformer
-from specjax_models.weights import StoredWeights
+from specjax_models.weights import Source, StoredWeights
 
 DTYPES = ("bfloat16", "float32")
 QUANTIZATIONS = ("int8",)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """How weights are held, as `specjax.load` describes it. Making one checks it."""
+
+    dtype: str | None = None
+    quantize: str | None = None
+    backend: str = "auto"
+    mesh: Mesh | None = None
+    replicate: bool = False
+
+    def __post_init__(self) -> None:
+        choices = {"dtype": (None, *DTYPES), "quantize": (None, *QUANTIZATIONS)}
+        for name, allowed in {**choices, "backend": backends.NAMES}.items():
+            if (value := getattr(self, name)) not in allowed:
+                listed = ", ".join(filter(None, allowed))
+                raise ValueError(f"unknown {name} {value!r}; choose from {listed}")
+        Placement.on(self.mesh)
+
+    def backend_for(self, architecture: Architecture, name: str) -> backends.Backend:
+        placement = Placement.on(self.mesh, replicate=self.replicate)
+        return backends.choose(self.backend, cuts.fitted(placement, architecture, name))
 
 
 def load(
@@ -33,14 +61,89 @@ def load(
     dtype: str | None = None,
     quantize: str | None = None,
     backend: str = "auto",
+    mesh: Mesh | None = None,
+    replicate: bool = False,
     revision: str | None = None,
     progress: bool = True,
 ) -> Transformer | EncoderDecoder:
     """Loads a model. `specjax.load` describes the arguments."""
-    check_options(dtype, quantize, backend)
-    return Checkpoint(source, revision).load(
-        dtype=dtype, quantize=quantize, backend=backend, progress=progress
-    )
+    how = Options(dtype=dtype, quantize=quantize, backend=backend, mesh=mesh, replicate=replicate)
+    return Checkpoint(source, revision).load(how, progress=progress)
+
+
+def random_model(
+    config: Mapping[str, Any],
+    *,
+    dtype: str = "bfloat16",
+    quantize: str | None = None,
+    backend: str = "auto",
+    mesh: Mesh | None = None,
+    replicate: bool = False,
+    seed: int = 0,
+) -> Transformer | EncoderDecoder:
+    """A model in a real shape, for timing without a download. Its prompts are lists of token ids.
+
+    `config` has the fields of a config.json, and the keywords are those of `load`. A seed gives the
+    same weights on any back end and mesh.
+    """
+    how = Options(dtype=dtype, quantize=quantize, backend=backend, mesh=mesh, replicate=replicate)
+    if not isinstance(config, Mapping):
+        raise TypeError(f"config must hold the fields of a config.json, not {config!r:.60}")
+    with naming("random"):
+        plan = Plan.of("random", dict(config), {}, NoTokenizer)
+    return plan.build(RandomTensors(dtype or DTYPES[0], seed), how, lambda _: None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """All that a config says of a model."""
+
+    family: Family
+    architecture: Architecture
+    card: Card
+
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        fields: Mapping[str, Any],
+        generation: Mapping[str, Any],
+        tokenizer: Callable[[], Tokenizer],
+    ) -> Self:
+        require_format(fields)
+        if (kind := fields.get("model_type")) == DRAFTER_TYPE:
+            raise CheckpointError("it is a drafter, and can only be a draft")
+        if not isinstance(kind, str) or kind not in FAMILIES:
+            supported = ", ".join(FAMILIES)
+            raise CheckpointError(f"unsupported architecture {kind!r}; {supported} are supported")
+        family = FAMILIES[kind]
+        config = Config({**family.defaults, **fields})
+        config.refuse("quantization_config", "per_layer_config")
+        config.choice("is_causal", True, [True])
+        a = family.architecture(config)
+        # Later sources win, and a null defers to the earlier ones.
+        sources = (config.table("text_config"), fields, generation)
+        given = {k: v for source in sources for k, v in source.items() if v is not None}
+        ids = Config({**config.fields, **given})
+        start_id = _start_id(ids, a.vocab_size) if a.encoder else None
+        facts = (a.vocab_size, a.context_length, _eos_ids(ids), tokenizer(), start_id, a.layers)
+        return cls(family, a, Card(name, *facts, None if a.encoder else a.width, config=fields))
+
+    def build(
+        self, tensors: Source, how: Options, on_read: Callable[[int], None]
+    ) -> Transformer | EncoderDecoder:
+        a, backend = self.architecture, how.backend_for(self.architecture, self.card.name)
+        parts = (tensors, self.family, a, backend, how.dtype, how.quantize is not None, on_read)
+        weights, kind = StoredWeights(*parts), EncoderDecoder if a.encoder else Transformer
+        model = kind(a, weights, card=self.card, backend=backend)
+        revision = identity.checkpoint_revision(self.card.config or {}, weights.digests)
+        if how.mesh is not None:
+            identity.vouch_for(model, f"{revision} {weights.matrix_dtype}")
+        loaded = tuple(map(identity.array_digest, jax.tree.leaves(model)))
+        model.card = dataclasses.replace(
+            self.card, revision=revision, dtype=weights.matrix_dtype, loaded=loaded
+        )
+        return model
 
 
 class Checkpoint:
@@ -53,63 +156,18 @@ class Checkpoint:
         *,
         files: Files | None = None,
     ) -> None:
-        name = os.fspath(source)
-        with naming(name):
+        with naming(name := os.fspath(source)):
             self._files = files = files or Files(source, revision)
-            self._fields = fields = files.json("config.json", required=True)
-            require_format(fields)
-            if fields.get("model_type") == DRAFTER_TYPE:
-                raise CheckpointError("it is a drafter, and can only be a draft")
-            kind = fields.get("model_type")
-            if not isinstance(kind, str) or kind not in FAMILIES:
-                supported = ", ".join(FAMILIES)
-                raise CheckpointError(
-                    f"unsupported architecture {kind!r}; {supported} are supported"
-                )
-            self._family = FAMILIES[kind]
-            config = Config({**self._family.defaults, **fields})
-            config.refuse("quantization_config", "per_layer_config")
-            config.choice("is_causal", True, [True])
-            self._architecture = a = self._family.architecture(config)
-            # Later sources win, and a null defers to the earlier ones.
-            sources = (config.table("text_config"), fields, files.json("generation_config.json"))
-            given = {k: v for source in sources for k, v in source.items() if v is not None}
-            ids = Config({**config.fields, **given})
-            start_id = _start_id(ids, a.vocab_size) if a.encoder else None
-            facts = (a.vocab_size, a.context_length, _eos_ids(ids), Tokenizer.read(files), start_id)
-            self.card = Card(name, *facts, a.layers, None if a.encoder else a.width, config=fields)
+            configs = files.json("config.json", required=True), files.json("generation_config.json")
+            self._plan = Plan.of(name, *configs, functools.partial(Tokenizer.read, files))
+        self.card = self._plan.card
 
-    def load(
-        self, *, dtype: str | None, quantize: str | None, backend: str, progress: bool
-    ) -> Transformer | EncoderDecoder:
-        chosen, a = backends.choose(backend), self._architecture
+    def load(self, how: Options, *, progress: bool = True) -> Transformer | EncoderDecoder:
+        backends.choose(how.backend, Placement.on(how.mesh))  # it may refuse, before a download
         with naming(self.card.name):
-            tensors = Tensors(self._files, self._family.prefixes)
+            tensors = Tensors(self._files, self._plan.family.prefixes)
             with _progress_bar(self.card.name, tensors.total_bytes, progress) as advance:
-                weights = StoredWeights(
-                    tensors, self._family, a, chosen, dtype, quantize is not None, advance
-                )
-                build = EncoderDecoder if a.encoder else Transformer
-                model = build(a, weights, card=self.card, backend=chosen)
-        model.card = dataclasses.replace(
-            self.card,
-            revision=identity.checkpoint_revision(self._fields, weights.digests),
-            dtype=weights.matrix_dtype,
-            loaded=tuple(map(identity.array_digest, jax.tree.leaves(model))),
-        )
-        return model
-
-
-def check_options(dtype: str | None, quantize: str | None, backend: str) -> None:
-    options = {
-        "dtype": (dtype, (None, *DTYPES)),
-        "quantize": (quantize, (None, *QUANTIZATIONS)),
-        "backend": (backend, backends.NAMES),
-    }
-    for name, (value, allowed) in options.items():
-        if value not in allowed:
-            listed = ", ".join(filter(None, allowed))
-            raise ValueError(f"unknown {name} {value!r}; choose from {listed}")
+                return self._plan.build(tensors, how, advance)
 
 
 def _start_id(config: Config, vocab_size: int) -> int:

@@ -44,8 +44,8 @@ class Stack(nnx.Module):
     ) -> tuple[Heads, Heads, Heads]:
         """The scaled queries, the keys and the values."""
         a = self.architecture
-        heads = self.qkv(normed, live, layer).reshape(*live.shape, -1, a.head_dim)
-        queries, keys, values = jnp.split(heads, [a.heads, a.heads + a.kv_heads], axis=2)
+        parts = self.qkv.apart(self.qkv(normed, live, layer))
+        queries, keys, values = (part.reshape(*live.shape, -1, a.head_dim) for part in parts)
         queries = rotate(_normed(self.query_norm, queries, layer), layer)
         queries *= jnp.array(a.query_scales, jnp.float32)[layer]
         return queries, rotate(_normed(self.key_norm, keys, layer), layer), values

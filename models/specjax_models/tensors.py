@@ -65,6 +65,12 @@ class Tensors:
             raise CheckpointError(f"tensor {name} is stored as {dtype}, which is not supported")
         return tuple(shape), jnp.dtype(_DTYPES[dtype])
 
+    def require(self, name: str, shape: tuple[int, ...]) -> None:
+        if (found := self.describe(name)[0]) != shape:
+            raise CheckpointError(
+                f"tensor {name} has shape {found}, but config.json implies {shape}"
+            )
+
     def view(self, name: str) -> np.ndarray:
         """A tensor, mapped from its file. It must not be kept, since the file may be rewritten.
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
+from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax_models.architecture import Architecture, Weights
@@ -36,10 +37,17 @@ class Transformer(Stack, Versioned):
             weights.linear("head", a.width, a.vocab_size) if weights.has_own_head() else None
         )
 
+    @property
+    def mesh(self) -> Mesh | None:
+        """The one that it was loaded onto, with Auto axes."""
+        return self.backend.placement.mesh
+
     def empty_cache(self, batch: int, capacity: int) -> KVCache:
-        a = self.architecture
-        shape = (batch, a.layers, a.kv_heads, capacity, a.head_dim)
-        return KVCache.empty(shape, self.backend.operand_dtype(self.qkv.weight.dtype))
+        a, cut = self.architecture, self.qkv.cut
+        kv_heads = cut.shares[1] * cut.row_shards // a.head_dim  # a mesh may need copies of them
+        dtype = self.backend.operand_dtype(self.qkv.weight.dtype)
+        shape = (batch, a.layers, kv_heads, capacity, a.head_dim)
+        return KVCache.empty(shape, dtype, self.backend.placement)
 
     def embed(self, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows features"]:
         return self.embedding.lookup(tokens) * self.architecture.embedding_scale
@@ -83,6 +91,7 @@ class Transformer(Stack, Versioned):
         self, features: Float[Array, "*rows features"], live: Bool[Array, "*rows"]
     ) -> Float[Array, "*rows vocab"]:
         logits = (self.embedding if self.head is None else self.head)(features, live)
+        logits = self.backend.placement.by_rows(logits)  # the round reads a row's logits whole
         cap = self.architecture.logit_cap
         return logits if cap is None else cap * jnp.tanh(logits / cap)
 

@@ -1,7 +1,7 @@
 """Turns stored tensors into layers: stacked, converted, quantized and packed, piece by piece.
 
 Each stack is filled in place and handed to JAX without a copy, so that loading needs little more
-memory than the model that it returns.
+memory than the model that it returns. On a mesh, the host holds one shard of one stack at a time.
 """
 
 import dataclasses
@@ -9,30 +9,43 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int8
+from jaxtyping import Float, Int8
 
 from specjax_models.architecture import Architecture
 from specjax_models.backends import Backend
+from specjax_models.cuts import Cut
 from specjax_models.families.base import Family
-from specjax_models.files import CheckpointError
 from specjax_models.identity import array_digest, to_device
 from specjax_models.layers import Linear, Norm
 from specjax_models.native import ops
-from specjax_models.tensors import Tensors
 
 _PIECE_ROWS = 256  # whole panels, and few enough for the CPU's cache
 _READERS = 2  # layers in flight
 _ALIGNMENT = 64  # at which XLA adopts a host buffer rather than copying it
 
 
+class Source(Protocol):
+    """What is used of `tensors.Tensors`."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def require(self, name: str, shape: tuple[int, ...]) -> None: ...
+
+    def describe(self, name: str) -> tuple[tuple[int, ...], np.dtype]: ...
+
+    def view(self, name: str) -> np.ndarray: ...
+
+
 @dataclasses.dataclass(frozen=True)
 class StoredWeights:
     """Implements `architecture.Weights`. `dtype` None keeps the checkpoint's."""
 
-    tensors: Tensors
+    tensors: Source
     family: Family
     architecture: Architecture
     backend: Backend
@@ -47,50 +60,31 @@ class StoredWeights:
         return "int8" if self.quantize else self._float_dtype(f"{first}.weight").name
 
     def linear(self, role: str, inputs: int, *outputs: int, bias: bool = False) -> Linear:
-        layers, total = self._modules(role), sum(outputs)
-        transposed = self.family.transposed and self._is_layered(role)
-        parts = outputs if len(layers[0]) > 1 else (total,)
-        shapes = [(inputs, part) if transposed else (part, inputs) for part in parts]
+        layers, placement = self._modules(role), self.backend.placement
+        sizes = outputs if len(layers[0]) > 1 else (sum(outputs),)
+        shapes = [(inputs, n) if self._is_transposed(role) else (n, inputs) for n in sizes]
         for modules in layers:  # before anything of a size that config.json claims is allocated
             self._check(modules, "weight", shapes)
+        biases = self._vectors(role, "bias", sizes) if bias else None
+        cut = Cut.of(role, inputs, outputs, placement, self.architecture.head_dim)
 
-        quantize = self.quantize and not role.endswith("positions")
-        dtype = np.dtype(np.int8) if quantize else self._float_dtype(f"{layers[0][0]}.weight")
-        variant = self.backend.native
+        def build(shard: int) -> list[np.ndarray | None]:
+            rows = cut.rows(shard)
+            own = None if biases is None else np.concatenate([biases[:, r] for r in rows], axis=1)
+            return [*self._stack(role, rows, cut.columns(shard)), own]
 
-        def convert(piece: np.ndarray) -> np.ndarray:
-            piece = piece.astype(dtype, copy=False)
-            return ops.pack(piece, variant) if variant else piece
-
-        unit, unit_rows = convert(np.zeros((1, inputs))), variant.panel if variant else 1
-        stack = _aligned((len(layers), math.ceil(total / unit_rows), *unit.shape[1:]), unit.dtype)
-        scales = np.ones((len(layers), total), np.float32)
-
-        def fill(layer: int) -> None:
-            matrices = [m.T if transposed else m for m in self._read(layers[layer], "weight")]
-            for first in range(0, total, _PIECE_ROWS):
-                piece = _rows(matrices, first, first + _PIECE_ROWS)
-                if quantize:
-                    piece, scales[layer, first : first + _PIECE_ROWS] = quantize_rows(piece)
-                piece = convert(piece)
-                stack[layer, first // unit_rows :][: len(piece)] = piece
-
-        with ThreadPoolExecutor(_READERS) as pool:
-            list(pool.map(fill, range(len(layers))))
-        return Linear(
-            to_device(stack),
-            jnp.asarray(scales) if quantize else None,
-            self._vectors(role, "bias", parts) if bias else None,
-            role=role,
-            parts=parts,
-            backend=self.backend,
-        )
+        if placement.mesh is None:
+            arrays = [None if stack is None else to_device(stack) for stack in build(0)]
+        else:
+            arrays = cut.assemble(placement, build)
+        return Linear(*arrays, role=role, cut=cut, backend=self.backend)
 
     def norm(self, role: str, width: int) -> Norm:
-        a = self.architecture
+        a, placement = self.architecture, self.backend.placement
         bias = self._vectors(role, "bias", [width]) if a.layer_norm else None
         scale = self._vectors(role, "weight", [width], a.norm_offset)
-        return Norm(scale, bias, role=role, epsilon=a.norm_epsilon, backend=self.backend)
+        put = placement.put if placement.mesh else jax.device_put
+        return Norm(*put((scale, bias)), role=role, epsilon=a.norm_epsilon, backend=self.backend)
 
     def has_own_head(self) -> bool:
         """As in transformers, a stored head that differs from the embedding overrides a tie."""
@@ -100,6 +94,38 @@ class StoredWeights:
         if head == embedding or head not in self.tensors:
             return False
         return not np.array_equal(self.tensors.view(head), self.tensors.view(embedding))
+
+    def _stack(
+        self, role: str, spans: Sequence[slice], columns: slice
+    ) -> tuple[np.ndarray, Float[np.ndarray, "layers rows"] | None]:
+        """Some rows and columns of a role's matrices, and their scales if they are quantized."""
+        layers, variant = self._modules(role), self.backend.native
+        quantize = self.quantize and not role.endswith("positions")
+        dtype = np.dtype(np.int8) if quantize else self._float_dtype(f"{layers[0][0]}.weight")
+        total = sum(span.stop - span.start for span in spans)
+
+        def convert(piece: np.ndarray) -> np.ndarray:
+            piece = piece[:, columns].astype(dtype, copy=False)
+            return ops.pack(piece, variant) if variant else piece
+
+        unit, unit_rows = convert(np.zeros((1, columns.stop))), variant.panel if variant else 1
+        stack = _aligned((len(layers), math.ceil(total / unit_rows), *unit.shape[1:]), unit.dtype)
+        scales = np.ones((len(layers), total), np.float32)
+
+        def fill(layer: int) -> None:
+            stored = self._read(layers[layer], "weight")
+            stored = [m.T for m in stored] if self._is_transposed(role) else stored
+            matrices = [_rows(stored, span.start, span.stop) for span in spans]
+            for first in range(0, total, _PIECE_ROWS):
+                piece = _rows(matrices, first, first + _PIECE_ROWS)
+                if quantize:
+                    piece, scales[layer, first : first + _PIECE_ROWS] = quantize_rows(piece)
+                piece = convert(piece)
+                stack[layer, first // unit_rows :][: len(piece)] = piece
+
+        with ThreadPoolExecutor(_READERS) as pool:
+            list(pool.map(fill, range(len(layers))))
+        return stack, scales if quantize else None
 
     def _modules(self, role: str) -> list[Sequence[str]]:
         """The stored modules of a role, layer by layer."""
@@ -116,34 +142,34 @@ class StoredWeights:
     def _is_layered(self, role: str) -> bool:
         return "{}" in self.family.modules[role][0]
 
+    def _is_transposed(self, role: str) -> bool:
+        return self.family.transposed and self._is_layered(role)
+
     def _float_dtype(self, name: str) -> np.dtype:
         stored = self.tensors.describe(name)[1]
         return jnp.dtype(self.dtype or (stored if stored == jnp.bfloat16 else "float32"))
 
     def _vectors(
         self, role: str, kind: str, sizes: Sequence[int], offset: float = 0.0
-    ) -> Float[Array, "layers size"]:
+    ) -> Float[np.ndarray, "layers size"]:
         """Biases and norms are rounded like the other weights, and then kept in float32."""
         layers = self._modules(role)
         for modules in layers:
             self._check(modules, kind, [(size,) for size in sizes])
         stack = np.stack([np.concatenate(self._read(modules, kind)) for modules in layers])
         stack = stack.astype(self.dtype or stack.dtype).astype(np.float32)
-        return jnp.asarray(stack + offset if offset else stack)
+        return stack + np.float32(offset) if offset else stack
 
     def _check(self, modules: Sequence[str], kind: str, shapes: Sequence[tuple[int, ...]]) -> None:
-        for module, expected in zip(modules, shapes, strict=True):
-            shape, _ = self.tensors.describe(f"{module}.{kind}")
-            if shape != expected:
-                raise CheckpointError(
-                    f"tensor {module}.{kind} has shape {shape}, but config.json implies {expected}"
-                )
+        for module, shape in zip(modules, shapes, strict=True):
+            self.tensors.require(f"{module}.{kind}", shape)
 
     def _read(self, modules: Sequence[str], kind: str) -> list[np.ndarray]:
         names = [f"{module}.{kind}" for module in modules]
         parts = [self.tensors.view(name) for name in names]
-        self.digests.update(zip(names, map(array_digest, parts), strict=True))
-        self.on_read(sum(part.nbytes for part in parts))
+        if names[0] not in self.digests:  # each shard reads them again
+            self.digests.update(zip(names, map(array_digest, parts), strict=True))
+            self.on_read(sum(part.nbytes for part in parts))
         return parts
 
 

@@ -65,7 +65,11 @@ class Plan:
             if served and layout == layouts[0] and all(f.status != "failed" for f in own):
                 own += self._on_other_toys(layout)
             if self.target is not None:
-                own += self._on_target(self.target, layout, statistical=not served)
+                on = self.target.backend.placement  # no toy can stand in for a mesh
+                with on.entered():
+                    own += self._on_target(
+                        self.target, layout, statistical=not served or on.mesh is not None
+                    )
             findings += own
         return findings
 

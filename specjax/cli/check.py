@@ -6,7 +6,7 @@ from typing import Any
 
 from specjax.checker import check
 from specjax.checker.subject import built
-from specjax.cli import methods, plug_ins, sampling, terminal
+from specjax.cli import devices, methods, plug_ins, sampling, terminal
 from specjax.cli.prompt_file import read_prompts
 from specjax.controllers import Controller
 from specjax.drafters import Drafter
@@ -64,6 +64,7 @@ def add_command(commands: Any) -> None:
     add("--dtype", choices=loading.DTYPES, help="of the weights (default: each checkpoint's)")
     add("--quantize-draft", choices=loading.QUANTIZATIONS, help="the draft model's weights")
     add("--backend", choices=backends.NAMES, default="auto", metavar="NAME", help="%(choices)s")
+    devices.add_flag(parser)
     sampling.add_flags(parser)
 
 
@@ -76,15 +77,18 @@ def run(a: argparse.Namespace) -> int:
         )
     if a.quantize_draft and not models:
         raise ValueError("--quantize-draft needs a model as the --draft")
+    if a.mesh and a.target is None and (a.model is None or plug_ins.names_code(a.model)):
+        raise ValueError("--mesh needs a checkpoint as the --target or the --model")
+    how: dict[str, Any] = {"dtype": a.dtype, "backend": a.backend, "mesh": devices.mesh(a.mesh)}
     options = _plug_ins(a, models) | sampling.keywords(a)
     names = ("layout", "temperature", "vocab_size", "samples", "seed", "max_new_tokens")
     options |= {name: value for name in names if (value := getattr(a, name)) is not None}
     options["prompts"] = a.prompt if a.prompts is None else read_prompts(a.prompts)
     if a.model is not None:
-        options["model"] = _model(a)
+        options["model"] = _model(a.model, how)
     if a.target is not None:
-        options["target"] = loading.load(a.target, dtype=a.dtype, backend=a.backend)
-    how = {"dtype": a.dtype, "quantize": a.quantize_draft, "backend": a.backend}
+        options["target"] = loading.load(a.target, **how)
+    how |= {"quantize": a.quantize_draft, "replicate": True}
     drafts = [
         load(draft, **how) if isinstance(draft, str) and draft in models else draft
         for draft in options["draft"]
@@ -125,10 +129,8 @@ def _plug_ins(a: argparse.Namespace, models: list[str]) -> dict[str, Any]:
     return options
 
 
-def _model(a: argparse.Namespace) -> Model:
-    if plug_ins.names_code(a.model):
-        return _instance(a.model, Model)
-    return loading.load(a.model, dtype=a.dtype, backend=a.backend)
+def _model(text: str, how: dict[str, Any]) -> Model:
+    return _instance(text, Model) if plug_ins.names_code(text) else loading.load(text, **how)
 
 
 def _draft(text: str) -> Any:

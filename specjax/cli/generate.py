@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from specjax import generation
 from specjax.arguments import MAX_K, integer
-from specjax.cli import methods, sampling, terminal
+from specjax.cli import devices, methods, sampling, terminal
 from specjax.cli.prompt_file import read_numbered
 from specjax.decoder import Decoder
 from specjax.drafters.choosing import NAMES, is_name, kind_for
@@ -74,6 +74,7 @@ def add_command(commands: Any) -> None:
         help="still exact (default: int8 in the CPU kernels, unless --dtype is given)",
     )
     add("--backend", choices=backends.NAMES, default="auto", metavar="NAME", help="%(choices)s")
+    devices.add_flag(parser)
     add("--revision", metavar="REV", help="the target's branch, tag or commit on the hub")
     add("--draft-revision", metavar="REV", help="the draft's")
     add("--trace", action="store_true", help="show each round's drafts and their verdicts")
@@ -126,14 +127,15 @@ def _prepare(a: argparse.Namespace) -> tuple[Decoder, list[Request]]:
         raise ValueError("--quantize-draft and --draft-revision need a --draft that is a model")
     if a.logprobs and not a.json:
         raise ValueError("--logprobs needs --json")
+    how = loading.Options(dtype=a.dtype, backend=a.backend, mesh=devices.mesh(a.mesh))
     numbered = [(0, a.prompt)] if a.prompts is None else read_numbered(a.prompts)
     labels = a.prompts and [f"{a.prompts}, line {line}" for line, _ in numbered]
     options = {name: getattr(a, name) for name in ("max_new_tokens", "temperature", "seed", "n")}
     options |= {"k": MAX_K, **sampling.keywords(a)}  # the decoder cuts it to size
     target, prompts = Checkpoint(a.target, a.revision), [prompt for _, prompt in numbered]
     requests = make_requests(target.card, prompts, options, chat=not a.no_chat, labels=labels)
-    how = {"dtype": a.dtype, "quantize": methods.draft_quantization(a), "backend": a.backend}
-    found = [d if is_name(d) else methods.find_draft(d, a.draft_revision, **how) for d in a.draft]
+    small = dataclasses.replace(how, quantize=methods.draft_quantization(a), replicate=True)
+    found = [d if is_name(d) else methods.find_draft(d, a.draft_revision, small) for d in a.draft]
     choices: dict[str, Any] = {"k": methods.k(a.k), "tree": methods.tree(a.tree), "rule": a.rule}
     unloaded = [
         kind_for(target.card, d.card)(cast(Any, d)) if isinstance(d, Checkpoint) else d
@@ -141,9 +143,8 @@ def _prepare(a: argparse.Namespace) -> tuple[Decoder, list[Request]]:
     ]
     method_for(target.card, unloaded or None, **choices)  # it reads no more than the cards
 
-    drafts = [d.load(progress=True, **how) if isinstance(d, Checkpoint) else d for d in found]
-    model = target.load(dtype=a.dtype, quantize=None, backend=a.backend, progress=True)
-    return Decoder(model, draft=drafts or None, layout=a.layout, **choices), requests
+    drafts = [d.load(small) if isinstance(d, Checkpoint) else d for d in found]
+    return Decoder(target.load(how), draft=drafts or None, layout=a.layout, **choices), requests
 
 
 def _json(result: Result, place: tuple[int, int], with_trace: bool) -> str:

@@ -1,7 +1,6 @@
 """The flags that choose a drafter, a tree and a controller."""
 
 import argparse
-from typing import Any
 
 from specjax.controllers import CONTROLLERS
 from specjax.drafters import Learned
@@ -23,9 +22,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def find_draft(source: str, revision: str | None, **how: Any) -> loading.Checkpoint | Learned:
+def find_draft(
+    source: str, revision: str | None, how: loading.Options
+) -> loading.Checkpoint | Learned:
     try:
-        return find(source, revision, **how)
+        return find(source, revision, how)
     except CheckpointError as error:
         if "/" in source:
             raise
@@ -37,7 +38,8 @@ def draft_quantization(a: argparse.Namespace) -> str | None:
     if a.quantize_draft:
         return None if a.quantize_draft == "none" else a.quantize_draft
     has_weights = not all(map(is_name, a.draft))
-    return "int8" if has_weights and not a.dtype and backends.choose(a.backend).native else None
+    may_pack = has_weights and not a.dtype and not a.mesh
+    return "int8" if may_pack and backends.choose(a.backend).native else None
 
 
 def k(text: str | None) -> KLike:

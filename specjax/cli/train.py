@@ -9,14 +9,14 @@ import numpy as np
 
 from specjax import training
 from specjax.arguments import integer
-from specjax.cli import terminal
+from specjax.cli import devices, terminal
 from specjax.cli.corpus_file import read_corpus
 from specjax.cli.prompt_file import read_prompts
 from specjax.drafters import KINDS
 from specjax.loading import load
 from specjax.training import Texts, folders, trainees
 from specjax.training.losses import loss_for
-from specjax.training.running import checked_settings
+from specjax.training.running import checked_settings, placement_for
 from specjax.training.texts import DEFAULT_LENGTH, checked_length
 from specjax_models import CheckpointError, Model, loading
 
@@ -67,6 +67,7 @@ def add_command(commands: Any) -> None:
     setting("--learning-rate", float, "at its peak")
     setting("--seed", int, "for the weights, the samples and their order")
     setting("--save-every", int, "steps between checkpoints and held-out scores")
+    devices.add_flag(parser)
 
     add = parser.add_argument_group("the shape of what is new").add_argument
     add("--layers", type=int, metavar="N", help="for lm, medusa, specdec and dflash")
@@ -81,9 +82,10 @@ def add_command(commands: Any) -> None:
 def run(a: argparse.Namespace) -> int:
     settings = {name: getattr(a, name) for name in _SETTINGS}
     recorded = checked_settings(**settings) | {"length": a.length}
-    shape = _check_flags(a)
+    shape, mesh = _check_flags(a), devices.mesh(a.mesh)
+    placement_for(mesh, None, a.batch_size)
     given = read_prompts(a.prompts) if a.prompts else [t for f in a.corpus for t in read_corpus(f)]
-    target = None if a.target is None else loading.load(a.target)
+    target = None if a.target is None else loading.load(a.target, mesh=mesh)
     trainee = _trainee(a, target, shape | {"seed": a.seed})
     trainees.require_fit(trainees.prepared(trainee), target)
     for model in trainee, target:  # all that can be refused before hours of sampling
@@ -98,7 +100,7 @@ def run(a: argparse.Namespace) -> int:
     count = sum(leaf.size for leaf in trainees.prepared(trainee).params.values())
     tokens = int((texts.length - texts.start).sum())
     print(f"training {count:,} weights, with {tokens:,} tokens of text", file=sys.stderr)
-    done = training.train(trainee, target, texts, a.out, loss=a.loss, **settings)
+    done = training.train(trainee, target, texts, a.out, loss=a.loss, mesh=mesh, **settings)
     terminal.write(f"{done.scores[0]}\n{done.scores[-1]}\nsaved in {a.out}\n")
     return 0
 

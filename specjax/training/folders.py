@@ -28,7 +28,8 @@ def claim(path: str | os.PathLike[str]) -> Path:
         raise ValueError(f"{folder} is a file, and a run needs a folder")
     folder.mkdir(parents=True, exist_ok=True)
     if not (folder / RECORD).exists():
-        if found := sorted(f.name for f in folder.iterdir() if not f.name.startswith(".")):
+        names = {f.name for f in folder.iterdir()} - {RECORD}  # another host may just have begun
+        if found := sorted(name for name in names if not name.startswith(".")):
             raise ValueError(f"{folder} holds {found[0]!r} and no training run; give a new folder")
         _write(folder, {})
     _read(folder)

@@ -11,8 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 import optax
+from jax.sharding import Mesh
 
 from specjax.arguments import integer, real
+from specjax.decoder import checked_target
 from specjax.describing import describe
 from specjax.drafters.base import weight_bytes
 from specjax.loading import load
@@ -24,6 +26,7 @@ from specjax.training.texts import Texts, checked_length
 from specjax.training.trainees import Trainee
 from specjax_models import Model
 from specjax_models.identity import identify, text_digest, tree_digest
+from specjax_models.placement import Placement, to_host
 
 _KEPT_BYTES = 2**32  # of the target's states, which are then computed once and not once an epoch
 _HELD_OUT_BATCHES = 8
@@ -65,6 +68,7 @@ def train(
     loss: str | Loss | None = None,
     seed: int = 0,
     save_every: int = 100,
+    mesh: Mesh | None = None,
     progress: bool = True,
 ) -> Trained:
     """Trains a learned drafter or a language model, and saves it in `folder`.
@@ -78,8 +82,29 @@ def train(
         learning_rate: AdamW's peak, between a short warm-up and a cosine decay.
         loss: As in `train_step`.
         save_every: The steps between checkpoints, at each of which it is scored.
+        mesh: Each batch is spread over its data axis. By default it is the target's.
     """
     settings = checked_settings(steps, batch_size, learning_rate, seed, save_every)
+    on = placement_for(mesh, target, settings["batch_size"])
+    with on.entered():
+        scores = _run(drafter, target, texts, folder, settings, loss, save_every, on, progress)
+    return Trained(
+        drafter=load(folder, mesh=on.mesh, replicate=True, progress=False), scores=scores
+    )
+
+
+def _run(
+    drafter: Trainee,
+    target: Model | None,
+    texts: Any,
+    folder: str | os.PathLike[str],
+    settings: dict[str, Any],
+    loss: str | Loss | None,
+    save_every: int,
+    on: Placement,
+    progress: bool,
+) -> list[Score]:
+    steps, batch_size, seed = (settings[name] for name in ("steps", "batch_size", "seed"))
     settings["loss"] = describe(loss := loss_for(loss, has_target=target is not None))
     optimizer = _optimizer(settings["learning_rate"], settings["steps"])
     state = init(drafter, optimizer, jax.random.key(seed))
@@ -97,19 +122,26 @@ def train(
     folders.require_same(folder := folders.claim(folder), settings)
     if history := folders.final_scores(folder):
         say(f"{folder} is finished already", show=progress)
-        return Trained(drafter=load(folder, progress=False), scores=[Score(**s) for s in history])
+        return [Score(**each) for each in history]
     folders.record(folder, settings)
 
-    with_states = functools.partial(annotate, state.drafter, target)
+    def spread(batch: Texts) -> Texts:
+        return on.put(batch, on.rows(batch_size))
+
+    def with_states(batch: Texts) -> Texts:
+        return spread(annotate(state.drafter, target, spread(batch)))
+
     batches = _Batches(own, batch_size, steps, seed, with_states)
     tests = [with_states(some) for some in _cut(held_out, batch_size)[:_HELD_OUT_BATCHES]]
     state, history = folders.restore(folder, state) or (state, [])
+    state = on.put(state)
     scores = [Score(**each) for each in history] or [_score(state, target, tests, loss)]
     say(f"resuming after {scores[-1]}" if history else str(scores[-1]), show=progress)
     with bar("training", steps, show=progress) as advance:
         for step in range(int(state.step) + 1, steps + 1):
-            state, metrics = train_step(
-                state, target, batches[step - 1], optimizer=optimizer, loss=loss
+            batch = spread(batches[step - 1])
+            state, metrics = on.put(
+                train_step(state, target, batch, optimizer=optimizer, loss=loss)
             )
             if not math.isfinite(metrics.loss):
                 raise FloatingPointError(
@@ -122,7 +154,19 @@ def train(
                 say(str(scores[-1]), show=progress)
     trainees.save(folder, state.drafter, {"trained_for": made_for})
     folders.record(folder, settings, list(map(vars, scores)))
-    return Trained(drafter=load(folder, progress=False), scores=scores)
+    return scores
+
+
+def placement_for(mesh: Mesh | None, target: Model | None, batch_size: int) -> Placement:
+    own = None if target is None else checked_target(target).backend.placement.mesh
+    on = Placement.on(own if mesh is None else mesh)
+    if target is not None and on.mesh != own:
+        raise ValueError("the target is not on this mesh: load it with the same mesh=")
+    if batch_size % on.replicas:
+        raise ValueError(
+            f"batch_size must be a multiple of the mesh's {on.replicas} replicas, not {batch_size}"
+        )
+    return on
 
 
 def checked_settings(
@@ -157,7 +201,7 @@ class _Batches:
             return self._kept[index]
         batch = self._prepare(self._texts[self._rows[index]])
         if (len(self._kept) + 1) * weight_bytes(batch) <= self._room:
-            self._kept[index] = jax.device_get(batch)
+            self._kept[index] = jax.tree.map(to_host, batch)
         return batch
 
 
@@ -198,7 +242,8 @@ def _cut(texts: Texts, size: int) -> list[Texts]:
 
 
 def _score(state: TrainState, target: Model | None, tests: Sequence[Texts], loss: Loss) -> Score:
-    each = jax.device_get([evaluate(state.drafter, target, some, loss=loss) for some in tests])
+    each = [evaluate(state.drafter, target, some, loss=loss) for some in tests]
+    each = jax.tree.map(to_host, each)
     counts = np.array([metrics.count for metrics in each])
     shares = counts / np.maximum(counts.sum(axis=0), 1)
     return Score(

@@ -17,6 +17,8 @@ from specjax_models import CheckpointError, backends, export
 from specjax_models.families.base import Config
 from specjax_models.files import Files
 from specjax_models.identity import array_digest, text_digest, tree_digest
+from specjax_models.loading import Options
+from specjax_models.placement import Placement
 from specjax_models.tensors import Tensors
 from specjax_models.weights import StoredWeights
 
@@ -49,12 +51,11 @@ def reader_for(files: Files) -> Reader | None:
     )
 
 
-def load(
-    files: Files, read: Reader, *, dtype: str | None, quantize: str | None, backend: str
-) -> Learned:
+def load(files: Files, read: Reader, how: Options) -> Learned:
     config = Config(files.json("config.json"))
     layout = read(config, files)
-    spec = Spec.of(layout.fields, backends.choose(backend))
+    spec = Spec.of(layout.fields, backends.choose(how.backend, Placement.on(how.mesh)))
+    dtype, quantize = how.dtype, how.quantize
     for key, most in ("depth", MAX_K), ("num_hidden_layers", MAX_LAYERS):
         if spec.config.size(key) > most:
             raise CheckpointError(f"its {key} is {spec.config.size(key)}, and the most is {most}")
