@@ -1,15 +1,16 @@
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specjax_kernels import verification_attention
-from tests import hardware
+from specjax_kernels import blocks, obstacle, verification_attention
+from tests.kernels.backends import FLOAT32, KERNELS, MOSAIC
 from tests.trees import ancestry, random_parents
 
-BACKENDS = ["xla", "pallas-tpu-interpret", "pallas-triton-interpret", *hardware.KERNELS]
+BACKENDS = ["xla", *FLOAT32]
 LAYER = 1
 
 
@@ -97,14 +98,122 @@ def test_windows_and_biases_match_a_float64_loop(backend, case, window, bias_row
     np.testing.assert_allclose(attend(*inputs, **options), expected, atol=5e-6)
 
 
-@pytest.mark.parametrize("backend", BACKENDS[1:])
+@pytest.mark.parametrize("backend", KERNELS)
 def test_bfloat16_cache_matches_the_reference(backend):
-    queries, keys, values, *rest = map(jnp.asarray, make_case(**CASES["several blocks"]))
+    case = make_case(**CASES["several blocks"] | {"capacity": 1104})
+    queries, keys, values, *rest = map(jnp.asarray, case)
     inputs = (queries, keys.astype(jnp.bfloat16), values.astype(jnp.bfloat16), *rest)
     actual = verification_attention(*inputs, layer=LAYER, backend=backend)
     expected = verification_attention(*inputs, layer=LAYER)
     assert actual.dtype == jnp.float32 and np.isfinite(actual).all()
     np.testing.assert_allclose(actual, expected, atol=2**-7)  # the weights are rounded to 8 bits
+
+
+NARROW_CASES = {  # a case, its window, and the rows of its bias
+    "plain decoding": (dict(lengths=[0, 9], width=1, heads=2, kv_heads=2, dim=64), None, 0),
+    "a chain": (dict(lengths=[595, 128, 0], width=5, heads=4, kv_heads=1, dim=128), None, 0),
+    "wide heads": (dict(lengths=[330, 61], width=5, heads=4, kv_heads=2, dim=256), 200, 0),
+    "a window and biases": (dict(lengths=[590, 3], width=5, heads=2, kv_heads=2, dim=64), 70, 2),
+    "an empty window": (dict(lengths=[70, 0], width=2, heads=1, kv_heads=1, dim=64), 0, 1),
+    "a tree of two words": (
+        dict(lengths=[100, 7], width=41, heads=2, kv_heads=1, dim=128, tree=True, earlier=6),
+        20,
+        0,
+    ),
+    "prefill": (dict(lengths=[2, 64], width=140, heads=1, kv_heads=1, dim=64), None, 1),
+    "less than a block": (
+        dict(lengths=[3, 19], width=5, heads=3, kv_heads=1, dim=64, capacity=24),
+        None,
+        1,
+    ),
+}
+
+
+def check_narrow_cache(backend, case, dtype=jnp.bfloat16):
+    """The weights are rounded to the cache's type, and nothing else may be.
+
+    That could hide one slot among hundreds, but equal weights are not rounded.
+    """
+    shapes, window, bias_rows = NARROW_CASES[case]
+    inputs = make_case(**{"capacity": 600} | shapes)
+    options = narrow(inputs, 10**6 if window is None else window, bias_rows)
+    if window is None:
+        del options["starts"]
+    queries, keys, values = (x.astype(dtype) for x in inputs[:3])
+    attend = jax.jit(functools.partial(verification_attention, layer=LAYER, backend=backend))
+
+    def errors(queries, **options):
+        arguments = (queries, keys, values, *inputs[3:])
+        return abs(attend(*arguments, **options) - one_query_at_a_time(*arguments, **options))
+
+    magnitude = one_query_at_a_time(queries, keys, abs(values), *inputs[3:], **options)
+    rounding = float(jnp.finfo(dtype).eps) / 2 * magnitude
+    np.testing.assert_array_less(errors(queries, **options), rounding + 5e-6)
+    level = options | ({"bias": 0 * options["bias"]} if bias_rows else {})
+    np.testing.assert_array_less(errors(np.zeros_like(queries), **level), 5e-6)
+
+
+@pytest.mark.parametrize("backend", MOSAIC)
+@pytest.mark.parametrize("case", NARROW_CASES)
+def test_mosaic_matches_a_float64_loop(backend, case):
+    check_narrow_cache(backend, case)
+
+
+@pytest.mark.parametrize("backend", MOSAIC)
+@pytest.mark.parametrize(
+    ("case", "stages", "programs"),
+    [("a chain", 2, 1), ("a chain", 3, 6), ("wide heads", 2, 1), ("a window and biases", 1, 1)],
+)
+def test_mosaic_goes_round_its_ring(backend, case, stages, programs):
+    with blocks.using("attention", {"stages": stages, "programs": programs}):
+        check_narrow_cache(backend, case, jnp.float16)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("backend", FLOAT32)
+@pytest.mark.parametrize("case", NARROW_CASES)
+def test_bfloat16_matches_a_float64_loop(backend, case):
+    check_narrow_cache(backend, case)
+
+
+@pytest.mark.parametrize("backend", [name for name in FLOAT32 if "tpu" in name])
+@pytest.mark.parametrize(("programs", "window", "bias_rows"), [(6, 2000, 0), (12, 300, 3)])
+def test_a_tpu_splits_the_cache(backend, programs, window, bias_rows):
+    inputs = make_case(**CASES["several blocks"])
+    options = narrow(inputs, window, bias_rows)
+    attend = jax.jit(functools.partial(verification_attention, layer=LAYER, backend=backend))
+    with blocks.using("attention", {"slots": 256, "programs": programs}):
+        actual = attend(*inputs, **options)
+    np.testing.assert_allclose(actual, one_query_at_a_time(*inputs, **options), atol=5e-6)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dim", "capacity", "reason"),
+    [
+        ("float32", 64, 8, "would round a float32 cache"),
+        ("bfloat16", 96, 8, "64, 128 or 256, not 96"),
+        ("bfloat16", 64, 37, "multiple of 8, not 37"),
+    ],
+)
+def test_mosaic_refuses_what_it_cannot_serve(dtype, dim, capacity, reason, monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 12, 1))
+    backend, cache = "pallas-mosaic-gpu-interpret", dict(head_size=dim, capacity=capacity)
+    assert reason in obstacle(backend, dtype=dtype, **cache)
+    assert obstacle("pallas-triton", dtype=dtype, **cache) is None
+    queries, keys, _, *rest = make_case([1], 1, 1, 1, dim, capacity)
+    with pytest.raises(ValueError, match=reason):
+        verification_attention(queries, *[jnp.asarray(keys, dtype)] * 2, *rest, backend=backend)
+
+
+def test_mosaic_refuses_an_old_jax_and_other_gpus(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
+    with pytest.raises(ValueError, match=r"needs jax 0\.12\.1"):
+        verification_attention(*make_case([1], 1, 1, 1, 64, 8), backend="pallas-mosaic-gpu")
+    monkeypatch.setattr(jax, "__version_info__", (0, 12, 1))
+    for capability, serves in [("8.0", False), ("9.0", True), ("10.0", False)]:
+        device = mock.Mock(return_value=mock.Mock(compute_capability=capability))
+        monkeypatch.setattr("specjax_kernels.backends.get_default_device", device)
+        assert (obstacle("pallas-mosaic-gpu") is None) == serves
 
 
 def test_bad_arguments_are_named():

@@ -5,8 +5,9 @@ import functools
 import jax
 import pytest
 
-from specjax_kernels import sample_residual, verification_attention
-from tests.chips import ABSTRACT, CHIPS, compile_for, lower_for
+from specjax_kernels import blocks, sample_residual, verification_attention
+from tests.chips import TPUS, compile_for, lower_for
+from tests.kernels.backends import where_it_runs
 
 shape = jax.ShapeDtypeStruct
 
@@ -47,37 +48,77 @@ CASES = {
     "T5's encoder": attention(2, 256, 12, 12, 64, 1024, "float32", bias=True),
     "T5's decoder": attention(8, 5, 64, 64, 64, 256, "bfloat16", window=True, bias=True),
     "odd window and bias": attention(3, 5, 6, 2, 10, 601, "float32", window=True, bias=True),
+    "one K/V head of Llama 3 70B": attention(1, 5, 8, 1, 128, 8192, "bfloat16"),
+    "one K/V head, window and bias": attention(1, 5, 4, 1, 256, 4104, "bfloat16", True, True),
+    "a short cache": attention(2, 5, 4, 2, 64, 24, "bfloat16"),
     "GPT-2's vocabulary": residual(1, 50_257, dense=True),
     "256k tokens": residual(16, 262_144, dense=True),
     "a point mass": residual(11, 128_256, dense=False),
     "three tokens": residual(3, 3, dense=True),
 }
+IN_FLOAT32 = {  # which Mosaic GPU refuses
+    name
+    for name, (kernel, arguments) in CASES.items()
+    if kernel is not sample_residual and arguments[3].dtype == "float32"
+}
 
 
-def backend_of(chip):
-    return "pallas-triton" if chip == "H100" else "pallas-tpu"
+def targets(tpus, gpu_marks=()):
+    """Back ends and chips, as the first two parameters of a test."""
+    return [
+        *(pytest.param("pallas-tpu", *tpu.values, marks=tpu.marks) for tpu in tpus),
+        *(where_it_runs(name, "H100", marks=gpu_marks) for name in GPU_KERNELS),
+    ]
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("chip", ABSTRACT)
-def test_kernels_lower(chip, case):
+def with_cases(targets):
+    return [
+        pytest.param(*target.values, case, marks=target.marks)
+        for target in targets
+        for case in CASES
+        if target.values[0] != "pallas-mosaic-gpu" or case not in IN_FLOAT32
+    ]
+
+
+GPU_KERNELS = ("pallas-triton", "pallas-mosaic-gpu")
+LOWERED = targets(pytest.param(chip) for chip in ("v5e", "v5p", "v6e"))
+COMPILED = targets(TPUS, [pytest.mark.gpu_compile])
+OVERSIZED = {
+    "pallas-tpu": ({"slots": 2**16}, "float32"),
+    "pallas-triton": ({"block_bytes": 2**20}, "float32"),
+    "pallas-mosaic-gpu": ({"stages": 4}, "bfloat16"),
+}
+
+
+@pytest.mark.parametrize(("backend", "chip", "case"), with_cases(LOWERED))
+def test_kernels_lower(backend, chip, case):
     kernel, arguments = CASES[case]
-    program = lower_for(chip, functools.partial(kernel, backend=backend_of(chip)), *arguments)
-    assert "custom_call" in program
+    assert "custom_call" in lower_for(chip, functools.partial(kernel, backend=backend), *arguments)
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("chip", CHIPS)
-def test_kernels_compile(chip, case):
+@pytest.mark.parametrize(("backend", "chip", "case"), with_cases(COMPILED))
+def test_kernels_compile(backend, chip, case):
     kernel, arguments = CASES[case]
-    program = compile_for(chip, functools.partial(kernel, backend=backend_of(chip)), *arguments)
+    program = compile_for(chip, functools.partial(kernel, backend=backend), *arguments)
     assert "custom-call" in program
 
 
-@pytest.mark.parametrize("chip", CHIPS)
-def test_the_compiler_refuses_a_kernel_that_does_not_fit(chip, monkeypatch):
-    monkeypatch.setattr("specjax_kernels.attention.tpu.MAX_SLOTS", 2**14)
-    monkeypatch.setattr("specjax_kernels.attention.triton.BLOCK_BYTES", 2**20)
-    kernel, arguments = attention(1, 1, 1, 1, 256, 2**15, "float32")
-    with pytest.raises(jax.errors.JaxRuntimeError, match=r"(?i)vmem|shared memory"):
-        compile_for(chip, functools.partial(kernel, backend=backend_of(chip)), *arguments)
+@pytest.mark.parametrize(("backend", "chip"), COMPILED)
+def test_the_compiler_refuses_a_kernel_that_does_not_fit(backend, chip):
+    sizes, dtype = OVERSIZED[backend]
+    kernel, arguments = attention(1, 1, 1, 1, 256, 2**16, dtype)
+    refusal = pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=r"(?i)vmem|shared mem")
+    with blocks.using("attention", sizes), refusal:
+        compile_for(chip, functools.partial(kernel, backend=backend), *arguments)
+
+
+@pytest.mark.parametrize(
+    ("chip", "batch", "splits"), [("v5p", 1, 2), ("v5p", 2, 1), ("v5e", 1, 1), ("v6e", 1, 1)]
+)
+def test_a_tpu_splits_the_cache_only_if_a_core_would_idle(chip, batch, splits):
+    kernel, arguments = attention(batch, 5, 8, 1, 128, 8192, "bfloat16")
+    program = lower_for(chip, functools.partial(kernel, backend="pallas-tpu"), *arguments)
+    (call,) = (line for line in program.splitlines() if "tpu_custom_call" in line)
+    results = call.rpartition("->")[2]
+    assert f"tensor<{batch * splits}x1x48x128xf32>" in results
+    assert results.count("tensor") == (3 if splits > 1 else 1)

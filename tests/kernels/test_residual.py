@@ -5,11 +5,10 @@ import pytest
 from jax.extend.random import threefry_2x32
 from scipy.stats import chisquare
 
-from specjax_kernels import sample_residual
+from specjax_kernels import blocks, sample_residual
 from specjax_kernels.residual import noise
-from tests import hardware
+from tests.kernels.backends import KERNELS
 
-KERNELS = ["pallas-tpu-interpret", "pallas-triton-interpret", *hardware.KERNELS]
 sample = jax.jit(sample_residual, static_argnames="backend")
 
 
@@ -27,6 +26,13 @@ def test_the_hash_is_threefry():
     words = key.view(jnp.int32)
     actual = noise.threefry((words[:, :1], words[:, 1:]), count.view(jnp.int32)[None])
     np.testing.assert_array_equal(actual[0].view(jnp.uint32), expected)
+
+
+def test_the_series_is_as_precise_as_log1p():
+    x = -np.concatenate([np.geomspace(2.0**-32, 0.5, 5000), 1 - np.geomspace(2.0**-24, 0.8, 5000)])
+    x = x.astype(np.float32)
+    actual = jax.jit(noise.log1p_by_series)(x)
+    np.testing.assert_allclose(actual, np.log1p(np.float64(x)), rtol=2**-22)
 
 
 @pytest.mark.parametrize(
@@ -75,6 +81,19 @@ def test_kernels_give_the_tokens_of_the_reference(backend, dense, batch, vocab):
         sample(keys(batch), p, q, weight=weight, backend=backend),
         sample(keys(batch), p, q, weight=weight),
     )
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+def test_tokens_at_the_edges_of_tiles_count_once(backend):
+    """Such a token has the only residual. Counted twice, it would have none."""
+    edges = np.array([0, 127, 128, 171, 172, 255, 256, 299])
+    rows, weight = np.arange(len(edges)), 0.5
+    p, q = np.full((2, len(edges), 300), -np.inf, np.float32)
+    p[rows, edges], p[:, 50] = np.log([0.2, 0.8])
+    q[rows, edges], q[:, 50] = np.log([0.095, 0.905])
+    with blocks.using("residual", {"tile": 128}):
+        tokens = sample(keys(len(edges)), p, q, weight=weight, backend=backend)
+    np.testing.assert_array_equal(tokens, edges)
 
 
 @pytest.mark.parametrize("backend", ["xla", *KERNELS])

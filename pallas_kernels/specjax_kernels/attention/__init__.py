@@ -34,7 +34,7 @@ def verification_attention(
     slicing the layer out would copy it. Products take the cache's dtype; sums and the result are
     float32.
     """
-    kernel, interpret = backends.parse(backend)
+    kernel, interpret = backends.parse(backend, keys)
     if queries.shape[2] % keys.shape[2]:
         raise ValueError(f"{queries.shape[2]} query heads cannot share {keys.shape[2]} K/V heads")
     if starts is not None:
@@ -51,4 +51,8 @@ def verification_attention(
         from specjax_kernels.attention import triton
 
         return triton.attend(*arguments, interpret=interpret)
+    if kernel == "mosaic-gpu":
+        from specjax_kernels.attention import mosaic_gpu
+
+        return mosaic_gpu.attend(*arguments, interpret=interpret)
     return reference.attend(*arguments)

@@ -1,4 +1,4 @@
-"""What the TPU and Triton attention kernels share: the tile layout and the online softmax.
+"""What the attention kernels share: the tile layout, the online softmax and the split cache.
 
 A *line* is one query head at one position of the block. The lines that share a K/V head form one
 tile, so that each block of the cache is read once for all of them.
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jaxtyping import Array, Bool, Float, Int
 
 # Finite, so that a line that has seen nothing gets a weight of zero rather than exp(-inf + inf).
@@ -46,12 +47,7 @@ def absorb(
     if bias is not None:
         scores += bias
     offset = first_offset + lax.broadcasted_iota(jnp.int32, scores.shape, 1)
-    word = jnp.where(offset < 0, jnp.int32(-1), jnp.int32(0))
-    for index, bits in enumerate(words):
-        word = jnp.where(offset >> 5 == index, bits, word)
-    seen = (word >> (offset & 31)) & 1 == 1
-    if earliest is not None:
-        seen &= offset >= earliest
+    seen = sees(offset, words, earliest)
 
     peak = jnp.maximum(partial.peak, jnp.where(seen, scores, FLOOR).max(axis=1, keepdims=True))
     weights = jnp.where(seen, jnp.exp(scores - peak), 0.0)
@@ -61,6 +57,43 @@ def absorb(
         decay * partial.total + weights.sum(axis=1, keepdims=True),
         decay * partial.output + _product(weights.astype(values.dtype), values, contract=0),
     )
+
+
+def sees(
+    offset: Int[Array, "lines slots"],
+    words: Sequence[Int[Array, "lines #slots"]],
+    earliest: Int[Array, "lines #slots"] | None,
+) -> Bool[Array, "lines slots"]:
+    """Whether each line sees the slot that lies `offset` past the committed length."""
+    word = jnp.where(offset < 0, jnp.int32(-1), jnp.int32(0))
+    for index, bits in enumerate(words):
+        word = jnp.where(offset >> 5 == index, bits, word)
+    seen = (word >> (offset & 31)) & 1 == 1
+    return seen if earliest is None else seen & (offset >= earliest)
+
+
+def splits(wanted: int, programs: int, capacity: int, slots: int) -> int:
+    """Into how many parts to split each cache, to turn `programs` into as many as are `wanted`."""
+    return min(pl.cdiv(wanted, programs), pl.cdiv(capacity, slots))
+
+
+def share(
+    begin: Int[Array, ""], end: Int[Array, ""], slots: int, split: Int[Array, ""], splits: int
+) -> tuple[Int[Array, ""], Int[Array, ""]]:
+    """The first of a row's live blocks that falls to one split, and one past its last."""
+    skipped, blocks = lax.div(begin, jnp.int32(slots)), pl.cdiv(end, jnp.int32(slots))
+    each = pl.cdiv(blocks - skipped, jnp.int32(splits))
+    first = skipped + split * each
+    return first, jnp.minimum(first + each, blocks)
+
+
+def merge(
+    partials: Sequence[Float[Array, "batch*splits kv_heads lines _"]], splits: int
+) -> Float[Array, "batch kv_heads lines dim"]:
+    """Attention, from the `Partial` of each split. One that saw nothing gets no weight."""
+    peak, total, output = (x.reshape(-1, splits, *x.shape[1:]) for x in partials)
+    weight = jnp.exp(peak - peak.max(axis=1, keepdims=True))
+    return normalise((weight * output).sum(axis=1), (weight * total).sum(axis=1))
 
 
 def normalise(output: Float[Array, "*lines dim"], total: Float[Array, "*lines 1"]) -> Array:

@@ -1,5 +1,10 @@
-"""Verification attention on a TPU: the grid's last axis walks the cache, block by block."""
+"""Verification attention on a TPU: the grid's last axis walks the cache, block by block.
 
+Where a chip has more cores than there are tiles, its cores take turns at a row's blocks.
+"""
+
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,10 +14,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Bool, Float, Int
 
+from specjax_kernels import blocks
 from specjax_kernels.attention import tiles
-
-MAX_LINES = 256
-MAX_SLOTS = 512
 
 
 def attend(
@@ -29,10 +32,13 @@ def attend(
 ) -> Float[Array, "batch width heads dim"]:
     batch, width, heads, dim = queries.shape
     kv_heads, capacity = keys.shape[2:4]
-    tile = min(MAX_LINES, 16 * pl.cdiv(width * heads // kv_heads, 16))
-    slots = min(MAX_SLOTS, capacity)
+    sizes = blocks.lookup("attention", "pallas-tpu").sizes
+    tile = min(sizes["lines"], 16 * pl.cdiv(width * heads // kv_heads, 16))
+    slots = min(sizes["slots"], capacity)
     bounds = tiles.live_range(lengths, visible, starts, capacity)
     lines, words, starts, bias = tiles.by_line(queries, visible, starts, bias, kv_heads, tile)
+    tile_count = lines.shape[2] // tile
+    splits = tiles.splits(sizes["programs"], batch * kv_heads * tile_count, capacity, slots)
 
     def live_block(b: Array, block: Array, scalars: tuple[Any, ...]) -> Array:
         # Outside the live part the index stays put, and a block that is there is not copied again.
@@ -47,26 +53,35 @@ def attend(
     def bias_block(b: Array, h: Array, t: Array, block: Array, *scalars: Any) -> tuple[Any, ...]:
         return b, h, t, live_block(b, block, scalars)
 
-    line_spec = pl.BlockSpec((None, None, tile, dim), lambda b, h, t, *_: (b, h, t, 0))
-    word_spec = pl.BlockSpec((None, words.shape[1], tile, 1), lambda b, h, t, *_: (b, 0, t, 0))
-    start_spec = pl.BlockSpec((None, None, tile, 1), lambda b, h, t, *_: (b, 0, t, 0))
-    bias_spec = pl.BlockSpec((None, None, tile, slots), bias_block)
-    cache_spec = pl.BlockSpec((None, None, None, slots, dim), cache_block)
-    output = pl.pallas_call(
-        _kernel,
-        out_shape=jax.ShapeDtypeStruct(lines.shape, jnp.float32),
+    def spec(shape: tuple[int | None, ...], index: Callable[..., tuple[Any, ...]]) -> pl.BlockSpec:
+        def in_grid(i: Array, h: Array, t: Array, step: Array, *scalars: Any) -> tuple[Any, ...]:
+            row, block = _place(i, step, splits)
+            return index(row, h, t, block, *scalars)
+
+        return pl.BlockSpec(shape, in_grid)
+
+    start_spec = spec((None, None, tile, 1), lambda b, h, t, *_: (b, 0, t, 0))
+    cache_spec = spec((None, None, None, slots, dim), cache_block)
+    parts = (1, 1, dim) if splits > 1 else (dim,)
+    outputs = pl.pallas_call(
+        functools.partial(_kernel, splits=splits),
+        out_shape=[
+            jax.ShapeDtypeStruct((batch * splits, *lines.shape[1:3], n), jnp.float32) for n in parts
+        ],
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=4,
-            grid=(batch, kv_heads, lines.shape[2] // tile, pl.cdiv(capacity, slots)),
+            grid=(batch * splits, kv_heads, tile_count, pl.cdiv(capacity, slots * splits)),
             in_specs=[
-                line_spec,
-                word_spec,
+                spec((None, None, tile, dim), lambda b, h, t, *_: (b, h, t, 0)),
+                spec((None, words.shape[1], tile, 1), lambda b, h, t, *_: (b, 0, t, 0)),
                 None if starts is None else start_spec,
-                None if bias is None else bias_spec,
+                None if bias is None else spec((None, None, tile, slots), bias_block),
                 cache_spec,
                 cache_spec,
             ],
-            out_specs=line_spec,
+            out_specs=[
+                pl.BlockSpec((None, None, tile, n), lambda *at: (*at[:3], 0)) for n in parts
+            ],
             scratch_shapes=[pltpu.VMEM((tile, n), jnp.float32) for n in (1, 1, dim)],
         ),
         compiler_params=pltpu.CompilerParams(
@@ -75,19 +90,33 @@ def attend(
         interpret=pltpu.InterpretParams() if interpret else False,
         name="verification_attention",
     )(lengths, *bounds, layer[None], lines, words, starts, bias, keys, values)
+    output = tiles.merge(outputs, splits) if splits > 1 else outputs[0]
     return tiles.from_lines(output, queries.shape)
 
 
-def _kernel(*refs: Any) -> None:
-    lengths, begins, ends, _, lines, words, starts, bias, keys, values, output, *scratch = refs
-    row, block = pl.program_id(0), pl.program_id(3)
+def _place(
+    program: Int[Array, ""], step: Int[Array, ""], splits: int
+) -> tuple[Int[Array, ""], Int[Array, ""]]:
+    """The row and the block at a point on the grid's first and last axes."""
+    if splits == 1:
+        return program, step
+    row = lax.div(program, jnp.int32(splits))
+    split = program - row * splits
+    return row, step * splits + split
+
+
+def _kernel(*refs: Any, splits: int) -> None:
+    lengths, begins, ends, _, lines, words, starts, bias, keys, values = refs[:10]
+    outputs, scratch = refs[10:-3], refs[-3:]
+    program, step = pl.program_id(0), pl.program_id(3)
+    row, block = _place(program, step, splits)
     first, length, begin, end = block * keys.shape[0], lengths[row], begins[row], ends[row]
 
     def save(partial: tiles.Partial) -> None:
         for ref, value in zip(scratch, partial, strict=True):
             ref[...] = value
 
-    @pl.when(block == 0)
+    @pl.when(step == 0)
     def _start() -> None:
         save(tiles.empty(*lines.shape))
 
@@ -102,7 +131,11 @@ def _kernel(*refs: Any) -> None:
         inputs = (lines[...], live_keys, live_values, first - length, bits, earliest)
         save(tiles.absorb(partial, *inputs, None if bias is None else bias[...]))
 
-    @pl.when(block == pl.num_programs(3) - 1)
+    @pl.when(step == pl.num_programs(3) - 1)
     def _finish() -> None:
-        _, total, unnormalised = scratch
-        output[...] = tiles.normalise(unnormalised[...], total[...])
+        if splits > 1:
+            for output, part in zip(outputs, scratch, strict=True):
+                output[...] = part[...]
+        else:
+            _, total, unnormalised = scratch
+            outputs[0][...] = tiles.normalise(unnormalised[...], total[...])

@@ -10,12 +10,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 from jaxtyping import Array, Bool, Float, Int
 
+from specjax_kernels import blocks
 from specjax_kernels.attention import tiles
 
 MIN_SIZE = 16  # of each side of a product; sizes must also be powers of two
-MAX_LINES = 64
-BLOCK_BYTES = 16 * 1024  # of keys, and again of values, so that both fit in shared memory
-PROGRAMS = 256  # enough to fill a large card
 
 
 def attend(
@@ -32,13 +30,14 @@ def attend(
 ) -> Float[Array, "batch width heads dim"]:
     batch, width, heads, dim = queries.shape
     _, layers, kv_heads, capacity, _ = keys.shape
-    tile = min(MAX_LINES, _legal(width * heads // kv_heads))
-    slots = min(128, _legal(BLOCK_BYTES // (_legal(dim) * keys.dtype.itemsize)))
+    sizes = blocks.lookup("attention", "pallas-triton").sizes
+    tile = min(sizes["lines"], _legal(width * heads // kv_heads))
+    slots = min(128, _legal(sizes["block_bytes"] // (_legal(dim) * keys.dtype.itemsize)))
     bounds = tiles.live_range(lengths, visible, starts, capacity)
     lines, words, starts, bias = tiles.by_line(queries, visible, starts, bias, kv_heads, tile)
     lines = jnp.pad(lines, ((0, 0), (0, 0), (0, 0), (0, _legal(dim) - dim)))
     tile_count = lines.shape[2] // tile
-    splits = min(pl.cdiv(PROGRAMS, batch * kv_heads * tile_count), pl.cdiv(capacity, slots))
+    splits = tiles.splits(sizes["programs"], batch * kv_heads * tile_count, capacity, slots)
 
     # Grid axes: row and split together (the first axis is the only one that may be long), K/V
     # head, tile.
@@ -48,7 +47,7 @@ def attend(
     )
     start_spec = pl.BlockSpec((None, None, tile, 1), lambda i, h, t: (i // splits, 0, t, 0))
     bias_spec = pl.BlockSpec((None, None, tile, capacity), lambda i, h, t: (i // splits, h, t, 0))
-    sizes = (1, 1, _legal(dim))
+    parts = (1, 1, _legal(dim))
     partials = pl.pallas_call(
         functools.partial(_kernel, slots=slots, splits=splits),
         grid=(batch * splits, kv_heads, tile_count),
@@ -63,18 +62,14 @@ def attend(
             cache_spec,
         ],
         out_shape=[
-            jax.ShapeDtypeStruct((batch * splits, *lines.shape[1:3], n), jnp.float32) for n in sizes
+            jax.ShapeDtypeStruct((batch * splits, *lines.shape[1:3], n), jnp.float32) for n in parts
         ],
-        out_specs=[pl.BlockSpec((None, None, tile, n), lambda *at: (*at, 0)) for n in sizes],
-        compiler_params=pltriton.CompilerParams(num_warps=4, num_stages=2),
+        out_specs=[pl.BlockSpec((None, None, tile, n), lambda *at: (*at, 0)) for n in parts],
+        compiler_params=pltriton.CompilerParams(num_warps=4, num_stages=sizes["stages"]),
         interpret=interpret,
         name="verification_attention",
     )(lengths, *bounds, layer[None], lines, words, starts, bias, keys, values)
-
-    peak, total, output = (x.reshape(batch, splits, *x.shape[1:]) for x in partials)
-    weight = jnp.exp(peak - peak.max(axis=1, keepdims=True))
-    merged = tiles.normalise((weight * output).sum(axis=1), (weight * total).sum(axis=1))
-    return tiles.from_lines(merged, queries.shape)
+    return tiles.from_lines(tiles.merge(partials, splits), queries.shape)
 
 
 def _kernel(*refs: Any, slots: int, splits: int) -> None:
@@ -100,10 +95,7 @@ def _kernel(*refs: Any, slots: int, splits: int) -> None:
         live = jnp.broadcast_to(slot < end, (len(queries), slots))
         return pltriton.load(bias.at[line, slot], mask=live, other=0)
 
-    skipped, blocks = lax.div(begin, jnp.int32(slots)), pl.cdiv(end, jnp.int32(slots))
-    share = pl.cdiv(blocks - skipped, jnp.int32(splits))
-    first = skipped + pl.program_id(0) % splits * share
-    stop = jnp.minimum(first + share, blocks)
+    first, stop = tiles.share(begin, end, slots, pl.program_id(0) % splits, splits)
     partial = lax.fori_loop(first, stop, absorb, tiles.empty(*queries.shape))
     for ref, value in zip(outputs, partial, strict=True):
         ref[...] = value

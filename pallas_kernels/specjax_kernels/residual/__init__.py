@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt32
 
 from specjax_kernels import backends
-from specjax_kernels.residual import reference, tiles
+from specjax_kernels.residual import noise, reference, tiles
 
 
 def sample_residual(
@@ -30,10 +30,13 @@ def sample_residual(
         return reference.sample(keys, residual_mass(p, q, weight=weight))
     if kernel == "tpu":
         from specjax_kernels.residual.tpu import map_tiles
-    else:
+    elif kernel == "triton":
         from specjax_kernels.residual.triton import map_tiles
+    else:
+        from specjax_kernels.residual.mosaic_gpu import map_tiles
     over_tiles = functools.partial(map_tiles, interpret=interpret)
-    return tiles.sample(keys, *_operands(p, q, weight), over_tiles)
+    log1p = noise.log1p_by_series if kernel == "mosaic-gpu" else jnp.log1p
+    return tiles.sample(keys, *_operands(p, q, weight), over_tiles, log1p)
 
 
 def residual_mass(

@@ -4,9 +4,13 @@ Sampling is a race: token v arrives after an exponential time divided by its mas
 arrival wins. That is the Gumbel-max trick without its logarithms, and needs no normalising.
 """
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int32
+
+Log1p = Callable[[Array], Array]
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = 0x1BD11BDA
@@ -30,7 +34,9 @@ def threefry(
 
 
 def exponential(
-    key: tuple[Int32[Array, "rows 1"], Int32[Array, "rows 1"]], token: Int32[Array, "rows tile"]
+    key: tuple[Int32[Array, "rows 1"], Int32[Array, "rows 1"]],
+    token: Int32[Array, "rows tile"],
+    log1p: Log1p = jnp.log1p,
 ) -> Float[Array, "rows tile"]:
     """Standard exponential noise, positive and finite.
 
@@ -38,4 +44,15 @@ def exponential(
     """
     bits = threefry(key, token) & 0x7FFFFFFF
     uniform = (bits.astype(jnp.float32) + 0.5) * 2.0**-31
-    return -jnp.log1p(-jnp.minimum(uniform, 1 - 2.0**-24))
+    return -log1p(-jnp.minimum(uniform, 1 - 2.0**-24))
+
+
+def log1p_by_series(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """`log(1 + x)` to float32's precision for x in (-1, 0], since Mosaic GPU has no `log1p`.
+
+    Near zero, where `1 + x` would lose the digits of x, it is `2 atanh(x / (2 + x))`.
+    """
+    ratio = x / (2 + x)
+    square = ratio * ratio
+    series = 2 + square * (2 / 3 + square * (2 / 5 + square * (2 / 7 + square * (2 / 9))))
+    return jnp.where(x > -0.25, ratio * series, jnp.log(1 + x))

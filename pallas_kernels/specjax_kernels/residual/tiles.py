@@ -1,9 +1,11 @@
 """Residual sampling in two passes over tiles of the vocabulary, for any Pallas back end.
 
 The first pass finds the softmax normalisers and the second each tile's winner. Only a few numbers
-per tile are written. A back end supplies `map_tiles`, which runs a pass as a kernel.
+per tile are written. A back end supplies `map_tiles`, which runs a pass as a kernel. It may
+give a pass a single row without its axis: vectors of logits, and scalars for columns.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,6 +32,7 @@ def sample(
     q: Float[Array, "batch vocab"] | Int[Array, " batch"],
     weight: Float[Array, " batch"],
     map_tiles: MapTiles,
+    log1p: noise.Log1p,
 ) -> Int[Array, " batch"]:
     logits = [p, q] if q.ndim == 2 else [p]
     moments = map_tiles(_moments, logits, [])
@@ -37,7 +40,7 @@ def sample(
     q_terms = _normaliser(*moments[2:]) if q.ndim == 2 else [q[:, None]]
     words = keys.view(jnp.int32)
     columns = [words[:, :1], words[:, 1:], weight[:, None], *p_terms, *q_terms]
-    score, token, p_score, p_token = map_tiles(_winners, logits, columns)
+    score, token, p_score, p_token = map_tiles(functools.partial(_winners, log1p), logits, columns)
     return jnp.where(score.max(axis=0) > 0, _best(score, token), _best(p_score, p_token))[:, 0]
 
 
@@ -59,8 +62,8 @@ def _moments(
 ) -> list[Column]:
     results = []
     for tile in logits:
-        peak = jnp.maximum(tile.max(axis=1, keepdims=True), _LOWEST)
-        results += [peak, jnp.exp(tile - peak).sum(axis=1, keepdims=True)]
+        peak = jnp.maximum(_each_row(jnp.max, tile), _LOWEST)
+        results += [peak, _each_row(jnp.sum, jnp.exp(tile - peak))]
     return results
 
 
@@ -74,7 +77,10 @@ def _normaliser(
 
 
 def _winners(
-    token: Int32[Array, "rows tile"], logits: Sequence[Logits], columns: Sequence[Column]
+    log1p: noise.Log1p,
+    token: Int32[Array, "rows tile"],
+    logits: Sequence[Logits],
+    columns: Sequence[Column],
 ) -> list[Column]:
     key_0, key_1, weight, p_peak, p_scale, *q_terms = columns
     p = jnp.exp(logits[0] - p_peak) * p_scale
@@ -82,14 +88,18 @@ def _winners(
         q = jnp.exp(logits[1] - q_terms[0]) * q_terms[1]
     else:
         q = (token == q_terms[0]).astype(p.dtype)
-    arrival = noise.exponential((key_0, key_1), token)
+    arrival = noise.exponential((key_0, key_1), token, log1p)
     results = []
     for mass in (jnp.maximum(weight * p - q, 0), p):
         score = mass / arrival
-        best = score.max(axis=1, keepdims=True)
+        best = _each_row(jnp.max, score)
         # An argmax that every back end can compile.
-        results += [best, jnp.where(score == best, token, 2**31 - 1).min(axis=1, keepdims=True)]
+        results += [best, _each_row(jnp.min, jnp.where(score == best, token, 2**31 - 1))]
     return results
+
+
+def _each_row(reduce: Callable[..., Array], tile: Shaped[Array, "*rows tile"]) -> Column:
+    return reduce(tile, axis=-1, keepdims=tile.ndim > 1)
 
 
 def _best(score: Float[Array, "tiles batch 1"], token: Int32[Array, "tiles batch 1"]) -> Column:

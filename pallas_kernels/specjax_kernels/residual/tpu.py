@@ -1,4 +1,4 @@
-"""A pass over the vocabulary as a TPU kernel: eight rows by one tile at a time."""
+"""A pass over the vocabulary as a TPU kernel: a few rows by one tile at a time."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,10 +9,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Shaped
 
+from specjax_kernels import blocks
 from specjax_kernels.residual import tiles
-
-MAX_ROWS = 8
-MAX_TILE = 4096
 
 
 def map_tiles(
@@ -23,7 +21,8 @@ def map_tiles(
     interpret: bool,
 ) -> Sequence[Shaped[Array, "tiles batch 1"]]:
     batch, vocab = logits[0].shape
-    rows, tile = min(MAX_ROWS, batch), min(MAX_TILE, vocab)
+    sizes = blocks.lookup("residual", "pallas-tpu").sizes
+    rows, tile = min(sizes["rows"], batch), min(sizes["tile"], vocab)
     shapes = tiles.result_shapes(fn, logits, columns, pl.cdiv(vocab, tile))
 
     def kernel(logit_refs: Sequence[Any], column_refs: Sequence[Any], *result_refs: Any) -> None:

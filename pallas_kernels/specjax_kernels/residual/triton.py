@@ -8,9 +8,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 from jaxtyping import Array, Float, Shaped
 
+from specjax_kernels import blocks
 from specjax_kernels.residual import tiles
-
-MAX_TILE = 2048
 
 
 def map_tiles(
@@ -21,7 +20,8 @@ def map_tiles(
     interpret: bool,
 ) -> Sequence[Shaped[Array, "tiles batch 1"]]:
     batch, vocab = logits[0].shape
-    tile = min(MAX_TILE, pl.next_power_of_2(vocab))
+    sizes = blocks.lookup("residual", "pallas-triton").sizes
+    tile = min(sizes["tile"], pl.next_power_of_2(vocab))
     shapes = tiles.result_shapes(fn, logits, columns, pl.cdiv(vocab, tile))
 
     def kernel(logit_refs: Sequence[Any], column_refs: Sequence[Any], *result_refs: Any) -> None:
@@ -38,7 +38,7 @@ def map_tiles(
         ],
         out_shape=shapes,
         out_specs=[pl.BlockSpec((None, 1, 1), lambda r, t: (t, r, 0))] * len(shapes),
-        compiler_params=pltriton.CompilerParams(num_warps=4),
+        compiler_params=pltriton.CompilerParams(num_warps=sizes["warps"]),
         interpret=interpret,
         name="sample_residual",
     )(list(logits), list(columns))

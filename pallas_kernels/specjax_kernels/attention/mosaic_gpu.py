@@ -1,0 +1,154 @@
+"""Verification attention on Hopper: one warpgroup for each tile and split of a row's cache.
+
+Blocks of the cache arrive in a ring of shared memory while the tensor cores work on earlier ones.
+"""
+
+# mypy: disable-error-code="attr-defined, call-arg"
+# (The oldest JAX that the package supports has an earlier Mosaic GPU API.)
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Bool, Float, Int, Shaped
+
+from specjax_kernels import blocks
+from specjax_kernels.attention import tiles
+
+LINES = 64  # what the tensor cores multiply at once
+MIN_SLOTS, MAX_SLOTS = 64, 128
+
+
+def attend(
+    queries: Float[Array, "batch width heads dim"],
+    keys: Float[Array, "batch layers kv_heads capacity dim"],
+    values: Float[Array, "batch layers kv_heads capacity dim"],
+    lengths: Int[Array, " batch"],
+    visible: Bool[Array, "batch width span"],
+    layer: Int[Array, ""],
+    starts: Int[Array, "batch width"] | None,
+    bias: Float[Array, "batch width heads capacity"] | None,
+    *,
+    interpret: bool,
+) -> Float[Array, "batch width heads dim"]:
+    batch, _, _, dim = queries.shape
+    kv_heads, capacity = keys.shape[2:4]
+    sizes = blocks.lookup("attention", "pallas-mosaic-gpu").sizes
+    slots = min(max(sizes["block_bytes"] // (dim * keys.dtype.itemsize), MIN_SLOTS), MAX_SLOTS)
+    bounds = tiles.live_range(lengths, visible, starts, capacity)
+    lines, words, starts, bias = tiles.by_line(queries, visible, starts, bias, kv_heads, LINES)
+    words, starts = words[..., 0], None if starts is None else starts[:, 0, :, 0]
+    if bias is not None:  # it is read without a check of its bounds
+        bias = jnp.pad(bias.astype(jnp.float32), [(0, 0)] * 3 + [(0, -capacity % slots)])
+    tile_count = lines.shape[2] // LINES
+    splits = tiles.splits(sizes["programs"], batch * kv_heads * tile_count, capacity, slots)
+
+    def shared(*shape: int) -> Any:
+        layout = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
+        return plgpu.SMEM((*shape, dim), keys.dtype, transforms=layout)
+
+    per_line = jax.ShapeDtypeStruct((batch * splits, *lines.shape[1:3]), jnp.float32)
+    peak, total, output = plgpu.kernel(
+        functools.partial(_kernel, splits=splits),
+        out_type=[per_line, per_line, per_line.update(shape=(*per_line.shape, dim))],
+        scratch_types=[
+            shared(LINES),
+            *[shared(sizes["stages"], slots)] * 2,
+            plgpu.Barrier(),
+            plgpu.Barrier(num_arrivals=2, num_barriers=sizes["stages"]),
+        ],
+        grid=(batch * splits, kv_heads, tile_count),
+        grid_names=("program", "kv_head", "tile"),
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+        kernel_name="verification_attention",
+    )(lengths, *bounds, layer[None], lines, words, starts, bias, keys, values)
+    merged = tiles.merge((peak[..., None], total[..., None], output), splits)
+    return tiles.from_lines(merged, queries.shape)
+
+
+def _kernel(*refs: Any, splits: int) -> None:
+    lengths, begins, ends, layers, lines, words, starts, bias, keys, values = refs[:10]
+    outputs, (queries, key_ring, value_ring, queries_arrived, arrived) = refs[10:13], refs[13:]
+    stages, slots, dim = key_ring.shape
+    program, head = lax.axis_index("program"), lax.axis_index("kv_head")
+    tile = pl.ds(lax.axis_index("tile") * LINES, LINES)
+    row, split = lax.div(program, jnp.int32(splits)), lax.rem(program, jnp.int32(splits))
+    length, begin, end, layer = lengths[row], begins[row], ends[row], layers[0]
+    first, stop = tiles.share(begin, end, slots, split, splits)
+
+    def stage_of(block: Int[Array, ""]) -> Int[Array, ""]:
+        return lax.rem(block - first, jnp.int32(stages))
+
+    def fetch(block: Int[Array, ""]) -> None:
+        @pl.when(block < stop)
+        def _() -> None:
+            at, stage = (row, layer, head, pl.ds(block * slots, slots)), stage_of(block)
+            for cache, ring in ((keys, key_ring), (values, value_ring)):
+                plgpu.copy_gmem_to_smem(cache.at[at], ring.at[stage], arrived.at[stage])
+
+    plgpu.copy_gmem_to_smem(lines.at[row, head, tile], queries, queries_arrived)
+    for ahead in range(stages):
+        fetch(first + ahead)
+    bits = [_load(words.at[row, i, tile]) for i in range(words.shape[1])]
+    earliest = None if starts is None else _load(starts.at[row, tile]) - length
+    plgpu.barrier_wait(queries_arrived)
+
+    def absorb(block: Int[Array, ""], partial: tiles.Partial) -> tiles.Partial:
+        stage, slot = stage_of(block), block * slots
+        plgpu.barrier_wait(arrived.at[stage])
+        _clear_outside(value_ring.at[stage], begin - slot, end - slot)
+        scores = _multiply_add(_filled(0, slots), queries, key_ring.at[stage].transpose((1, 0)))
+        if bias is not None:
+            scores += _load(bias.at[row, head, tile, pl.ds(slot, slots)])
+        seen = tiles.sees(
+            slot - length + _in_registers(lax.broadcasted_iota(jnp.int32, scores.shape, 1)),
+            [_spread(word, slots) for word in bits],
+            None if earliest is None else _spread(earliest, slots),
+        )
+        peak = jnp.maximum(partial.peak, jnp.where(seen, scores, tiles.FLOOR).max(axis=1))
+        weights = jnp.where(seen, jnp.exp(scores - _spread(peak, slots)), 0.0)
+        decay = jnp.exp(partial.peak - peak)
+        output = _multiply_add(
+            _spread(decay, dim) * partial.output, weights.astype(values.dtype), value_ring.at[stage]
+        )
+        fetch(block + stages)
+        return tiles.Partial(peak, decay * partial.total + weights.sum(axis=1), output)
+
+    partial = tiles.Partial(_filled(tiles.FLOOR), _filled(0), _filled(0, dim))
+    for ref, part in zip(outputs, lax.fori_loop(first, stop, absorb, partial), strict=True):
+        plgpu.store(ref.at[program, head, tile], part, optimized=False)
+
+
+def _clear_outside(values: Any, begin: Int[Array, ""], end: Int[Array, ""]) -> None:
+    """Zeroes a block's stale slots, because a weight of zero does not silence a NaN."""
+
+    @pl.when((begin > 0) | (end < values.shape[0]))
+    def _() -> None:
+        slot = _in_registers(lax.broadcasted_iota(jnp.int32, values.shape, 0))
+        values[...] = jnp.where((slot >= begin) & (slot < end), values[...], 0)
+        plgpu.commit_smem()
+
+
+def _multiply_add(addend: Float[Array, "m n"], a: Any, b: Any) -> Float[Array, "m n"]:
+    return pl.run_state(lambda sums: plgpu.wgmma(sums, a, b))(plgpu.ACC.init(addend))
+
+
+def _spread(x: Shaped[Array, " lines"], columns: int) -> Shaped[Array, "lines columns"]:
+    return lax.broadcast_in_dim(x, (LINES, columns), [0])
+
+
+def _filled(value: float, *columns: int) -> Float[Array, "lines *columns"]:
+    return _in_registers(jnp.full((LINES, *columns), value, jnp.float32))
+
+
+def _load(ref: Any) -> Shaped[Array, "lines *columns"]:
+    return _in_registers(plgpu.load(ref, optimized=False))
+
+
+def _in_registers(x: Shaped[Array, "lines *columns"]) -> Shaped[Array, "lines *columns"]:
+    """Deals a matrix out to the threads as the tensor cores do, or a vector to match its rows."""
+    return plgpu.layout_cast(x, plgpu.Layout.WGMMA if x.ndim == 2 else plgpu.Layout.WGMMA.reduce(1))
