@@ -1,0 +1,200 @@
+"""The inputs on which kernels are benchmarked and tuned, and how each is checked and timed."""
+
+import dataclasses
+import functools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+import specjax_kernels as kernels
+
+KERNELS = [name for name in kernels.BACKENDS if name != "xla"]
+INTERPRETERS = [name for name in KERNELS if name.endswith("-interpret")]
+
+Call = tuple[Callable[..., Array], Sequence[Array]]  # a function and its arguments
+
+
+@dataclasses.dataclass(frozen=True)
+class Attention:
+    """One layer's attention. The defaults are Llama 3 8B's, verifying four drafts."""
+
+    kernel: ClassVar = "attention"
+    tolerance: ClassVar = 2**-6  # a few roundings to bfloat16
+
+    batch: int = 1
+    context: int = 4000
+    width: int = 5
+    heads: int = 32
+    kv_heads: int = 8
+    dim: int = 128
+    dtype: str = "bfloat16"
+    ragged: bool = False  # rows from short to `context`
+    tree: bool = False  # a binary tree in place of a chain
+
+    @property
+    def capacity(self) -> int:
+        return 1 << (self.context + self.width - 1).bit_length()
+
+    def inputs(self) -> tuple[Array, ...]:
+        """Queries, keys, values, lengths and the block's mask."""
+        seeds = jax.random.split(jax.random.key(0), 3)
+        queries = jax.random.normal(seeds[0], (self.batch, self.width, self.heads, self.dim))
+        cache = (self.batch, 1, self.kv_heads, self.capacity, self.dim)
+        keys, values = (jax.random.normal(seed, cache, self.dtype) for seed in seeds[1:])
+        shares = np.arange(1, self.batch + 1) / self.batch if self.ragged else np.ones(self.batch)
+        visible = np.eye(self.width, dtype=bool)
+        for node in range(1, self.width):
+            visible[node] |= visible[(node - 1) // 2 if self.tree else node - 1]
+        return (
+            (queries * self.dim**-0.5).astype(self.dtype),
+            keys,
+            values,
+            jnp.asarray(self.context * shares, jnp.int32),
+            jnp.tile(visible, (self.batch, 1, 1)),
+        )
+
+    def call(self, backend: str) -> Call:
+        return functools.partial(kernels.verification_attention, backend=backend), self.inputs()
+
+    def obstacle(self, backend: str) -> str | None:
+        cache = {"dtype": self.dtype, "head_size": self.dim, "capacity": self.capacity}
+        return kernels.obstacle(backend, **cache)
+
+    @staticmethod
+    def error(actual: Float[Array, "*heads dim"], expected: Float[Array, "*heads dim"]) -> float:
+        """The relative distance, for the query and head that have the largest."""
+        distance = jnp.linalg.norm(actual.astype(jnp.float32) - expected, axis=-1)
+        ratios = np.asarray(distance / jnp.linalg.norm(expected, axis=-1))
+        return float(np.nan_to_num(ratios, nan=1.0).max())
+
+
+@dataclasses.dataclass(frozen=True)
+class Residual:
+    """One correction token for each row, from dense logits."""
+
+    kernel: ClassVar = "residual"
+    tolerance: ClassVar = 0.0
+
+    batch: int = 1
+    vocab: int = 128_256
+
+    def call(self, backend: str) -> Call:
+        seeds = jax.random.split(jax.random.key(0, impl="threefry2x32"), self.batch + 1)
+        p, noise = jax.random.normal(seeds[0], (2, self.batch, self.vocab))
+        inputs = (jax.random.key_data(seeds[1:]), p, p + noise)
+        return functools.partial(kernels.sample_residual, backend=backend), inputs
+
+    def obstacle(self, backend: str) -> str | None:
+        return kernels.obstacle(backend)
+
+    @staticmethod
+    def error(actual: Int[Array, " batch"], expected: Int[Array, " batch"]) -> float:
+        """The share of tokens that differ."""
+        return float((actual != expected).mean())
+
+
+Case = Attention | Residual
+
+CASES: dict[str, Case] = {
+    "Llama 3 8B, k = 4, 4,000 tokens": Attention(),
+    "the same, 8 rows": Attention(batch=8),
+    "the same, 8 ragged rows": Attention(batch=8, ragged=True),
+    "Llama 3 8B, k = 4, 500 tokens": Attention(context=500),
+    "Llama 3 8B, k = 4, 32,000 tokens": Attention(context=32_000),
+    "Llama 3 8B, a tree of 32, 4,000 tokens": Attention(width=32, tree=True),
+    "Llama 3 8B, prefill after 3,800 tokens": Attention(width=256, context=3800),
+    "Llama 3.2 1B, plain, 4,000 tokens": Attention(width=1, dim=64),
+    "Gemma 3 4B, k = 4, 4,000 tokens": Attention(heads=8, kv_heads=4, dim=256),
+    "128,256 tokens": Residual(),
+    "128,256 tokens, 8 rows": Residual(batch=8),
+    "50,257 tokens, 8 rows": Residual(batch=8, vocab=50_257),
+    "262,144 tokens, 32 rows": Residual(batch=32, vocab=262_144),
+}
+TINY_CASES: dict[str, Case] = {
+    "tiny attention": Attention(batch=2, context=50, heads=2, kv_heads=1, dim=64, ragged=True),
+    "tiny vocabulary": Residual(batch=2, vocab=300),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    status: str  # "timed", "wrong", "failed" or "not run"
+    error: float | None = None
+    seconds: float | None = None
+    reason: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Timer:
+    """Times a function as it would run in a model: in one program with others, on cold data."""
+
+    calls: int = 32  # to a program, so that its dispatch counts for little
+    memory: int = 2**30  # for the calls' own copies of the arguments: more than any cache holds
+    runs: int = 10  # of the program in one sample, without waiting in between
+    samples: int = 5
+
+    def seconds(self, function: Callable[..., Array], arguments: Sequence[Array]) -> float:
+        """The median time of one call."""
+        count = min(self.calls, max(2, self.memory // sum(x.nbytes for x in arguments)))
+        copies = [[jnp.copy(x) for x in arguments] for _ in range(count)]
+        once = jax.jit(function)
+
+        @jax.jit
+        def in_turn(copies: list[list[Array]]) -> list[Array]:
+            results: list[Array] = []
+            for copy in copies:  # the barrier makes each call wait for the one before
+                copy, results[-1:] = jax.lax.optimization_barrier((copy, results[-1:]))
+                results.append(once(*copy))
+            return results
+
+        return self.median(lambda: in_turn(copies)) / count
+
+    def median(self, run: Callable[[], object]) -> float:
+        """The time of `run`, after a first one that may compile."""
+        jax.block_until_ready(run())
+        times = []
+        for _ in range(self.samples):
+            began = time.perf_counter()
+            for _ in range(self.runs):
+                result = run()
+            jax.block_until_ready(result)
+            times.append((time.perf_counter() - began) / self.runs)
+        return statistics.median(times)
+
+
+TINY_TIMER = Timer(calls=1, runs=1, samples=1)
+
+
+def measure(case: Case, call: Call, timer: Timer) -> Outcome:
+    """Checks a call against the case's reference, and times it only if it agrees."""
+    function, arguments = call
+    expected = _reference(case)
+    try:
+        error = case.error(jax.jit(function)(*arguments), expected)
+        if error > case.tolerance:
+            return Outcome("wrong", error, reason=f"{error:.2g} from the reference")
+        return Outcome("timed", error, timer.seconds(function, arguments))
+    except Exception as refusal:  # each compiler and library has errors of its own
+        return Outcome("failed", reason=summary(refusal))
+
+
+def summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split()):.200}"
+
+
+def device_backends() -> list[str]:
+    """The kernels that are written for this kind of device."""
+    names = {"tpu": ["pallas-tpu"], "gpu": ["pallas-triton", "pallas-mosaic-gpu"]}
+    return names.get(jax.default_backend(), [])
+
+
+@functools.cache
+def _reference(case: Case) -> Array:
+    function, arguments = case.call("xla")
+    return jax.jit(function)(*arguments)

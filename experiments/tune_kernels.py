@@ -1,0 +1,113 @@
+"""Finds the fastest block sizes on this TPU or GPU, and writes them to the package's table.
+
+    python experiments/tune_kernels.py
+
+A candidate counts only if it compiles and matches the reference on every case. The one with the
+least geometric mean of the times wins.
+"""
+
+import argparse
+import dataclasses
+import itertools
+import statistics
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import kernel_cases as cases
+
+from specjax_kernels import blocks, obstacle
+
+Sizes = dict[str, int]
+
+CHOICES = {
+    ("attention", "pallas-tpu"): {"lines": (128, 256), "slots": (256, 512, 1024, 2048)},
+    ("attention", "pallas-triton"): {
+        "block_bytes": (8192, 16_384, 32_768),
+        "stages": (2, 3),
+        "programs": (128, 256, 512),
+    },
+    ("attention", "pallas-mosaic-gpu"): {
+        "block_bytes": (8192, 16_384, 32_768),
+        "stages": (2, 3),
+        "programs": (128, 256, 512),
+    },
+    ("residual", "pallas-tpu"): {"rows": (8, 16), "tile": (2048, 4096, 8192, 16_384)},
+    ("residual", "pallas-triton"): {"tile": (1024, 2048, 4096), "warps": (4, 8)},
+    ("residual", "pallas-mosaic-gpu"): {"tile": (512, 1024, 2048, 4096)},
+}
+# It needs the most fast memory, so a winner must serve it, but it is too rare to count for speed.
+LARGEST = cases.Attention(width=256, context=3800, heads=8, kv_heads=2, dim=256, dtype="float32")
+MARGIN = 0.02  # by which a candidate must beat the table's sizes, so that noise changes nothing
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    add("--only", choices=["attention", "residual"])
+    add("--kernels", nargs="+", choices=cases.KERNELS, help="by default, those for this device")
+    add("--table", type=Path, default=blocks.TABLE, help="the file to write")
+    add("--tiny", action="store_true", help="toy sizes and interpreters, to try this on a CPU")
+    options = parser.parse_args(argv)
+    backends = options.kernels or cases.device_backends() or cases.INTERPRETERS
+    if jax.default_backend() == "cpu" and not options.tiny:
+        parser.error("JAX finds no TPU or GPU; --tiny runs on a CPU")
+    trial = options.tiny or any(backend in cases.INTERPRETERS for backend in backends)
+    if trial and options.table.resolve() == blocks.TABLE.resolve():
+        parser.error("toy sizes and interpreters say nothing about speed: name another --table")
+
+    status = 0
+    for kernel, backend in itertools.product(["attention", "residual"], backends):
+        if options.only not in (None, kernel):
+            continue
+        print(f"{kernel}, {backend}")
+        if reason := obstacle(backend):
+            print(f"  not run: {reason}")
+        elif entry := tune(kernel, backend, options.tiny):
+            blocks.record(entry, options.table)
+            print(f"  wrote {entry.sizes} for {entry.device} to {options.table}")
+        else:
+            print("  no candidate served every case, so the table is as it was")
+            status = 1
+    return status
+
+
+def tune(kernel: str, backend: str, tiny: bool) -> blocks.Entry | None:
+    """The best entry for this device."""
+    present = blocks.lookup(kernel, backend)
+    choices = CHOICES[kernel, present.backend]
+    grid = [dict(zip(choices, c, strict=True)) for c in itertools.product(*choices.values())]
+    others = [sizes for changes in grid if (sizes := present.sizes | changes) != present.sizes]
+    scored = [
+        (seconds * (1 - MARGIN if sizes is present.sizes else 1), sizes)
+        for sizes in [present.sizes, *(others[:1] if tiny else others)]
+        if (seconds := score(kernel, backend, sizes, tiny)) is not None
+    ]
+    if not scored:
+        return None
+    _, best = min(scored, key=lambda pair: pair[0])
+    device = jax.devices()[0].device_kind
+    return dataclasses.replace(present, device=device, sizes=best, tuned=f"jax {jax.__version__}")
+
+
+def score(kernel: str, backend: str, sizes: Sizes, tiny: bool) -> float | None:
+    """The geometric mean of the cases' times, or None if any case goes wrong."""
+    timer, times = cases.TINY_TIMER if tiny else cases.Timer(), []
+    for case in cases.TINY_CASES.values() if tiny else (LARGEST, *cases.CASES.values()):
+        if case.kernel != kernel or case.obstacle(backend):
+            continue
+        with blocks.using(kernel, sizes):
+            outcome = cases.measure(case, case.call(backend), timer)
+        if outcome.seconds is None:
+            print(f"  {sizes}: {outcome.status} on {case}: {outcome.reason}", flush=True)
+            return None
+        if case is not LARGEST:
+            times.append(outcome.seconds)
+    mean = statistics.geometric_mean(times)
+    print(f"  {sizes}: {mean * 1e6:.1f} us", flush=True)
+    return mean
+
+
+if __name__ == "__main__":
+    sys.exit(main())
