@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from specjax_kernels import blocks
@@ -35,7 +36,7 @@ def attend(
     *,
     interpret: bool,
 ) -> Float[Array, "batch width heads dim"]:
-    batch, _, _, dim = queries.shape
+    batch, width, heads, dim = queries.shape
     kv_heads, capacity = keys.shape[2:4]
     sizes = blocks.lookup("attention", "pallas-mosaic-gpu").sizes
     slots = min(max(sizes["block_bytes"] // (dim * keys.dtype.itemsize), MIN_SLOTS), MAX_SLOTS)
@@ -47,35 +48,54 @@ def attend(
     tile_count = lines.shape[2] // LINES
     splits = tiles.splits(sizes["programs"], batch * kv_heads * tile_count, capacity, slots)
 
-    def shared(*shape: int) -> Any:
-        layout = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
-        return plgpu.SMEM((*shape, dim), keys.dtype, transforms=layout)
-
+    # Of a lone tile, the padding is not written out: it can outweigh a split's share of the cache.
+    kept = lines.shape[2] if tile_count > 1 else 8 * pl.cdiv(width * heads // kv_heads, 8)
     per_line = jax.ShapeDtypeStruct((batch * splits, *lines.shape[1:3]), jnp.float32)
     peak, total, output = plgpu.kernel(
-        functools.partial(_kernel, splits=splits),
-        out_type=[per_line, per_line, per_line.update(shape=(*per_line.shape, dim))],
-        scratch_types=[
-            shared(LINES),
-            *[shared(sizes["stages"], slots)] * 2,
-            plgpu.Barrier(),
-            plgpu.Barrier(num_arrivals=2, num_barriers=sizes["stages"]),
-        ],
+        functools.partial(_kernel, ring=(sizes["stages"], slots, dim), splits=splits),
+        out_type=[per_line, per_line, per_line.update(shape=(batch * splits, kv_heads, kept, dim))],
         grid=(batch * splits, kv_heads, tile_count),
         grid_names=("program", "kv_head", "tile"),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
         kernel_name="verification_attention",
     )(lengths, *bounds, layer[None], lines, words, starts, bias, keys, values)
-    merged = tiles.merge((peak[..., None], total[..., None], output), splits)
+    merged = tiles.merge((peak[..., :kept, None], total[..., :kept, None], output), splits)
     return tiles.from_lines(merged, queries.shape)
 
 
-def _kernel(*refs: Any, splits: int) -> None:
-    lengths, begins, ends, layers, lines, words, starts, bias, keys, values = refs[:10]
-    outputs, (queries, key_ring, value_ring, queries_arrived, arrived) = refs[10:13], refs[13:]
-    stages, slots, dim = key_ring.shape
+def _kernel(*refs: Any, ring: tuple[int, int, int], splits: int) -> None:
+    *inputs, peaks, totals, outputs = refs
+    (stages, _, dim), dtype = ring, inputs[-1].dtype
     program, head = lax.axis_index("program"), lax.axis_index("kv_head")
-    tile = pl.ds(lax.axis_index("tile") * LINES, LINES)
+    first_line = lax.axis_index("tile") * LINES
+    tile = pl.ds(first_line, LINES)
+    partial = pl.run_scoped(
+        functools.partial(_walk, inputs, (program, head, tile), splits),
+        _shared((LINES, dim), dtype),
+        *[_shared(ring, dtype)] * 2,
+        plgpu.Barrier(),
+        plgpu.Barrier(num_arrivals=2, num_barriers=stages),
+    )
+    plgpu.store(peaks.at[program, head, tile], partial.peak, optimized=False)
+    plgpu.store(totals.at[program, head, tile], partial.total, optimized=False)
+
+    def send(staged: Any) -> None:
+        kept = min(LINES, outputs.shape[2])
+        staged[...] = partial.output
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(
+            staged.at[:kept], outputs.at[program, head, pl.ds(first_line, kept)]
+        )
+        plgpu.wait_smem_to_gmem(0)
+
+    pl.run_scoped(send, _shared((LINES, dim), jnp.float32))  # in the memory that the ring had
+
+
+def _walk(inputs: list[Any], place: tuple[Any, ...], splits: int, *scratch: Any) -> tiles.Partial:
+    """The online softmax of one tile, over one split's blocks."""
+    lengths, begins, ends, layers, lines, words, starts, bias, keys, values = inputs
+    queries, key_ring, value_ring, queries_arrived, arrived = scratch
+    (program, head, tile), (stages, slots, dim) = place, key_ring.shape
     row, split = lax.div(program, jnp.int32(splits)), lax.rem(program, jnp.int32(splits))
     length, begin, end, layer = lengths[row], begins[row], ends[row], layers[0]
     first, stop = tiles.share(begin, end, slots, split, splits)
@@ -118,9 +138,14 @@ def _kernel(*refs: Any, splits: int) -> None:
         fetch(block + stages)
         return tiles.Partial(peak, decay * partial.total + weights.sum(axis=1), output)
 
-    partial = tiles.Partial(_filled(tiles.FLOOR), _filled(0), _filled(0, dim))
-    for ref, part in zip(outputs, lax.fori_loop(first, stop, absorb, partial), strict=True):
-        plgpu.store(ref.at[program, head, tile], part, optimized=False)
+    empty = tiles.Partial(_filled(tiles.FLOOR), _filled(0), _filled(0, dim))
+    return lax.fori_loop(first, stop, absorb, empty)
+
+
+def _shared(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+    """Shared memory in the tiles of 8 rows by 128 bytes that the tensor cores read."""
+    tiling = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(128)))
 
 
 def _clear_outside(values: Any, begin: Int[Array, ""], end: Int[Array, ""]) -> None:
