@@ -20,6 +20,7 @@ import jax
 import jax.numpy as jnp
 import kernel_cases as cases
 from attention_baselines import baselines
+from real_shapes import LLAMA_1B, LLAMA_8B, llama
 
 import specjax as sj
 from specjax_kernels import blocks
@@ -28,22 +29,6 @@ FORMAT = 1
 K = 4
 
 Record = dict[str, Any]
-
-
-def llama(layers: int, width: int, mlp: int, *, tied: bool, **changes: int) -> Record:
-    return {
-        "model_type": "llama",
-        "vocab_size": 128_256,
-        "hidden_size": width,
-        "intermediate_size": mlp,
-        "num_hidden_layers": layers,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "max_position_embeddings": 8192,
-        "rope_theta": 500_000,
-        "tie_word_embeddings": tied,
-        "eos_token_id": None,
-    } | changes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,13 +41,7 @@ class Scale:
 
 
 _TINY = {"vocab_size": 300, "num_attention_heads": 2, "num_key_value_heads": 1}
-REAL = Scale(
-    cases.CASES,
-    cases.Timer(),
-    draft=llama(16, 2048, 8192, tied=True),  # Llama 3.2 1B
-    target=llama(32, 4096, 14_336, tied=False),  # Llama 3 8B
-    context=1000,
-)
+REAL = Scale(cases.CASES, cases.Timer(), draft=LLAMA_1B, target=LLAMA_8B, context=1000)
 TINY = Scale(
     cases.TINY_CASES,
     cases.TINY_TIMER,

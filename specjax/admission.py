@@ -11,7 +11,7 @@ from jaxtyping import Array, Int, PRNGKeyArray
 
 from specjax import randomness
 from specjax.arguments import integer
-from specjax.decoder import Decoder, on_mesh
+from specjax.decoder import Decoder
 from specjax.options import Sampling, known
 from specjax.origin import require_origin
 from specjax.prompts import Prompt
@@ -19,6 +19,8 @@ from specjax.requests import make_requests
 from specjax.settings import keyword, shapes_for
 from specjax.start import Rows, keyed_start, lay_out, start
 from specjax.state import State, Status
+from specjax_models.placement import to_host
+from specjax_models.spreading import per_device, pinned
 
 _SAMPLES = 2**31  # sample j > 0 folds this plus j into its prompt's key, far from the streams
 
@@ -43,7 +45,7 @@ def admit(
     optional setting needs a state that `init` made with that setting in some row.
     """
     require_origin(decoder, state)
-    if state.running[row := integer("row", row, maximum=len(state.length) - 1)]:
+    if to_host(state.running)[row := integer("row", row, maximum=len(state.length) - 1)]:
         raise ValueError(f"row {row} is still running")
     options = {"k": decoder.k, "max_new_tokens": max_new_tokens, "temperature": temperature}
     options |= known("admit", sampling)
@@ -83,21 +85,21 @@ def samples_of(fresh: State, source: _Numbers, sample: _Numbers) -> State:
     return new.replace(key=jnp.where(sample[:, None] > 0, own, new.key))
 
 
-@on_mesh
 def place_rows(decoder: Decoder, state: State, fresh: State, places: Places) -> State:
     new = samples_of(fresh, places.source, places.sample)
-    return jax.tree.map(lambda old, rows: old.at[places.row].set(rows, mode="drop"), state, new)
+    state = jax.tree.map(lambda old, rows: old.at[places.row].set(rows, mode="drop"), state, new)
+    return pinned(state, decoder.backend.placement)
 
 
 _place, place = jax.jit(place_rows), jax.jit(place_rows, donate_argnames="state")
 
 
 @jax.jit
-@on_mesh
 def vacant(decoder: Decoder, fresh: State, batch: Array) -> State:
     """A state with as many finished rows as `batch` is long."""
     state = jax.tree.map(lambda leaf: jnp.repeat(leaf[:1], len(batch), axis=0), fresh)
-    return state.replace(status=jnp.full_like(state.status, Status.LENGTH))
+    state = state.replace(status=jnp.full_like(state.status, Status.LENGTH))
+    return pinned(state, decoder.backend.placement)
 
 
 def grow(decoder: Decoder, state: State, larger: Rows) -> State:
@@ -121,7 +123,7 @@ def grow(decoder: Decoder, state: State, larger: Rows) -> State:
 
 
 @jax.jit
-@on_mesh
+@per_device
 def _replayed(decoder: Decoder, state: State) -> tuple[Any, Any]:
     is_output = state.history.since(state.prompt_length)
     prompts = state.replace(

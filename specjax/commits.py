@@ -14,6 +14,7 @@ from specjax.rules import Decision
 from specjax.state import State
 from specjax_models import Block
 from specjax_models.identity import tree_digest
+from specjax_models.placement import to_host
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -57,12 +58,12 @@ def commits_of(
     (start, successor), (block, decision, info) = ends, round_
     successor.raise_on_fault()
     before, after = Manifest.of(decoder, start), Manifest.of(decoder, successor)
-    fed, live, path, generation, outcome = jax.device_get(
+    fed, live, path, generation, outcome = to_host(
         (block.tokens, block.live, decision.nodes, start.generation, info)
     )
     hashes = [_processor_hashes(state) for state in ends]
     commits = []
-    for row in np.flatnonzero(np.asarray(start.running)).tolist():
+    for row in np.flatnonzero(to_host(start.running)).tolist():
         old, new, count = before[row], after[row], int(outcome.count[row])
         emitted = tuple(outcome.tokens[row, :count].tolist())
         retained = decoder.layout.retained if new.remaining else 0
@@ -94,5 +95,5 @@ def commits_of(
 
 
 def _processor_hashes(state: State) -> list[str]:
-    leaves = jax.device_get(jax.tree.leaves((state.processors, state.draft_processors)))
+    leaves = to_host(jax.tree.leaves((state.processors, state.draft_processors)))
     return [tree_digest([leaf[row] for leaf in leaves]) for row in range(len(state.length))]

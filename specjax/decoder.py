@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self, TypeVar, cast
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -24,9 +24,8 @@ from specjax.randomness import Chance, Purpose, Stream
 from specjax.rules import AcceptanceRule
 from specjax.state import State, Status
 from specjax_models import Model
-from specjax_models.cache import pinned
+from specjax_models.backends import Backend
 from specjax_models.contract import States
-from specjax_models.placement import Placement
 from specjax_models.versions import stamp_of
 
 _PARTS = (
@@ -39,7 +38,6 @@ _PARTS = (
     "draft_processors",
     "chance",
 )
-_Program = TypeVar("_Program", bound=Callable[..., Any])
 
 
 @jax.tree_util.register_pytree_node_class
@@ -118,8 +116,8 @@ class Decoder:
             raise errors.DraftProcessorMismatch(f"{made} another number of draft_processors")
 
     @property
-    def placement(self) -> Placement:
-        return self.target.backend.placement
+    def backend(self) -> Backend:
+        return self.target.backend
 
     @property
     def reads(self) -> tuple[int, ...]:
@@ -185,7 +183,7 @@ class Decoder:
         return state.replace(drafter=self.drafter.observe(drafter_state, context, feedback))
 
     def stream(self, state: State, purpose: Purpose) -> Stream:
-        return self.chance.stream(state, purpose, self.target.backend)
+        return self.chance.stream(state, purpose, self.backend.kernels)
 
     def target_policy(self, state: State) -> Policy:
         usual = (state.settings, state.history, self.target.card)
@@ -221,17 +219,6 @@ class Decoder:
         decoder = object.__new__(cls)
         vars(decoder).update(zip(_PARTS, parts, strict=True), extent=static[0])
         return decoder
-
-
-def on_mesh(program: _Program) -> _Program:
-    """For a jitted function of a decoder: its results lie on the target's mesh, if there is one."""
-
-    @functools.wraps(program)
-    def placed(decoder: Decoder, *arguments: Any, **named: Any) -> Any:
-        decoder.placement.require_context()
-        return pinned(program(decoder, *arguments, **named), decoder.placement)
-
-    return cast(_Program, placed)
 
 
 def checked_decoder(decoder: Decoder) -> Decoder:

@@ -9,13 +9,12 @@ import platform
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-import jax
-
 from specjax.decoder import Decoder
 from specjax.describing import describe, models_in
 from specjax.errors import ManifestMismatch
 from specjax.state import State
 from specjax_models.identity import identify
+from specjax_models.placement import to_host
 
 FORMAT_VERSION = 1
 
@@ -129,7 +128,7 @@ def manifests_of(
     decoder: Decoder, shared: Mapping[str, Any], state: State, rows: Iterable[int]
 ) -> list[Manifest]:
     """`shared` comes from `decoder_fields`."""
-    s = jax.device_get(state.replace(cache=state.cache.length, **_LARGE))
+    s = to_host(state.replace(cache=state.cache.length, **_LARGE))
     left = (s.prompt_length + s.settings.max_new_tokens - s.length) * s.running
 
     def manifest(row: int) -> Manifest:

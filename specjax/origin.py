@@ -11,6 +11,7 @@ from specjax.decoder import Decoder, checked_decoder
 from specjax.state import State
 from specjax_models import Model
 from specjax_models.identity import identify
+from specjax_models.placement import to_host
 
 _ERRORS = (errors.TargetRevisionMismatch, errors.AdapterMismatch, errors.DtypeMismatch)
 
@@ -26,14 +27,14 @@ def origin_of(target: Model) -> UInt32[np.ndarray, " 3"]:
 
 def require_origin(decoder: Decoder, state: State) -> None:
     checked_decoder(decoder).require_fit(checked_state(state))
-    rows = np.asarray(state.origin)
+    rows, stamps = to_host((state.origin, state.stamps))
     for error, own, found in zip(_ERRORS, origin_of(decoder.target), rows.T, strict=True):
         if (rows.any(axis=1) & (found != own)).any():
             raise error(
                 f"the state's cache was filled by a target with another {error.field}; "
                 "specjax.refresh reads its text again"
             )
-    if (np.asarray(state.stamps)[:, 1:] != np.asarray(decoder.stamps)[None, 1:]).any():
+    if (stamps[:, 1:] != np.asarray(decoder.stamps)[None, 1:]).any():
         raise errors.DraftAdapterMismatch(
             "the state's draft cache is from another version; specjax.refresh reads its text again"
         )

@@ -10,19 +10,20 @@ import jax
 
 from specjax import round as stages
 from specjax.code_space import make_room
-from specjax.decoder import Decoder, on_mesh
+from specjax.decoder import Decoder
 from specjax.start import Rows
 from specjax.state import State
+from specjax_models.spreading import per_device
 
 _REALLY_COMPILED = 0.1  # seconds; a program from the cache takes far less, and no more room
 
-decide = jax.jit(on_mesh(stages.decide))  # the one stage that hands on no state
+decide = jax.jit(per_device(stages.decide))  # the one stage that hands on no state
 
 
 @functools.cache
 def in_place(stage: Callable[..., Any]) -> Any:
     """A stage of the round as a program of its own, which takes over its state's buffers."""
-    return jax.jit(on_mesh(stage), donate_argnames="state")
+    return jax.jit(per_device(stage), donate_argnames="state")
 
 
 class Programs:
@@ -31,11 +32,11 @@ class Programs:
     def __init__(self, decoder: Decoder) -> None:
         self.compile_seconds = 0.0
         self.seconds: dict[str, float] = collections.defaultdict(float)
-        self._decoder = decoder.placement.bring(decoder)  # once, and not at each call
+        self._decoder = decoder.backend.placement.bring(decoder)  # once, and not at each call
         self._compiled: dict[tuple[Any, ...], jax.stages.Compiled] = {}
 
     def call(self, function: Any, rows: Rows | State, *rest: Any) -> Any:
-        rows, rest = self._decoder.placement.bring((rows, rest))
+        rows, rest = self._decoder.backend.placement.bring((rows, rest))
         # Around sharded weights, each program may hand on the state in shardings of its own.
         shardings = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves((rows, rest)))
         arguments, key = (self._decoder, rows, *rest), (function, rows.tokens.shape[1], *shardings)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from specjax.part import Part
 from specjax.state import State
-from specjax_models.backends import Backend
+from specjax_kernels import sample_residual
 
 
 class Purpose(enum.IntEnum):
@@ -32,7 +32,7 @@ class Stream(struct.PyTreeNode):
     _key: UInt32[Array, "batch 2"]
     _counter: Int[Array, " batch"]
     _purpose: Purpose = struct.field(pytree_node=False)
-    _backend: Backend = struct.field(pytree_node=False)
+    _kernels: str = struct.field(pytree_node=False)
     _lane: tuple[int, int] = struct.field(pytree_node=False, default=(0, 1), kw_only=True)
 
     def lane(self, index: int, lanes: int) -> Self:
@@ -53,7 +53,7 @@ class Stream(struct.PyTreeNode):
     ) -> Int[Array, " batch"]:
         """A token from `softmax(logits)`."""
         keys = jax.random.key_data(self._keys(number))
-        return self._backend.sample(keys, logits)
+        return sample_residual(keys, logits, backend=self._kernels)
 
     def residual(
         self,
@@ -65,7 +65,7 @@ class Stream(struct.PyTreeNode):
     ) -> Int[Array, " batch"]:
         """A token from `max(weight * p - q, 0)`. See `specjax_kernels.sample_residual`."""
         keys = jax.random.key_data(self._keys(number))
-        return self._backend.sample(keys, p, q, weight)
+        return sample_residual(keys, p, q, weight=weight, backend=self._kernels)
 
     def uniform(self, n: int) -> Float[Array, "batch n"]:
         """Draws 0 to n - 1 as raw noise in [0, 1). The checker cannot enumerate raw noise."""
@@ -102,8 +102,8 @@ class Stream(struct.PyTreeNode):
 class Chance(Part):
     """Where a decoder's streams come from. The checker swaps in one that enumerates."""
 
-    def stream(self, state: State, purpose: Purpose, backend: Backend) -> Stream:
-        return Stream(state.key, state.counters[:, purpose], purpose, backend)
+    def stream(self, state: State, purpose: Purpose, kernels: str) -> Stream:
+        return Stream(state.key, state.counters[:, purpose], purpose, kernels)
 
 
 def logged_uniforms(stream: Stream, n: int, dtype: DTypeLike) -> Float[Array, "batch n"]:

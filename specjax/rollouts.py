@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specjax.admission import samples_of
 from specjax.arguments import integer
-from specjax.decoder import Decoder, on_mesh
+from specjax.decoder import Decoder
 from specjax.drafters.choosing import DraftLike
 from specjax.generation import prepare
 from specjax.methods import KLike, TreeLike
@@ -28,6 +28,8 @@ from specjax.settings import shapes_for
 from specjax.start import Rows, lay_out, start
 from specjax.state import State, Status, fault
 from specjax_models import Card, Model
+from specjax_models.placement import to_host
+from specjax_models.spreading import pinned
 from specjax_models.versions import Version, read_stamp, stamp_of
 
 WIDTH_STEP = 32
@@ -71,13 +73,13 @@ class Rollouts(struct.PyTreeNode):
     @property
     def version(self) -> Version | None:
         """That of the target's weights, if they have one."""
-        if len(stamps := np.unique(np.asarray(self.stamp))) != 1:
+        if len(stamps := np.unique(to_host(self.stamp))) != 1:
             raise ValueError(f"these rollouts are of {len(stamps)} versions: see their `stamp`")
         return read_stamp(self.card, stamps[0])
 
     def output(self) -> list[list[int]]:
         """Each row's new tokens, copied to the host."""
-        rows = zip(np.asarray(self.tokens), np.asarray(self.mask), strict=True)
+        rows = zip(*to_host((self.tokens, self.mask)), strict=True)
         return [tokens[mask].tolist() for tokens, mask in rows]
 
 
@@ -122,10 +124,10 @@ def rollout(
     size = len(owners) if batch_size is None else integer("batch_size", batch_size, minimum=1)
     width, programs = _width(target.card, requests, pad_to), Programs(decoder)
     batches = _batches(decoder, requests, owners, size, width)
-    with decoder.placement.entered():
+    with decoder.backend.placement.entered():
         done = [programs.call(_run, *batch) for batch in batches]
         rollouts, status = done[0] if len(done) == 1 else _joined(done, len(owners))
-    for row in np.flatnonzero((status := np.asarray(status)) >= Status.BAD_LOGITS):
+    for row in np.flatnonzero((status := to_host(status)) >= Status.BAD_LOGITS):
         raise fault(status[row], owners[row], len(rollouts.output()[row]))
     return rollouts.replace(card=target.card)  # the program's own is that of its first call
 
@@ -154,7 +156,6 @@ def _batches(
 
 
 @jax.jit
-@on_mesh
 def _run(
     decoder: Decoder, prompts: Rows, source: Int[Array, " batch"], sample: Int[Array, " batch"]
 ) -> tuple[Rollouts, Int[Array, " batch"]]:
@@ -186,7 +187,7 @@ def _run(
         exact=decoder.rule.exact,
         card=decoder.target.card,
     )
-    return rollouts, state.status
+    return pinned((rollouts, state.status), decoder.backend.placement)
 
 
 @functools.partial(jax.jit, static_argnames="total")

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from specjax.context import Feedback
-from specjax.decoder import Decoder, on_mesh
+from specjax.decoder import Decoder
 from specjax.draft import Draft
 from specjax.log import RoundInfo, record
 from specjax.randomness import Purpose, logged_uniforms
@@ -16,10 +16,11 @@ from specjax.rules import Decision
 from specjax.scores import Scores
 from specjax.state import State
 from specjax.stopping import stop
+from specjax_models.spreading import per_device
 
 
 @jax.jit
-@on_mesh
+@per_device
 def step(decoder: Decoder, state: State) -> tuple[State, RoundInfo]:
     """Runs one round, in which each running row publishes from 1 to k + 1 tokens.
 

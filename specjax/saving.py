@@ -22,9 +22,9 @@ from specjax.requests import Request
 from specjax.settings import OPTIONAL
 from specjax.start import lay_out, start
 from specjax.state import State
-from specjax_models.cache import pinned
 from specjax_models.identity import array_digest
 from specjax_models.placement import to_host
+from specjax_models.spreading import pinned
 
 FORMAT_VERSION = 1
 
@@ -39,7 +39,7 @@ def save(path: str | os.PathLike[str], decoder: Decoder, state: State) -> None:
     import orbax.checkpoint as ocp  # slow to import, and most programs never save
 
     require_origin(decoder, state)
-    arrays = {name: to_host(leaf) for name, leaf in _named(state).items() if leaf.size}
+    arrays = {name: leaf for name, leaf in _named(to_host(state)).items() if leaf.size}
     header = {
         "format_version": FORMAT_VERSION,
         "k": decoder.k,
@@ -99,7 +99,7 @@ def resume(path: str | os.PathLike[str], decoder: Decoder) -> State:
         batch, capacity = arrays["tokens"].shape
         own_k = min(int(arrays["settings.k"][0]), decoder.extent.depth)
     first.require(dataclasses.replace(first, schedule=decoder.controller.schedule(own_k)))
-    state = pinned(_assemble(decoder, arrays, batch, capacity), decoder.placement)
+    state = pinned(_assemble(decoder, arrays, batch, capacity), decoder.backend.placement)
     for saved, found in zip(manifests, Manifest.of(decoder, state), strict=True):
         saved.require(found)
     return state

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Int
 
 from specjax.admission import Places, grow, place, vacant
 from specjax.arguments import integer
-from specjax.decoder import Decoder, on_mesh
+from specjax.decoder import Decoder
 from specjax.log import RoundInfo
 from specjax.manifest import decoder_fields, manifests_of
 from specjax.profiling import Clock, timed_step
@@ -25,6 +25,8 @@ from specjax.round import step
 from specjax.settings import shapes_for
 from specjax.start import Rows, capacity_for, lay_out, start
 from specjax.state import State, Status, fault
+from specjax_models.placement import to_host
+from specjax_models.spreading import pinned
 
 # The cache starts with room for so many new tokens, and doubles when the text outgrows it. A large
 # budget therefore costs neither memory nor a compilation until it is used.
@@ -71,8 +73,8 @@ class Run:
         self.total = sum(request.n for request in requests)
         self._decoder, self._requests, self._shapes = decoder, requests, shapes_for(requests)
         self._size = min(integer("batch_size", batch_size, minimum=1), max(1, self.total))
-        replicas = 1 if self._size == 1 else decoder.placement.replicas  # which share the rows
-        self._size += -self._size % replicas
+        replicas = 1 if self._size == 1 else decoder.backend.placement.replicas
+        self._size += -self._size % replicas  # so that they can share the rows
         self._group = max(1, self._size // _GROUPS)
         self._lot_size = self._group + -self._group % replicas
         self._logprobs, self._profile, self._streaming = logprobs, profile, streaming
@@ -87,7 +89,7 @@ class Run:
     def __iter__(self) -> Iterator[Update]:
         while self._recorders or self._placed < self.total:
             self._resumed = time.perf_counter()
-            with self._decoder.placement.entered():
+            with self._decoder.backend.placement.entered():
                 while len(self._recorders) < self._size and self._placed < self.total:
                     self._admit()
                 updates, failure = self._collect(self._advance())
@@ -145,7 +147,7 @@ class Run:
     def _advance(self) -> RoundInfo | None:
         """Runs rounds until a group of rows has finished, and returns their logs."""
         state, decoder = self._current(), self._decoder
-        status, length, prompt_length, budget = jax.device_get(
+        status, length, prompt_length, budget = to_host(
             (state.status, state.length, state.prompt_length, state.settings.max_new_tokens)
         )
         running = status == Status.RUNNING
@@ -157,18 +159,18 @@ class Run:
 
         if self._profile:
             self._state, info = timed_step(self._programs, state)
-            return jax.tree.map(lambda x: np.asarray(x)[None], info)
+            return jax.tree.map(lambda x: x[None], to_host(info))
         limit, floor = 1 if self._streaming else _LOG_ROUNDS, max(0, running.sum() - self._group)
         self._state, infos, done = self._programs.call(
             loop, state, np.int32(limit), np.int32(floor)
         )
         rounds = int(done)
-        return jax.tree.map(lambda x: x[:rounds], jax.device_get(infos))
+        return jax.tree.map(lambda x: x[:rounds], to_host(infos))
 
     def _collect(self, infos: RoundInfo | None) -> tuple[list[Update], Exception | None]:
         state = self._current()
         counts = self._decoder.drafter.counts(state.drafter)
-        status, tally, counts = jax.device_get((state.status, state.tally, counts))
+        status, tally, counts = to_host((state.status, state.tally, counts))
         updates, failure, now = [], None, self.clock
         for row, recorder in list(self._recorders.items()):
             if status[row] >= Status.BAD_LOGITS:
@@ -213,7 +215,6 @@ def in_order(updates: Iterator[Update], early: dict[int, Result]) -> Iterator[tu
 
 
 @functools.partial(jax.jit, donate_argnames="state")
-@on_mesh
 def loop(
     decoder: Decoder, state: State, limit: Int[Array, ""], floor: Int[Array, ""]
 ) -> tuple[State, RoundInfo, Int[Array, ""]]:
@@ -235,4 +236,5 @@ def loop(
     rounds = min(_LOG_ROUNDS, state.tokens.shape[1])
     _, one = jax.eval_shape(step, decoder, state)
     infos = jax.tree.map(lambda like: jnp.zeros((rounds, *like.shape), like.dtype), one)
-    return lax.while_loop(going, advance, (state, infos, jnp.int32(0)))
+    state, infos, done = lax.while_loop(going, advance, (state, infos, jnp.int32(0)))
+    return pinned(state, decoder.backend.placement), infos, done

@@ -12,7 +12,7 @@ from jaxtyping import Array, Int, PRNGKeyArray, UInt32
 from specjax import randomness
 from specjax.arguments import check_rows
 from specjax.context import Hidden
-from specjax.decoder import Decoder, checked_decoder, on_mesh
+from specjax.decoder import Decoder, checked_decoder
 from specjax.options import Sampling, known
 from specjax.origin import checked_state, origin_of
 from specjax.prompts import Prompt
@@ -20,6 +20,7 @@ from specjax.requests import Request, make_requests
 from specjax.settings import Settings, Shapes, shapes_for
 from specjax.state import State, Status, Tally
 from specjax_models.contract import States, first_cache, read_aloud
+from specjax_models.spreading import per_device, pinned
 
 MIN_CAPACITY = 256
 
@@ -93,7 +94,7 @@ def lay_out(decoder: Decoder, requests: Sequence[Request], capacity: int, shapes
 
 
 @jax.jit
-@on_mesh
+@per_device
 def start(decoder: Decoder, rows: Rows) -> State:
     batch = len(rows.length)
 
@@ -137,11 +138,11 @@ def refresh(decoder: Decoder, state: State) -> State:
 
 def _with_origin(decoder: Decoder, state: State) -> State:
     origin = jnp.asarray(np.tile(origin_of(decoder.target), (len(state.length), 1)))
-    return state.replace(origin=decoder.placement.constrain(origin))
+    return state.replace(origin=pinned(origin, decoder.backend.placement))
 
 
 @jax.jit
-@on_mesh
+@per_device
 def _refresh(decoder: Decoder, state: State) -> State:
     state = state.replace(
         cache=first_cache(decoder.target, state.tokens, state.prompt_length - 1),

@@ -12,6 +12,7 @@ from specjax.errors import NoTokenAllowed, StaleCache
 from specjax.history import History
 from specjax.settings import Settings
 from specjax_models import Cache
+from specjax_models.placement import to_host
 
 if TYPE_CHECKING:
     from specjax.log import RoundInfo
@@ -103,11 +104,11 @@ class State(struct.PyTreeNode):
 
     def output(self) -> list[list[int]]:
         """Each row's new tokens, copied to the host."""
-        rows = zip(*map(np.asarray, (self.tokens, self.prompt_length, self.length)), strict=True)
+        rows = zip(*to_host((self.tokens, self.prompt_length, self.length)), strict=True)
         return [tokens[start:end].tolist() for tokens, start, end in rows]
 
     def raise_on_fault(self) -> None:
-        status = np.asarray(self.status)
+        status = to_host(self.status)
         for row in np.flatnonzero(status >= Status.BAD_LOGITS).tolist():
             raise fault(status[row], row, len(self.output()[row]))
 

@@ -14,6 +14,7 @@ from tests import checkpoints
 
 # A stray broadcast is an error in the tests.
 jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_num_cpu_devices", 4)  # for meshes; all else runs on the first
 
 if machine.thread_count() == 1:  # JAX's TPU interpreter waits for ever on a pool of one thread
     os.environ.setdefault("PJRT_NPROC", "2")

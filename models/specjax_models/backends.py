@@ -6,16 +6,19 @@ import warnings
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int
 
 import specjax_kernels
+from specjax_kernels import trial
 from specjax_models.native import build, machine, ops
-from specjax_models.placement import Placement, whole_on_each_device
+from specjax_models.placement import Placement
 
 _VARIANTS = {f"native-{variant.name}": variant for variant in build.VARIANTS}
-_PALLAS = {"tpu": "pallas-tpu", "cuda": "pallas-triton"}
+_TRITON, _MOSAIC = "pallas-triton", "pallas-mosaic-gpu"
+_PALLAS = {"tpu": ("pallas-tpu",), "cuda": (_TRITON, _MOSAIC)}
+# These wait for every device at each kernel, so no replica may have fewer passes to make.
+_IN_LOCKSTEP = ("pallas-tpu-interpret", "pallas-mosaic-gpu-interpret")
 _NOWHERE = Placement()
 NAMES = ("auto", "native", *_VARIANTS, "pallas", *specjax_kernels.BACKENDS)
 
@@ -28,6 +31,7 @@ class Backend:
     kernels: str  # one of specjax_kernels.BACKENDS
     native: build.Variant | None = None
     placement: Placement = _NOWHERE
+    fallback: str | None = None  # attends to a cache that `kernels` cannot serve
 
     @property
     def name(self) -> str:
@@ -62,50 +66,40 @@ class Backend:
         starts: Int[Array, "batch width"] | None = None,
         bias: Float[Array, "#batch width heads capacity"] | None = None,
     ) -> Float[Array, "batch width heads dim"]:
-        function = (
+        kernel = (
             functools.partial(ops.attention, variant=self.native)
             if self.native
-            else functools.partial(specjax_kernels.verification_attention, backend=self.kernels)
+            else functools.partial(specjax_kernels.verification_attention, backend=self._for(keys))
+        )
+        return kernel(
+            queries, keys, values, lengths, visible, layer=layer, starts=starts, bias=bias
         )
 
-        def kernel(layer: Array, starts: Array | None, bias: Array | None, *arrays: Array) -> Array:
-            return function(*arrays, layer=layer, starts=starts, bias=bias)
-
-        on, arrays = self.placement, (queries, keys, values, lengths, visible)
-        rows, heads = P(on.rows(len(queries))), P(on.rows(len(queries)), None, on.heads)
-        biases = P() if bias is None else P(on.rows(len(bias)), None, on.heads)
-        specs = (P(), rows, biases, heads, heads, heads, rows, rows)
-        if on.mesh is None and self.kernels != "xla":
-            return whole_on_each_device(kernel)(layer, starts, bias, *arrays)
-        return on.per_shard(kernel, specs, heads)(layer, starts, bias, *arrays)
-
-    def sample(
-        self,
-        keys: UInt32[Array, "batch 2"],
-        p: Float[Array, "batch vocab"],
-        q: Float[Array, "batch vocab"] | Int[Array, " batch"] | None = None,
-        weight: Float[Array, " batch"] | float = 1.0,
-    ) -> Int[Array, " batch"]:
-        """`specjax_kernels.sample_residual`, with each replica drawing for its own rows."""
-
-        def kernel(keys: Array, p: Array, q: Array | None, weight: Array) -> Array:
-            return specjax_kernels.sample_residual(keys, p, q, weight=weight, backend=self.kernels)
-
-        rows = P(self.placement.rows(len(p)))
-        weights = jnp.broadcast_to(weight, len(p))
-        return self.placement.per_shard(kernel, rows, rows)(keys, p, q, weights)
+    def _for(self, cache: Float[Array, "*_ capacity dim"]) -> str:
+        sizes = {"capacity": cache.shape[-2], "head_size": cache.shape[-1]}
+        if self.fallback and specjax_kernels.obstacle(self.kernels, dtype=cache.dtype, **sizes):
+            return self.fallback
+        return self.kernels
 
 
 def choose(name: str, placement: Placement = _NOWHERE) -> Backend:
     """The back end for one of `NAMES`, or an error. Only "auto" settles for a slower one."""
     mesh = placement.mesh
     platform = _platform(None if mesh is None else mesh.devices.flat[0])
-    if name == "auto":
-        name = _PALLAS.get(platform, "xla") if mesh or platform != "cpu" else _fastest_on_a_cpu()
-    if name == "xla" or name.endswith("-interpret"):
+    if name == "auto" and platform in _PALLAS:
+        name = "pallas"
+    elif name == "auto":
+        name = _fastest_on_a_cpu() if platform == "cpu" and mesh is None else "xla"
+    if name == "pallas" and platform == "cuda" and _proves_itself(_MOSAIC):
+        return Backend(platform, _MOSAIC, placement=placement, fallback=_TRITON)
+    if name == "pallas" and platform in _PALLAS:
+        name = _PALLAS[platform][0]
+    if name == "xla" or name.endswith("-interpret") or name in _PALLAS.get(platform, ()):
+        if reason := specjax_kernels.obstacle(name):
+            raise ValueError(f"backend {name!r} cannot run: {reason}")
+        if name in _IN_LOCKSTEP and mesh is not None:
+            placement = dataclasses.replace(placement, splits_rows=False)
         return Backend(platform, name, placement=placement)
-    if platform in _PALLAS and name in ("pallas", _PALLAS[platform]):
-        return Backend(platform, _PALLAS[platform], placement=placement)
     if platform == "cpu" and name.startswith("native"):
         if mesh is not None:
             raise ValueError(f"backend {name!r} is for one CPU device, and cannot take a mesh")
@@ -117,6 +111,16 @@ def choose(name: str, placement: Placement = _NOWHERE) -> Backend:
         return Backend(platform, "xla", variant)
     hint = "; use pallas-tpu-interpret or pallas-triton-interpret" if platform == "cpu" else ""
     raise ValueError(f"backend {name!r} cannot run on JAX's {platform} device{hint}")
+
+
+@functools.cache
+def _proves_itself(kernels: str) -> bool:
+    """Whether this device has these kernels, and they agree with plain JAX on it."""
+    if specjax_kernels.obstacle(kernels):
+        return False
+    if fault := trial.fault(kernels):
+        warnings.warn(f"{kernels} failed its trial: {fault}; using {_TRITON}", stacklevel=4)
+    return not fault
 
 
 @functools.cache

@@ -1,38 +1,34 @@
 """The key/value cache: fixed buffers, with a length for each row."""
 
-from typing import Any, Self, TypeVar
+from typing import Self
 
-import jax
 import jax.numpy as jnp
 from flax import struct
-from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from specjax_models.contract import Block
-from specjax_models.placement import Placement
-from specjax_models.slots import SlotCache
-
-Buffer = Float[Array, "batch layers kv_heads capacity dim"]
-_Tree = TypeVar("_Tree")
+from specjax_models.placement import is_per_device
 
 
 class KVCache(struct.PyTreeNode):
-    """All layers share one buffer, which is updated in place and never sliced by layer."""
+    """All layers share one buffer, which is updated in place and never sliced by layer.
 
-    keys: Buffer
-    values: Buffer
+    If it `is_split`, its heads lie along a mesh's model axis.
+    """
+
+    keys: Float[Array, "batch layers kv_heads capacity dim"]
+    values: Float[Array, "batch layers kv_heads capacity dim"]
     length: Int[Array, " batch"]
-    placement: Placement = struct.field(pytree_node=False)
+    is_split: bool = struct.field(pytree_node=False, default=False, kw_only=True)
 
     @staticmethod
-    def empty(shape: tuple[int, ...], dtype: DTypeLike, placement: Placement) -> "KVCache":
+    def empty(shape: tuple[int, ...], dtype: DTypeLike, shards: int = 1) -> "KVCache":
+        """`shape` has the heads of one of the `shards`."""
+        if not is_per_device():
+            shape = (*shape[:2], shards * shape[2], *shape[3:])
         buffers = (jnp.zeros(shape, dtype) for _ in range(2))
-        return pinned(KVCache(*buffers, jnp.zeros(shape[0], "int32"), placement), placement)
-
-    @property
-    def spec(self) -> P:
-        return P(self.placement.rows(len(self.length)), None, self.placement.heads)
+        return KVCache(*buffers, jnp.zeros(shape[0], "int32"), is_split=shards > 1)
 
     def write(
         self,
@@ -42,49 +38,23 @@ class KVCache(struct.PyTreeNode):
         values: Float[Array, "batch width kv_heads dim"],
     ) -> Self:
         """Stores one layer's keys and values for a block, past the committed length."""
-        slots = jnp.where(block.live, self._provisional(block.tokens.shape[1]), self.keys.shape[3])
-        put = self.placement.per_shard(_put, (*[self.spec] * 2, P(self.spec[0]), P()), self.spec)
+        rows, slots = self._provisional(block.tokens.shape[1])
+        at = (rows, layer, slice(None), jnp.where(block.live, slots, self.keys.shape[3]))
         return self.replace(
-            keys=put(self.keys, keys, slots, layer), values=put(self.values, values, slots, layer)
+            keys=self.keys.at[at].set(keys.astype(self.keys.dtype), mode="drop"),
+            values=self.values.at[at].set(values.astype(self.values.dtype), mode="drop"),
         )
 
     def compact(self, path: Int[Array, "batch depth"]) -> Self:
         """Moves the provisional slots on `path` to the front of the provisional part."""
-        slots = self.length[:, None] + path, self._provisional(path.shape[1])
-        move = self.placement.per_shard(_move, (self.spec, *[P(self.spec[0])] * 2), self.spec)
-        return self.replace(keys=move(self.keys, *slots), values=move(self.values, *slots))
+        rows, slots = self._provisional(path.shape[1])
 
-    def _provisional(self, width: int) -> Int[Array, "batch width"]:
-        return self.length[:, None] + jnp.arange(width)[None, :]
+        def move(buffer: Array) -> Array:
+            kept = buffer[rows, :, :, self.length[:, None] + path]
+            return buffer.at[rows, :, :, slots].set(kept, mode="drop")
 
+        return self.replace(keys=move(self.keys), values=move(self.values))
 
-def pinned(tree: _Tree, placement: Placement) -> _Tree:
-    """The tree with its caches in their shards, and all else on every device.
-
-    So any host can read the rest, and every program hands on a state as it takes one.
-    """
-
-    def pin(node: Any) -> Any:
-        if isinstance(node, SlotCache):  # its buffers lie where the user has put them
-            return node.replace(length=placement.constrain(node.length))
-        if not isinstance(node, KVCache):
-            return placement.constrain(node)
-        keys, values = placement.constrain((node.keys, node.values), *node.spec)
-        rest = placement.constrain(node.replace(keys=None, values=None))
-        return rest.replace(keys=keys, values=values)
-
-    if placement.mesh is None:
-        return tree
-    return jax.tree.map(pin, tree, is_leaf=lambda node: isinstance(node, KVCache | SlotCache))
-
-
-def _put(
-    buffer: Buffer, new: Float[Array, "batch width kv_heads dim"], slots: Array, layer: Array
-) -> Buffer:
-    rows = jnp.arange(len(buffer))[:, None]
-    return buffer.at[rows, layer, :, slots].set(new.astype(buffer.dtype), mode="drop")
-
-
-def _move(buffer: Buffer, source: Int[Array, "batch n"], front: Int[Array, "batch n"]) -> Buffer:
-    rows = jnp.arange(len(buffer))[:, None]
-    return buffer.at[rows, :, :, front].set(buffer[rows, :, :, source], mode="drop")
+    def _provisional(self, width: int) -> tuple[Int[Array, "batch 1"], Int[Array, "batch width"]]:
+        rows = jnp.arange(len(self.length))[:, None]
+        return rows, self.length[:, None] + jnp.arange(width)[None, :]

@@ -18,9 +18,9 @@ from specjax_models.placement import MODEL, Placement
 if TYPE_CHECKING:
     from specjax_models.architecture import Architecture
 
-_ATTENTION = ("qkv", "q", "kv", "out")
+_ATTENTION = ("qkv", "q", "kv", "out", "relative")
 _BY_OUTPUTS = ("qkv", "q", "kv", "up", "gated_up", "embedding", "head")
-_BY_INPUTS = ("out", "down")
+_BY_INPUTS = ("out", "down", "relative")  # T5's table of relative positions has a column a head
 
 
 def fitted(placement: Placement, a: "Architecture", name: str) -> Placement:
@@ -54,7 +54,7 @@ class Cut:
     def of(
         cls, role: str, inputs: int, parts: tuple[int, ...], placement: Placement, head_dim: int
     ) -> "Cut":
-        role, shards = role.rpartition(".")[2], placement.shards
+        role, shards = role.replace(".positions", ".relative").rpartition(".")[2], placement.shards
         is_attention = role in _ATTENTION
         size = inputs if role in _BY_INPUTS else parts[0]
         if not (placement.splits_heads if is_attention else size % shards == 0):

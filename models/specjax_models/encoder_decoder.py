@@ -20,6 +20,7 @@ from specjax_models.card import Card
 from specjax_models.contract import Block
 from specjax_models.layers import Layer, feed_forward
 from specjax_models.relative import relative_bias
+from specjax_models.spreading import per_device, pinned
 from specjax_models.versions import UNVERSIONED, Versioned
 
 Features = Float[Array, "batch width features"]
@@ -37,7 +38,7 @@ class Attention(nnx.Module):
     """The projections around one kind of attention. T5 does not scale its queries."""
 
     def __init__(self, a: Architecture, weights: Weights, role: str) -> None:
-        self.heads, inner = a.heads, a.heads * a.head_dim
+        self.head_dim, inner = a.head_dim, a.heads * a.head_dim
         self.norm = weights.norm(f"{role}.norm", a.width)
         self.q = weights.linear(f"{role}.q", a.width, inner)
         self.kv = weights.linear(f"{role}.kv", a.width, inner, inner)
@@ -45,12 +46,12 @@ class Attention(nnx.Module):
 
     def keys_and_values(self, x: Features, live: Live, layer: Layer) -> list[Heads]:
         parts = self.kv.apart(self.kv(x, live, layer))
-        return [part.reshape(*live.shape, self.heads, -1) for part in parts]
+        return [part.reshape(*live.shape, -1, self.head_dim) for part in parts]
 
     def __call__(
         self, x: Features, live: Live, layer: Layer, mix: Callable[[Heads], Heads]
     ) -> Features:
-        queries = self.q(self.norm(x, layer), live, layer).reshape(*live.shape, self.heads, -1)
+        queries = self.q(self.norm(x, layer), live, layer).reshape(*live.shape, -1, self.head_dim)
         return x + self.out(mix(queries).reshape(*live.shape, -1), live, layer)
 
 
@@ -105,8 +106,10 @@ class EncoderDecoder(Versioned):
 
     def empty_cache(self, batch: int, capacity: int) -> SourceCache:
         cache = self._buffers(batch, self.architecture.layers, capacity)
-        return SourceCache(**vars(cache), source=jnp.zeros(batch, "int32"))
+        cache = SourceCache(**vars(cache), source=jnp.zeros(batch, "int32"))
+        return pinned(cache, self.backend.placement)
 
+    @per_device
     def encode(
         self, text: Int[Array, "batch capacity"], source: Int[Array, " batch"]
     ) -> SourceCache:
@@ -149,6 +152,7 @@ class EncoderDecoder(Versioned):
         cache = each_chunk(project, self.empty_cache(*text.shape))
         return cache.replace(length=source, source=source)
 
+    @per_device
     def extend(
         self, cache: SourceCache, block: Block, *, layers: int | None = None
     ) -> tuple[Features, SourceCache]:
@@ -172,12 +176,13 @@ class EncoderDecoder(Versioned):
         x, cache = lax.fori_loop(0, layers or self.architecture.layers, layer, (x, cache))
         return decoder.final_norm(x) * self.architecture.feature_scale, cache
 
+    @per_device
     def logits(
         self, features: Float[Array, "*rows features"], live: Bool[Array, "*rows"]
     ) -> Float[Array, "*rows vocab"]:
-        logits = (self.embedding if self.head is None else self.head)(features, live)
-        return self.backend.placement.by_rows(logits)
+        return (self.embedding if self.head is None else self.head).whole(features, live)
 
+    @per_device
     def commit(
         self,
         cache: SourceCache,
@@ -188,8 +193,9 @@ class EncoderDecoder(Versioned):
 
     def _buffers(self, batch: int, layers: int, capacity: int) -> KVCache:
         a, dtype = self.architecture, self.backend.operand_dtype(self.cross.kv.weight.dtype)
-        shape = (batch, layers, a.heads, capacity, a.head_dim)
-        return KVCache.empty(shape, dtype, self.backend.placement)
+        cut = self.cross.kv.cut
+        shape = (batch, layers, cut.shares[0] // a.head_dim, capacity, a.head_dim)
+        return KVCache.empty(shape, dtype, cut.row_shards)
 
     def _over_source(
         self,

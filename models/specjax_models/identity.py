@@ -72,7 +72,7 @@ def array_digest(array: Any) -> str:
     if known := _digests.get(id(array)):
         return known
     is_key = jax.dtypes.issubdtype(getattr(array, "dtype", float), jax.dtypes.prng_key)
-    values = to_host(jax.random.key_data(array) if is_key else array)
+    values = np.asarray(to_host(jax.random.key_data(array) if is_key else array), order="C")
     digest = xxhash.xxh3_128(f"{values.dtype}{values.shape}".encode())
     digest.update(values.reshape(-1).view(np.uint8).data)
     if isinstance(array, jax.Array):

@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 from specjax_models.backends import Backend
 from specjax_models.cuts import Cut
 from specjax_models.native import ops
+from specjax_models.placement import MODEL
 
 Layer = Int[Array, ""] | int
 
@@ -34,8 +35,8 @@ class Linear(nnx.Module):
     """`x @ weight[layer].T * scale[layer] + bias[layer]`.
 
     The weight is [layers, outputs, inputs], or packed into panels for a native back end. Only
-    int8 weights have a scale. `role` is what it was asked for as, and is saved by. On a mesh its
-    outputs come shard by shard, each with a share of every part: `apart` sorts them.
+    int8 weights have a scale. `role` is what it was asked for as, and is saved by. On a mesh it is
+    called under `spreading.per_device`, with one shard of its `cut`.
     """
 
     def __init__(
@@ -51,7 +52,7 @@ class Linear(nnx.Module):
         self.weight = nnx.Param(weight)
         self.scale = None if scale is None else nnx.Param(scale)
         self.bias = None if bias is None else nnx.Param(bias)
-        self.role, self.cut, self.outputs = role, cut, sum(cut.shares) * cut.row_shards
+        self.role, self.cut, self.outputs = role, cut, sum(cut.shares)
         self.backend = backend
 
     def __call__(
@@ -59,23 +60,27 @@ class Linear(nnx.Module):
     ) -> Float[Array, "*rows outputs"]:
         if self.backend.native:
             return _natively(Linear._kernel, Linear._unpacked, self, x, live, layer)
-        weight, placement = self.weight.get_value(), self.backend.placement
-        by_outputs, by_inputs = self.cut.axes
+        weight = self.weight.get_value()
         dtype = self.backend.operand_dtype(weight.dtype)
         y = jnp.einsum(
             "...i,oi->...o",
-            placement.by_rows(x.astype(dtype), by_inputs),
+            x.astype(dtype),
             weight[layer].astype(dtype),
             precision="highest" if dtype == jnp.float32 else None,
             preferred_element_type=jnp.float32,
         )
-        return _affine(placement.by_rows(y, by_outputs), self.scale, self.bias, layer)
+        y = jax.lax.psum(y, MODEL) if self.cut.column_shards > 1 else y
+        return _affine(y, self.scale, self.bias, layer)
 
     def apart(self, y: Float[Array, "*rows outputs"]) -> list[Float[Array, "*rows _"]]:
-        """Its outputs as the parts that they were asked for as. Nothing leaves its device."""
-        rows, ends = y.shape[:-1], list(itertools.accumulate(self.cut.shares[:-1]))
-        shares = jnp.split(y.reshape(*rows, self.cut.row_shards, -1), ends, axis=-1)
-        return [share.reshape(*rows, -1) for share in shares]
+        """Its outputs as the parts that they were asked for as."""
+        return jnp.split(y, list(itertools.accumulate(self.cut.shares[:-1])), axis=-1)
+
+    def whole(self, x: Float[Array, "*rows inputs"], live: Bool[Array, "*rows"]) -> Array:
+        """The outputs of all its shards."""
+        y = self(x, live)
+        is_cut = self.cut.row_shards > 1
+        return jax.lax.all_gather(y, MODEL, axis=y.ndim - 1, tiled=True) if is_cut else y
 
     def plain(self, backend: Backend) -> "Linear":
         """The same map in plain float32, for a back end that is not native."""
@@ -88,11 +93,16 @@ class Linear(nnx.Module):
 
     def lookup(self, rows: Int[Array, "*shape"]) -> Float[Array, "*shape inputs"]:
         """Rows of the matrix, as an embedding. An id out of range reads the nearest row."""
-        rows = jnp.clip(rows, 0, self.outputs - 1)
+        rows = jnp.clip(rows, 0, sum(self.cut.parts) - 1)
+        if self.cut.row_shards == 1:
+            return self._rows(rows)
+        is_own = rows // self.outputs == jax.lax.axis_index(MODEL)
+        return jax.lax.psum(jnp.where(is_own[..., None], self._rows(rows % self.outputs), 0), MODEL)
+
+    def _rows(self, rows: Int[Array, "*shape"]) -> Float[Array, "*shape inputs"]:
         weight, variant = self.weight.get_value(), self.backend.native
         x = ops.lookup(weight, rows, variant) if variant else weight[0, rows].astype(jnp.float32)
-        x = x if self.scale is None else x * self.scale[0, rows][..., None]
-        return self.backend.placement.by_rows(x)
+        return x if self.scale is None else x * self.scale[0, rows][..., None]
 
     def _kernel(self, x: Array, live: Array, layer: Layer) -> Array:
         assert self.backend.native

@@ -1,21 +1,13 @@
-"""Where arrays lie on a mesh: rows over its "data" axis, and weights over its "model" axis.
-
-The compiler partitions the program, and is told the layout at each matrix product. Kernels and
-updates of a cache run under `shard_map`. Without a mesh, everything here leaves its input as it is.
-"""
+"""Where arrays lie on a mesh: rows over its "data" axis, and weights over its "model" axis."""
 
 import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array
 
 DATA, MODEL = "data", "model"
 
@@ -29,6 +21,7 @@ class Placement:
     mesh: Mesh | None = None
     shards: int = 1
     splits_heads: bool = False
+    splits_rows: bool = True
 
     @classmethod
     def on(cls, mesh: Mesh | None, *, replicate: bool = True) -> Self:
@@ -46,12 +39,13 @@ class Placement:
 
     @property
     def replicas(self) -> int:
-        """The length of the data axis."""
-        return 1 if self.mesh is None else self.mesh.shape.get(DATA, 1)
+        """Those that the rows are spread over."""
+        return self.mesh.shape.get(DATA, 1) if self.mesh is not None and self.splits_rows else 1
 
     @property
-    def heads(self) -> str | None:
-        return MODEL if self.splits_heads else None
+    def heads_axis(self) -> str | None:
+        """The one that any model's cache may be split over."""
+        return MODEL if self.mesh is not None and MODEL in self.mesh.shape else None
 
     def rows(self, batch: int) -> str | None:
         """The axis that so many rows lie along. Each replica has all of them if it cannot share."""
@@ -61,23 +55,6 @@ class Placement:
         assert self.mesh is not None
         return NamedSharding(self.mesh, P(*axes))
 
-    def constrain(self, tree: _Tree, *axes: str | None) -> _Tree:
-        if self.mesh is None:
-            return tree
-        return jax.lax.with_sharding_constraint(tree, self.sharding(*axes))
-
-    def by_rows(self, x: Array, last: str | None = None) -> Array:
-        """`x` with its first axis over the data axis, and its last over `last`."""
-        rows = [self.rows(len(x)), *[None] * (x.ndim - 2)] if x.ndim > 1 else []
-        return self.constrain(x, *rows, last)
-
-    def per_shard(self, function: Callable[..., Any], given: Any, result: Any) -> Any:
-        """`function` on each device's share, by the specs of its arguments and its result."""
-        if self.mesh is None:
-            return function
-        specs = {"in_specs": given, "out_specs": result}
-        return jax.shard_map(function, mesh=self.mesh, check_vma=False, **specs)
-
     def put(self, tree: _Tree, *axes: str | None) -> _Tree:
         """Arrays on the mesh. One that is not there yet must be the same in every process."""
 
@@ -85,7 +62,7 @@ class Placement:
             sharding = self.sharding(*axes)
             if self.holds(leaf) or (isinstance(leaf, jax.Array) and sharding.is_fully_addressable):
                 return jax.device_put(leaf, sharding)
-            values = to_host(leaf)  # `device_put` would send them to all other hosts to compare
+            values = np.asarray(leaf)  # `device_put` would send them to the other hosts to compare
             return jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
 
         return tree if self.mesh is None else jax.tree.map(one, tree)
@@ -115,21 +92,24 @@ class Placement:
             )
 
 
-def whole_on_each_device(kernel: Callable[..., Array]) -> Callable[..., Array]:
-    """For a model with no mesh, in a program that has one: no compiler can partition a kernel."""
-
-    @functools.wraps(kernel)
-    def wrapped(*arrays: Any) -> Array:
-        meshes = (jax.typeof(array).sharding.mesh for array in jax.tree.leaves(arrays))
-        mesh = next((each for each in meshes if not each.empty and not each.manual_axes), None)
-        return Placement(mesh).per_shard(kernel, P(), P())(*arrays)
-
-    return wrapped
+def is_per_device() -> bool:
+    """Whether this is traced under `shard_map`, where an array is one device's share."""
+    return bool(jax.sharding.get_abstract_mesh().manual_axes)
 
 
-def to_host(array: Any) -> np.ndarray:
-    """If other processes hold a part of it, they must all call this together."""
-    is_spread = isinstance(array, jax.Array) and not array.is_fully_addressable
-    if is_spread and not array.is_fully_replicated:
-        return multihost_utils.process_allgather(array, tiled=True)
-    return np.asarray(array, order="C")
+def to_host(tree: Any) -> Any:
+    """`jax.device_get`. If other processes hold a part of the tree, they must all call it."""
+    leaves, structure = jax.tree.flatten(tree)
+    spread = {
+        i: x
+        for i, x in enumerate(leaves)
+        if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated)
+    }
+    if spread:
+        mesh = cast(NamedSharding, next(iter(spread.values())).sharding).mesh
+        spread = jax.jit(_identity, out_shardings=NamedSharding(mesh, P()))(spread)
+    return jax.device_get(structure.unflatten(spread.get(i, x) for i, x in enumerate(leaves)))
+
+
+def _identity(tree: _Tree) -> _Tree:
+    return tree

@@ -13,6 +13,7 @@ from specjax_models.backends import Backend
 from specjax_models.cache import KVCache
 from specjax_models.card import Card
 from specjax_models.contract import Block, States
+from specjax_models.spreading import per_device, pinned
 from specjax_models.stack import Features, Heads, Stack, attend_densely
 from specjax_models.versions import UNVERSIONED, Versioned
 
@@ -44,11 +45,11 @@ class Transformer(Stack, Versioned):
 
     def empty_cache(self, batch: int, capacity: int) -> KVCache:
         a, cut = self.architecture, self.qkv.cut
-        kv_heads = cut.shares[1] * cut.row_shards // a.head_dim  # a mesh may need copies of them
+        shape = (batch, a.layers, cut.shares[1] // a.head_dim, capacity, a.head_dim)
         dtype = self.backend.operand_dtype(self.qkv.weight.dtype)
-        shape = (batch, a.layers, kv_heads, capacity, a.head_dim)
-        return KVCache.empty(shape, dtype, self.backend.placement)
+        return pinned(KVCache.empty(shape, dtype, cut.row_shards), self.backend.placement)
 
+    @per_device
     def embed(self, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows features"]:
         return self.embedding.lookup(tokens) * self.architecture.embedding_scale
 
@@ -58,6 +59,7 @@ class Transformer(Stack, Versioned):
         features, _, cache = self.tap(cache, block, (), layers=layers)
         return features, cache
 
+    @per_device
     def tap(
         self, cache: KVCache, block: Block, wanted: Sequence[int], *, layers: int | None = None
     ) -> _Carry:
@@ -76,6 +78,7 @@ class Transformer(Stack, Versioned):
         x, states, cache = lax.fori_loop(0, layers or self.architecture.layers, layer, first)
         return self.final_norm(x), states, cache
 
+    @per_device
     def forward(self, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length vocab"]:
         """The logits after every token, with no cache. It is the pass that training takes."""
         a, positions = self.architecture, jnp.arange(tokens.shape[1])[None, :]
@@ -87,14 +90,15 @@ class Transformer(Stack, Versioned):
             x = self.finish(x, attend_densely(*heads, mask), live, index)
         return self.logits(self.final_norm(x), live)
 
+    @per_device
     def logits(
         self, features: Float[Array, "*rows features"], live: Bool[Array, "*rows"]
     ) -> Float[Array, "*rows vocab"]:
-        logits = (self.embedding if self.head is None else self.head)(features, live)
-        logits = self.backend.placement.by_rows(logits)  # the round reads a row's logits whole
+        logits = (self.embedding if self.head is None else self.head).whole(features, live)
         cap = self.architecture.logit_cap
         return logits if cap is None else cap * jnp.tanh(logits / cap)
 
+    @per_device
     def commit(
         self,
         cache: KVCache,

@@ -29,9 +29,9 @@ def check_model(model: Model, seed: int) -> Report:
         raise TypeError(f"model must be a Model, such as from_function gives, not {model!r:.60}")
     if model.card.context_length < _SHORTEST:
         raise ValueError(f"the check of a model needs a context of {_SHORTEST} tokens")
-    tolerance = 0.05 if is_narrow(model) else 1e-3
     checks = [each for each in _CHECKS if each.name != "forward" or hasattr(model, "forward")]
-    with jax.default_matmul_precision("highest"):
+    with jax.default_matmul_precision("highest"), model.backend.placement.entered():
+        tolerance = 0.05 if is_narrow(model) else 1e-3
         trial = _Trial(model, np.random.default_rng(seed))
         findings = tuple(each.run(trial, tolerance) for each in checks)
     return Report("a model alone", findings)

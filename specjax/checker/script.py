@@ -19,7 +19,6 @@ from jaxtyping import Array, Bool, Float, Int
 from specjax.randomness import Chance, Purpose, Stream
 from specjax.state import State
 from specjax_kernels import residual_mass
-from specjax_models.backends import Backend
 
 T = TypeVar("T")
 Script = Float[np.ndarray, "batch purpose draws"]
@@ -55,9 +54,9 @@ def follow(script: Script, run: Callable[[Chance], T]) -> tuple[T, Script]:
 class ScriptedChance(Chance):
     script: Script
 
-    def stream(self, state: State, purpose: Purpose, backend: Backend) -> Stream:
+    def stream(self, state: State, purpose: Purpose, kernels: str) -> Stream:
         own = jnp.asarray(self.script)[:, purpose]
-        return _ScriptedStream(state.key, state.counters[:, purpose], purpose, backend, own)
+        return _ScriptedStream(state.key, state.counters[:, purpose], purpose, kernels, own)
 
 
 class _ScriptedStream(Stream):

@@ -88,9 +88,8 @@ def train(
     on = placement_for(mesh, target, settings["batch_size"])
     with on.entered():
         scores = _run(drafter, target, texts, folder, settings, loss, save_every, on, progress)
-    return Trained(
-        drafter=load(folder, mesh=on.mesh, replicate=True, progress=False), scores=scores
-    )
+    saved = load(folder, mesh=on.mesh, replicate=True, progress=False)
+    return Trained(drafter=saved, scores=scores)
 
 
 def _run(
@@ -201,7 +200,7 @@ class _Batches:
             return self._kept[index]
         batch = self._prepare(self._texts[self._rows[index]])
         if (len(self._kept) + 1) * weight_bytes(batch) <= self._room:
-            self._kept[index] = jax.tree.map(to_host, batch)
+            self._kept[index] = to_host(batch)
         return batch
 
 
@@ -225,7 +224,7 @@ def _provenance(target: Model) -> dict[str, Any]:
 
 
 def _checked(given: Any, models: Sequence[Model]) -> Texts:
-    texts = jax.device_get(Texts.of(given)).replace(states=None, stamp=None)
+    texts = to_host(Texts.of(given)).replace(states=None, stamp=None)
     for card in (model.card for model in models):
         checked_length(texts.tokens.shape[1], card)
         if len(texts) and not 0 <= texts.tokens.min() <= texts.tokens.max() < card.vocab_size:
@@ -242,8 +241,7 @@ def _cut(texts: Texts, size: int) -> list[Texts]:
 
 
 def _score(state: TrainState, target: Model | None, tests: Sequence[Texts], loss: Loss) -> Score:
-    each = [evaluate(state.drafter, target, some, loss=loss) for some in tests]
-    each = jax.tree.map(to_host, each)
+    each = to_host([evaluate(state.drafter, target, some, loss=loss) for some in tests])
     counts = np.array([metrics.count for metrics in each])
     shares = counts / np.maximum(counts.sum(axis=0), 1)
     return Score(

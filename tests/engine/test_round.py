@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import specjax as sj
 from specjax.drafters import ModelDrafter
 from specjax.randomness import Purpose, Stream
-from specjax_models import backends, prefill
+from specjax_models import prefill
 from tests import golden
 from tests.checkpoints import counting
 from tests.trees import ancestry, random_parents
@@ -115,8 +115,7 @@ def test_counters_move_past_the_draws_that_were_reached(table):
 
 def test_a_uniform_of_zero_does_not_accept_the_impossible(monkeypatch):
     monkeypatch.setattr(jax.random, "uniform", lambda key, shape, dtype: jnp.zeros(shape, dtype))
-    key, counter = jnp.zeros((1, 2), "uint32"), jnp.zeros(1, "int32")
-    stream = Stream(key, counter, Purpose.ACCEPTANCE, backends.choose("xla"))
+    stream = Stream(jnp.zeros((1, 2), "uint32"), jnp.zeros(1, "int32"), Purpose.ACCEPTANCE, "xla")
     assert stream.bernoulli(jnp.array([[0.0, 1e-30]])).tolist() == [[False, True]]
 
 

@@ -72,5 +72,4 @@ Attention = CachedAttention | DenseAttention
 
 def empty_cache(spec: Spec, batch: int, capacity: int) -> KVCache:
     a = spec.architecture
-    shape = (batch, a.layers, a.kv_heads, capacity, a.head_dim)
-    return KVCache.empty(shape, jnp.float32, spec.backend.placement)
+    return KVCache.empty((batch, a.layers, a.kv_heads, capacity, a.head_dim), jnp.float32)

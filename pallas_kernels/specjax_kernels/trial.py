@@ -1,0 +1,38 @@
+"""One small call of each kernel against plain JAX, before a back end is chosen unasked."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax_kernels.attention import verification_attention
+from specjax_kernels.residual import sample_residual
+
+_TOLERANCE = 0.05  # of averages of standard normal values, in bfloat16
+
+
+def fault(backend: str) -> str | None:
+    """What went wrong on the default device, or None."""
+    with ThreadPoolExecutor(1) as apart:  # from the caller's trace and mesh, which are per thread
+        try:
+            return apart.submit(_compare, backend).result()
+        except Exception as error:  # compilers and drivers raise many kinds
+            return f"{type(error).__name__}: {error}".splitlines()[0]
+
+
+def _compare(backend: str) -> str | None:
+    normal = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+    keys, values = normal((2, 2, 1, 2, 256, 64)).astype(jnp.bfloat16)
+    chain = np.broadcast_to(np.tri(5, dtype=bool), (2, 5, 5))
+    attention = (normal((2, 5, 8, 64)) / 4, keys, values, np.array([200, 3], np.int32), chain)
+    sampling = (np.arange(8, dtype=np.uint32).reshape(4, 2), *normal((2, 4, 3000)))
+    for kernel, arguments in (verification_attention, attention), (sample_residual, sampling):
+        found, expected = (
+            jax.jit(functools.partial(kernel, backend=name))(*arguments)
+            for name in (backend, "xla")
+        )
+        if not np.allclose(found, expected, rtol=0, atol=_TOLERANCE):
+            return f"{kernel.__name__} differs from plain JAX"
+    return None

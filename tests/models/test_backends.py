@@ -1,0 +1,67 @@
+"""What is chosen on devices that this machine need not have."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import specjax_kernels
+from specjax_kernels import trial
+from specjax_kernels.attention import triton
+from specjax_models import backends
+from tests.kernels.backends import MOSAIC, where_it_runs
+
+
+@pytest.fixture
+def choose_on(monkeypatch):
+    def choose(platform, name="auto", obstacle=None, fault=None):
+        monkeypatch.setattr(backends, "_platform", lambda _: platform)
+        monkeypatch.setattr(specjax_kernels, "obstacle", lambda n: "mosaic" in n and obstacle)
+        monkeypatch.setattr(trial, "fault", lambda _: fault)
+        backends._proves_itself.cache_clear()
+        return backends.choose(name)
+
+    yield choose
+    backends._proves_itself.cache_clear()
+
+
+def test_each_device_gets_its_kernels(choose_on):
+    assert choose_on("tpu").name == choose_on("tpu", "pallas").name == "pallas-tpu"
+    assert choose_on("gpu").name == "xla"
+    assert choose_on("cuda", obstacle="it is no Hopper").name == "pallas-triton"
+    assert choose_on("cuda", "pallas-triton").name == "pallas-triton"
+    hopper = choose_on("cuda")
+    assert (hopper.name, hopper.fallback) == ("pallas-mosaic-gpu", "pallas-triton")
+    with pytest.warns(UserWarning, match="failed its trial: wrong; using pallas-triton"):
+        assert choose_on("cuda", fault="wrong").name == "pallas-triton"
+
+
+def test_a_back_end_that_is_named_runs_or_raises(choose_on):
+    assert choose_on("cuda", "pallas-mosaic-gpu").fallback is None
+    with pytest.raises(ValueError, match="cannot run: it is no Hopper"):
+        choose_on("cuda", "pallas-mosaic-gpu", obstacle="it is no Hopper")
+    with pytest.raises(ValueError, match="cannot run on JAX's tpu device"):
+        choose_on("tpu", "pallas-mosaic-gpu")
+
+
+def test_the_fallback_attends_to_a_cache_that_mosaic_gpu_refuses():
+    cache, visible = jnp.ones((1, 1, 1, 9, 16)), jnp.ones((1, 1, 1), bool)
+    arguments = (jnp.ones((1, 1, 1, 16)), cache, 3 * cache, jnp.array([4]), visible, 0)
+    mosaic = "pallas-mosaic-gpu-interpret"
+    either = backends.Backend("cpu", mosaic, fallback="pallas-triton-interpret")
+    assert (either.attend(*arguments) == 3).all()
+    with pytest.raises(ValueError, match="cannot run"):
+        backends.Backend("cpu", mosaic).attend(*arguments)
+
+
+@pytest.mark.parametrize("backend", [where_it_runs("pallas-triton-interpret"), *MOSAIC])
+def test_sound_kernels_pass_the_trial_even_inside_a_trace(backend):
+    faults = []
+    jax.eval_shape(lambda: faults.append(trial.fault(backend)))
+    assert faults == [None]
+
+
+def test_the_trial_names_a_fault(monkeypatch):
+    monkeypatch.setattr(triton, "attend", lambda q, *_, **__: jnp.zeros(q.shape))
+    assert "verification_attention differs" in trial.fault("pallas-triton-interpret")
+    monkeypatch.setattr(triton, "attend", lambda *_, **__: 1 / 0)
+    assert trial.fault("pallas-triton-interpret") == "ZeroDivisionError: division by zero"
