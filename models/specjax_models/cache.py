@@ -27,8 +27,10 @@ class KVCache(struct.PyTreeNode):
         """`shape` has the heads of one of the `shards`."""
         if not is_per_device():
             shape = (*shape[:2], shards * shape[2], *shape[3:])
-        buffers = (jnp.zeros(shape, dtype) for _ in range(2))
-        return KVCache(*buffers, jnp.zeros(shape[0], "int32"), is_split=shards > 1)
+        keys, values = (jnp.zeros(shape, dtype) for _ in range(2))
+        return KVCache(
+            keys=keys, values=values, length=jnp.zeros(shape[0], "int32"), is_split=shards > 1
+        )
 
     def write(
         self,

@@ -108,7 +108,9 @@ def to_host(tree: Any) -> Any:
     if spread:
         mesh = cast(NamedSharding, next(iter(spread.values())).sharding).mesh
         spread = jax.jit(_identity, out_shardings=NamedSharding(mesh, P()))(spread)
-    return jax.device_get(structure.unflatten(spread.get(i, x) for i, x in enumerate(leaves)))
+    return jax.device_get(
+        jax.tree.unflatten(structure, (spread.get(*at) for at in enumerate(leaves)))
+    )
 
 
 def _identity(tree: _Tree) -> _Tree:

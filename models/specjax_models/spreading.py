@@ -40,7 +40,8 @@ def per_device(function: _Function) -> _Function:
         found = []
 
         def own(shares: dict[int, Any]) -> tuple[dict[int, Any], dict[int, Any]]:
-            owner, rows, named = structure.unflatten(shares.get(*at) for at in enumerate(leaves))
+            own_leaves = (shares.get(*at) for at in enumerate(leaves))
+            owner, rows, named = jax.tree.unflatten(structure, own_leaves)
             result = function(owner, *rows, **named)
             found.append(jax.tree.structure(result))
             # `shard_map` wants the result's specs beforehand, so its leaves are sorted by them.
@@ -58,7 +59,7 @@ def per_device(function: _Function) -> _Function:
             out_specs=(P(axis), P(axis, None, placement.heads_axis)),
             check_vma=False,
         )(arrays)
-        return found[-1].unflatten(leaf for _, leaf in sorted((whole | by_heads).items()))
+        return jax.tree.unflatten(found[-1], (x for _, x in sorted((whole | by_heads).items())))
 
     return cast(_Function, spread)
 
@@ -70,7 +71,7 @@ def pinned(rows: _Tree, placement: Placement) -> _Tree:
     placement.require_context()
     leaves, structure = jax.tree.flatten(rows)
     shardings = [placement.sharding(*s) for s in specs_of(rows, placement.rows(len(leaves[0])))]
-    return structure.unflatten(jax.lax.with_sharding_constraint(leaves, shardings))
+    return jax.tree.unflatten(structure, jax.lax.with_sharding_constraint(leaves, shardings))
 
 
 def specs_of(tree: Any, rows: str | None) -> list[P]:

@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -73,6 +73,7 @@ class StoredWeights:
             own = None if biases is None else np.concatenate([biases[:, r] for r in rows], axis=1)
             return [*self._stack(role, rows, cut.columns(shard)), own]
 
+        arrays: list[Any]
         if placement.mesh is None:
             arrays = [None if stack is None else to_device(stack) for stack in build(0)]
         else:
