@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from specjax.decoder import Decoder, checked_decoder
 from specjax.errors import SaveError, ScheduleMismatch
@@ -22,9 +23,10 @@ from specjax.requests import Request
 from specjax.settings import OPTIONAL
 from specjax.start import lay_out, start
 from specjax.state import State
+from specjax_models.cache import with_copies, without_copies
 from specjax_models.identity import array_digest
 from specjax_models.placement import to_host
-from specjax_models.spreading import pinned
+from specjax_models.spreading import sent
 
 FORMAT_VERSION = 1
 
@@ -39,7 +41,8 @@ def save(path: str | os.PathLike[str], decoder: Decoder, state: State) -> None:
     import orbax.checkpoint as ocp  # slow to import, and most programs never save
 
     require_origin(decoder, state)
-    arrays = {name: leaf for name, leaf in _named(to_host(state)).items() if leaf.size}
+    whole = without_copies(to_host(state))
+    arrays = {name: leaf for name, leaf in _named(whole).items() if leaf.size}
     header = {
         "format_version": FORMAT_VERSION,
         "k": decoder.k,
@@ -99,7 +102,7 @@ def resume(path: str | os.PathLike[str], decoder: Decoder) -> State:
         batch, capacity = arrays["tokens"].shape
         own_k = min(int(arrays["settings.k"][0]), decoder.extent.depth)
     first.require(dataclasses.replace(first, schedule=decoder.controller.schedule(own_k)))
-    state = pinned(_assemble(decoder, arrays, batch, capacity), decoder.backend.placement)
+    state = _assemble(decoder, arrays, batch, capacity)
     for saved, found in zip(manifests, Manifest.of(decoder, state), strict=True):
         saved.require(found)
     return state
@@ -109,7 +112,8 @@ def _assemble(decoder: Decoder, arrays: dict[str, Any], batch: int, capacity: in
     """The decoder gives the tree and the types: a cache may be narrower on an accelerator."""
     optional = {name.removeprefix("settings."): array.shape[1:] for name, array in arrays.items()}
     used = {name: optional[name] for name in OPTIONAL if name in optional}
-    like = jax.eval_shape(start, decoder, lay_out(decoder, [Request([0])] * batch, capacity, used))
+    rows = lay_out(decoder, [Request([0])] * batch, capacity, used)
+    like = jax.eval_shape(lambda *arguments: without_copies(start(*arguments)), decoder, rows)
     wanted = _named(like)
     shapes = {name: leaf.shape for name, leaf in wanted.items() if leaf.size}
     saved = {name: array.shape for name, array in arrays.items()}
@@ -117,16 +121,20 @@ def _assemble(decoder: Decoder, arrays: dict[str, Any], batch: int, capacity: in
         name = differing[0][0]
         raise SaveError(
             f"the saved {name} has shape {saved.get(name)}, and this decoder's has "
-            f"{shapes.get(name)}: the code of a plug-in has changed, or the mesh"
+            f"{shapes.get(name)}: the code of a plug-in has changed"
         )
-    leaves = [_like(leaf, arrays.get(name)) for name, leaf in wanted.items()]
-    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+    leaves = [
+        np.asarray(arrays[name], leaf.dtype) if leaf.size else np.zeros(leaf.shape, leaf.dtype)
+        for name, leaf in wanted.items()
+    ]
+    state = with_copies(jax.tree.unflatten(jax.tree.structure(like), leaves))
+    placement = decoder.backend.placement
+    return jax.tree.map(_like, like, state) if placement.mesh is None else sent(state, placement)
 
 
-def _like(leaf: jax.ShapeDtypeStruct, saved: Any) -> jax.Array:
+def _like(leaf: jax.ShapeDtypeStruct, saved: np.ndarray) -> jax.Array:
     """On a mesh with Explicit axes, the sharding is part of the type."""
-    array = jnp.asarray(saved, leaf.dtype) if leaf.size else jnp.zeros(leaf.shape, leaf.dtype)
-    spec = getattr(leaf.sharding, "spec", ())
+    array, spec = jnp.asarray(saved), getattr(leaf.sharding, "spec", ())
     return jax.device_put(array, spec) if any(spec) and _has_mesh() else array
 
 

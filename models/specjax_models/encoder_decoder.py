@@ -193,9 +193,8 @@ class EncoderDecoder(Versioned):
 
     def _buffers(self, batch: int, layers: int, capacity: int) -> KVCache:
         a, dtype = self.architecture, self.backend.operand_dtype(self.cross.kv.weight.dtype)
-        cut = self.cross.kv.cut
-        shape = (batch, layers, cut.shares[0] // a.head_dim, capacity, a.head_dim)
-        return KVCache.empty(shape, dtype, cut.row_shards)
+        shape = (batch, layers, a.heads, capacity, a.head_dim)
+        return KVCache.empty(shape, dtype, self.cross.kv.cut.row_shards)
 
     def _over_source(
         self,

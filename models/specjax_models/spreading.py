@@ -74,6 +74,14 @@ def pinned(rows: _Tree, placement: Placement) -> _Tree:
     return jax.tree.unflatten(structure, jax.lax.with_sharding_constraint(leaves, shardings))
 
 
+def sent(rows: _Tree, placement: Placement) -> _Tree:
+    """`pinned` for arrays on the host. No device is sent more than its share."""
+    leaves, structure = jax.tree.flatten(rows)
+    specs = specs_of(rows, placement.rows(len(leaves[0])))
+    shares = (placement.put(leaf, *spec) for leaf, spec in zip(leaves, specs, strict=True))
+    return jax.tree.unflatten(structure, shares)
+
+
 def specs_of(tree: Any, rows: str | None) -> list[P]:
     """For each leaf. Matrices and caches know their own cuts, and first axes lie along `rows`."""
 

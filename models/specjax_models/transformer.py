@@ -44,10 +44,10 @@ class Transformer(Stack, Versioned):
         return self.backend.placement.mesh
 
     def empty_cache(self, batch: int, capacity: int) -> KVCache:
-        a, cut = self.architecture, self.qkv.cut
-        shape = (batch, a.layers, cut.shares[1] // a.head_dim, capacity, a.head_dim)
+        a, shards = self.architecture, self.qkv.cut.row_shards
+        shape = (batch, a.layers, a.kv_heads, capacity, a.head_dim)
         dtype = self.backend.operand_dtype(self.qkv.weight.dtype)
-        return pinned(KVCache.empty(shape, dtype, cut.row_shards), self.backend.placement)
+        return pinned(KVCache.empty(shape, dtype, shards), self.backend.placement)
 
     @per_device
     def embed(self, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows features"]:

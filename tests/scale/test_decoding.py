@@ -107,8 +107,9 @@ def test_families_and_settings_run_on_a_mesh(spread, name, options):
 
 
 @pytest.mark.thorough
-def test_a_state_moves_between_a_mesh_and_one_device(spread, greedy, tmp_path):
-    sharded, whole = (sj.Decoder(spread(shape), draft="lookup", k=2) for shape in ("2x2", None))
+@pytest.mark.parametrize("shape", ["2x2", "1x4"])  # four shards hold each K/V head twice
+def test_a_state_moves_between_a_mesh_and_one_device(spread, greedy, tmp_path, shape):
+    sharded, whole = (sj.Decoder(spread(on), draft="lookup", k=2) for on in (shape, None))
     state = sj.init(sharded, PROMPTS[:2], jax.random.key(0), max_new_tokens=[10, 0])
     state = sj.admit(sharded, state, 1, PROMPTS[2], jax.random.key(0), max_new_tokens=10)
     journal = sj.Journal(sharded, state)
@@ -116,7 +117,7 @@ def test_a_state_moves_between_a_mesh_and_one_device(spread, greedy, tmp_path):
     sj.save(tmp_path, sharded, journal.state)
     sj.save(tmp_path, whole, sj.step(whole, sj.resume(tmp_path, whole))[0])
     state = sj.resume(tmp_path, sharded)
-    assert not state.cache.keys.is_fully_replicated
+    assert state.cache.keys.addressable_shards[0].data.shape[2] == 1
     state, _ = jax.lax.scan(lambda state, _: sj.step(sharded, state), state, length=8)
     assert state.output() == [greedy[0], greedy[2]]
 
