@@ -49,6 +49,7 @@ class Versioned(nnx.Module):
         name.
         """
         require_alike(self.params, params)
+        _require_shards(self.params, params)
         model = with_leaves(self, params)
         model.card, stamp = stamped(self.card, version)
         model.stamp = nnx.data(stamp)
@@ -108,6 +109,24 @@ def require_alike(old: Any, new: Any, what: str = "params") -> None:
     now, before = (cast(object, jax.tree.structure(tree)) for tree in (new, old))
     if now != before:
         raise ValueError(f"the new {what} are held as {now!s:.200}, not as {before!s:.200}")
+
+
+def _require_shards(old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+    """A fused matrix lies shard by shard, so one that was cut otherwise has its rows misplaced."""
+    for name, leaf in old.items():
+        ours, theirs = _share(leaf), _share(new[name])
+        if ours not in (None, np.shape(leaf)) and theirs not in (None, ours):
+            raise ValueError(
+                f"the new {name} lies in shards of {theirs}, and lay in shards of {ours}: "
+                "params fit only a model that is sharded as theirs was"
+            )
+
+
+def _share(leaf: Any) -> tuple[int, ...] | None:
+    """The shape that a device holds, unless it is traced."""
+    if isinstance(leaf, jax.core.Tracer):
+        return None
+    return leaf.sharding.shard_shape(leaf.shape) if isinstance(leaf, jax.Array) else np.shape(leaf)
 
 
 def _kind(leaf: Any) -> str:

@@ -74,6 +74,17 @@ def test_heads_that_the_mesh_does_not_divide_are_replicated_with_a_warning(store
     np.testing.assert_allclose(logits_of(model), logits_of(spread(None, "odd")), atol=1e-4)
 
 
+def test_params_of_another_layout_are_refused(spread):
+    """They have the same shapes, and would give other logits without a word."""
+    sharded = spread("2x2")
+    for other in spread(None, backend="xla"), spread("2x2", replicate=True):
+        for params in other.params, jax.device_get(other.params):
+            with pytest.raises(ValueError, match="fit only a model that is sharded as theirs was"):
+                sharded.with_params(params)
+    swapped = sharded.with_params(spread("2x2", noise=0.1).params)
+    np.testing.assert_array_equal(logits_of(swapped), logits_of(spread("2x2", noise=0.1)))
+
+
 def test_what_cannot_be_placed_is_refused(stored, spread):
     with pytest.raises(ValueError, match=r"named 'data' and 'model', not \('dp',\)"):
         sj.load(stored(), mesh=Mesh(jax.devices("cpu"), ("dp",)))
