@@ -6,7 +6,7 @@ from typing import Any, Self, TypeVar, cast
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 DATA, MODEL = "data", "model"
@@ -34,13 +34,23 @@ class Placement:
             raise ValueError(
                 f"the mesh's axes must be named {DATA!r} and {MODEL!r}, not {mesh.axis_names}"
             )
+        if not mesh.local_devices:
+            raise ValueError(
+                f"the mesh has no device of process {jax.process_index()}; give it some of "
+                "jax.local_devices(), or all of jax.devices()"
+            )
         shards = 1 if replicate else mesh.shape.get(MODEL, 1)
-        return cls(Mesh(mesh.devices, mesh.axis_names), shards)
+        auto = (AxisType.Auto,) * len(mesh.axis_names)
+        return cls(Mesh(mesh.devices, mesh.axis_names, auto), shards)
 
     @property
     def replicas(self) -> int:
         """Those that the rows are spread over."""
         return self.mesh.shape.get(DATA, 1) if self.mesh is not None and self.splits_rows else 1
+
+    @property
+    def spans_processes(self) -> bool:
+        return self.mesh is not None and self.mesh.is_multi_process
 
     @property
     def heads_axis(self) -> str | None:

@@ -78,6 +78,12 @@ def check(
         **sampling: As in `generate`. The toy's tokens spell "a", "b", "c" and so on.
     """
     seed = arguments.integer("seed", seed, maximum=arguments.MAX_SEED)
+    for each in model, target:
+        if isinstance(each, Model) and each.backend.placement.spans_processes:
+            raise ValueError(
+                f"the check runs in one process, and {each.card.name!r} lies across several; load "
+                "it on a mesh of jax.local_devices()"
+            )
     if model is not None:
         others = (draft, draft_processors, step, k, tree, layout, target, prompts)
         if any(each is not None for each in others) or rule != "token" or processors or sampling:
