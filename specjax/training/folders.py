@@ -38,7 +38,7 @@ def claim(path: str | os.PathLike[str]) -> Path:
 
 def require_same(folder: Path, settings: Mapping[str, Any]) -> None:
     """Refuses settings that differ from those of the folder's checkpoints or of its result."""
-    if not (has_result(folder) or any((folder / CHECKPOINTS).glob(f"{_PREFIX}_*"))):
+    if not (has_result(folder) or _has_checkpoint(folder)):
         return
     saved = _read(folder).get("settings") or {}
     for name, value in json.loads(json.dumps(settings)).items():
@@ -80,7 +80,7 @@ def restore(folder: Path, like: Any) -> tuple[Any, Any] | None:
     """The newest state and its history, if there is one."""
     import orbax.checkpoint as ocp
 
-    if not (folder / CHECKPOINTS).is_dir():
+    if not _has_checkpoint(folder):  # an empty folder may be a quicker host's, about to save
         return None
     remedy = f"; delete {CHECKPOINTS}/ to start again"
     with blaming(folder, remedy), manager_for(folder / CHECKPOINTS, _PREFIX) as manager:
@@ -94,6 +94,10 @@ def restore(folder: Path, like: Any) -> tuple[Any, Any] | None:
                 raise ValueError(f"{name} does not match its digest")
         leaves = [arrays[name] for name in named_leaves(like)]
         return jax.tree.unflatten(jax.tree.structure(like), leaves), header["history"]
+
+
+def _has_checkpoint(folder: Path) -> bool:
+    return any((folder / CHECKPOINTS).glob(f"{_PREFIX}_*"))
 
 
 def _read(folder: Path) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import pytest
 
 import specjax as sj
 from specjax import cli, training
-from specjax.training import running
+from specjax.training import folders, running
 from tests.scale.meshes import mesh_of
 
 TEXTS = np.random.default_rng(0).integers(9, size=(40, 12), dtype=np.int32)
@@ -43,6 +43,15 @@ def test_a_mesh_gives_the_scores_of_one_device(spread, tmp_path, monkeypatch, ki
     np.testing.assert_allclose(*losses, rtol=1e-3)
     assert abs(losses[0][-1] / losses[0][0] - 1) > 0.01
     assert all(len(array.devices()) == 4 for array in together.drafter.params.values())
+
+
+def test_a_host_does_not_restore_from_a_folder_that_a_quicker_one_has_just_made(
+    tmp_path, monkeypatch
+):
+    """Orbax's manager waits for all hosts, so either all of them open one or none does."""
+    (tmp_path / folders.CHECKPOINTS).mkdir()
+    monkeypatch.setattr(folders, "manager_for", lambda *_: pytest.fail("it opened a manager"))
+    assert folders.restore(tmp_path, None) is None
 
 
 def test_what_cannot_be_spread_is_refused_before_any_work(spread, tmp_path, capsys):
