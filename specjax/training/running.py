@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,10 @@ from jax.sharding import Mesh
 from specjax.arguments import integer, real
 from specjax.decoder import checked_target
 from specjax.describing import describe
+from specjax.display import bar, say
 from specjax.drafters.base import weight_bytes
 from specjax.loading import load
 from specjax.training import folders, trainees
-from specjax.training.display import bar, say
 from specjax.training.losses import Loss, loss_for
 from specjax.training.steps import TrainState, annotate, evaluate, init, train_step
 from specjax.training.texts import Texts, checked_length
@@ -86,74 +86,89 @@ def train(
     """
     settings = checked_settings(steps, batch_size, learning_rate, seed, save_every)
     on = placement_for(mesh, target, settings["batch_size"])
+    loss = loss_for(loss, has_target=target is not None)
+    run = _Run(settings, loss, target, on, save_every, progress)
     with on.entered():
-        scores = _run(drafter, target, texts, folder, settings, loss, save_every, on, progress)
+        scores = run.complete(drafter, texts, folder)
     saved = load(folder, mesh=on.mesh, replicate=True, progress=False)
     return Trained(drafter=saved, scores=scores)
 
 
-def _run(
-    drafter: Trainee,
-    target: Model | None,
-    texts: Any,
-    folder: str | os.PathLike[str],
-    settings: dict[str, Any],
-    loss: str | Loss | None,
-    save_every: int,
-    on: Placement,
-    progress: bool,
-) -> list[Score]:
-    steps, batch_size, seed = (settings[name] for name in ("steps", "batch_size", "seed"))
-    settings["loss"] = describe(loss := loss_for(loss, has_target=target is not None))
-    optimizer = _optimizer(settings["learning_rate"], settings["steps"])
-    state = init(drafter, optimizer, jax.random.key(seed))
-    trainees.require_storable(drafter)
-    trainees.require_fit(drafter, target)
-    texts = _checked(texts, [m for m in (drafter, target) if isinstance(m, Model)])
-    own, held_out = texts.split()
-    made_for = None if target is None else _provenance(target)
-    settings |= {"length": texts.tokens.shape[1], **trainees.shape(state.drafter)}
-    settings |= {"target_digest": made_for and text_digest({**made_for, "name": None})}
-    settings |= {
-        "start_digest": tree_digest(state.drafter.params),
-        "text_digest": tree_digest(texts),
-    }
-    folders.require_same(folder := folders.claim(folder), settings)
-    if history := folders.final_scores(folder):
-        say(f"{folder} is finished already", show=progress)
-        return [Score(**each) for each in history]
-    folders.record(folder, settings)
+@dataclasses.dataclass(frozen=True)
+class _Run:
+    settings: Mapping[str, Any]  # from `checked_settings`
+    loss: Loss
+    target: Model | None
+    on: Placement
+    save_every: int
+    progress: bool
 
-    def spread(batch: Texts) -> Texts:
-        return on.put(batch, on.rows(batch_size))
+    @property
+    def optimizer(self) -> optax.GradientTransformation:
+        return _optimizer(self.settings["learning_rate"], self.settings["steps"])
 
-    def with_states(batch: Texts) -> Texts:
-        return spread(annotate(state.drafter, target, spread(batch)))
+    def complete(self, drafter: Trainee, given: Any, path: str | os.PathLike[str]) -> list[Score]:
+        """Does whatever the folder still lacks."""
+        state = init(drafter, self.optimizer, jax.random.key(self.settings["seed"]))
+        trainees.require_storable(drafter)
+        trainees.require_fit(drafter, self.target)
+        texts = _checked(given, [m for m in (drafter, self.target) if isinstance(m, Model)])
+        own, held_out = texts.split()
+        made_for = None if self.target is None else _provenance(self.target)
+        record = {
+            **self.settings,
+            "loss": describe(self.loss),
+            "length": texts.tokens.shape[1],
+            **trainees.shape(state.drafter),
+            "target_digest": made_for and text_digest({**made_for, "name": None}),
+            "start_digest": tree_digest(state.drafter.params),
+            "text_digest": tree_digest(texts),
+        }
+        folders.require_same(folder := folders.claim(path), record)
+        if history := folders.final_scores(folder):
+            say(f"{folder} is finished already", show=self.progress)
+            return [Score(**each) for each in history]
+        folders.record(folder, record)
+        state, scores = self._fit(state, own, held_out, folder)
+        trainees.save(folder, state.drafter, {"trained_for": made_for})
+        folders.record(folder, record, list(map(vars, scores)))
+        return scores
 
-    batches = _Batches(own, batch_size, steps, seed, with_states)
-    tests = [with_states(some) for some in _cut(held_out, batch_size)[:_HELD_OUT_BATCHES]]
-    state, history = folders.restore(folder, state) or (state, [])
-    state = on.put(state)
-    scores = [Score(**each) for each in history] or [_score(state, target, tests, loss)]
-    say(f"resuming after {scores[-1]}" if history else str(scores[-1]), show=progress)
-    with bar("training", steps, show=progress) as advance:
-        for step in range(int(state.step) + 1, steps + 1):
-            batch = spread(batches[step - 1])
-            state, metrics = on.put(
-                train_step(state, target, batch, optimizer=optimizer, loss=loss)
-            )
-            if not math.isfinite(metrics.loss):
-                raise FloatingPointError(
-                    f"the loss is {metrics.loss} at step {step}; try a lower learning rate"
+    def _fit(
+        self, state: TrainState, own: Texts, held_out: Texts, folder: Path
+    ) -> tuple[TrainState, list[Score]]:
+        """The steps from the folder's last checkpoint, or else from `state`."""
+        steps, size, seed = (self.settings[name] for name in ("steps", "batch_size", "seed"))
+        target, loss, on = self.target, self.loss, self.on
+
+        def spread(batch: Texts) -> Texts:
+            return on.put(batch, on.rows(size))
+
+        def with_states(batch: Texts) -> Texts:
+            return spread(annotate(state.drafter, target, spread(batch)))
+
+        batches = _Batches(own, size, steps, seed, with_states)
+        tests = [with_states(some) for some in _cut(held_out, size)[:_HELD_OUT_BATCHES]]
+        state, history = folders.restore(folder, state) or (state, [])
+        state = on.put(state)
+        scores = [Score(**each) for each in history] or [_score(state, target, tests, loss)]
+        say(f"resuming after {scores[-1]}" if history else str(scores[-1]), show=self.progress)
+        with bar("training", steps, show=self.progress) as advance:
+            for step in range(int(state.step) + 1, steps + 1):
+                batch = spread(batches[step - 1])
+                state, metrics = on.put(
+                    train_step(state, target, batch, optimizer=self.optimizer, loss=loss)
                 )
-            advance(step, f"loss {metrics.loss:.3f}")
-            if step % save_every == 0 or step == steps:
-                scores.append(_score(state, target, tests, loss))
-                folders.save(folder, step, state, list(map(vars, scores)))
-                say(str(scores[-1]), show=progress)
-    trainees.save(folder, state.drafter, {"trained_for": made_for})
-    folders.record(folder, settings, list(map(vars, scores)))
-    return scores
+                if not math.isfinite(metrics.loss):
+                    raise FloatingPointError(
+                        f"the loss is {metrics.loss} at step {step}; try a lower learning rate"
+                    )
+                advance(step, f"loss {metrics.loss:.3f}")
+                if step % self.save_every == 0 or step == steps:
+                    scores.append(_score(state, target, tests, loss))
+                    folders.save(folder, step, state, list(map(vars, scores)))
+                    say(str(scores[-1]), show=self.progress)
+        return state, scores
 
 
 def placement_for(mesh: Mesh | None, target: Model | None, batch_size: int) -> Placement:
