@@ -23,10 +23,11 @@ from attention_baselines import baselines
 from real_shapes import LLAMA_1B, LLAMA_8B, llama
 
 import specjax as sj
-from specjax_kernels import blocks
+from specjax_kernels import BACKENDS, blocks
 
 FORMAT = 1
 K = 4
+NAMES = ("auto", "pallas", *BACKENDS)
 
 Record = dict[str, Any]
 
@@ -57,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--output", type=Path, default=Path("accelerator-benchmark.json"))
     add("--only", choices=["kernels", "models"])
     add("--kernels", nargs="+", choices=cases.KERNELS, help="by default, those for this device")
-    add("--backend", default="auto", help="of the models")
+    add("--backend", default="auto", choices=NAMES, metavar="NAME", help="of the models")
     add("--quantize", choices=["int8"], help="of the models, which take 19 GB in bfloat16")
     add("--tiny", action="store_true", help="toy sizes and interpreters, to try this on a CPU")
     options = parser.parse_args(argv)
@@ -110,7 +111,7 @@ def compare(name: str, case: cases.Case, backends: list[str], timer: cases.Timer
     outcomes = {
         who: cases.Outcome("not run", reason=call)
         if isinstance(call, str)
-        else cases.measure(case, call(), timer)
+        else cases.measure(case, call, timer)
         for who, call in calls.items()
     }
     times = [o.seconds for who, o in outcomes.items() if who not in backends and o.seconds]
@@ -150,7 +151,7 @@ def time_models(scale: Scale, speed: float, **how: Any) -> Iterator[Record]:
             target, *draft = map(model, passes)
             decoder = sj.Decoder(target, draft=draft[0], k=K) if draft else sj.Decoder(target)
             seconds = time_steps(decoder, scale)
-        except jax.errors.JaxRuntimeError as error:  # most often, the models do not fit
+        except Exception as error:  # the models do not fit, or a compiler refuses a kernel
             record |= {"status": "failed", "reason": cases.summary(error)}
             line = f"failed: {record['reason']}"
         else:

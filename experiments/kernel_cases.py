@@ -171,11 +171,11 @@ class Timer:
 TINY_TIMER = Timer(calls=1, runs=1, samples=1)
 
 
-def measure(case: Case, call: Call, timer: Timer) -> Outcome:
+def measure(case: Case, prepare: Callable[[], Call], timer: Timer) -> Outcome:
     """Checks a call against the case's reference, and times it only if it agrees."""
-    function, arguments = call
     expected = _reference(case)
     try:
+        function, arguments = prepare()
         error = case.error(jax.jit(function)(*arguments), expected)
         if error > case.tolerance:
             return Outcome("wrong", error, reason=f"{error:.2g} from the reference")

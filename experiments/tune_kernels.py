@@ -8,6 +8,7 @@ least geometric mean of the times wins.
 
 import argparse
 import dataclasses
+import functools
 import itertools
 import statistics
 import sys
@@ -98,7 +99,7 @@ def score(kernel: str, backend: str, sizes: Sizes, tiny: bool) -> float | None:
         if case.kernel != kernel or case.obstacle(backend):
             continue
         with blocks.using(kernel, sizes):
-            outcome = cases.measure(case, case.call(backend), timer)
+            outcome = cases.measure(case, functools.partial(case.call, backend), timer)
         if outcome.seconds is None:
             print(f"  {sizes}: {outcome.status} on {case}: {outcome.reason}", flush=True)
             return None

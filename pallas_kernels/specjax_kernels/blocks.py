@@ -53,6 +53,11 @@ def lookup(kernel: str, backend: str) -> Entry:
 @contextlib.contextmanager
 def using(kernel: str, sizes: Mapping[str, int]) -> Iterator[None]:
     """Puts `sizes` in place of the table's, in whatever is traced inside."""
+    if kernel not in (kernels := sorted({entry.kernel for entry in _packaged().values()})):
+        raise ValueError(f"unknown kernel {kernel!r}; choose from {', '.join(kernels)}")
+    for name, size in sizes.items():
+        if not isinstance(size, int) or size < 1:
+            raise ValueError(f"the size {name} must be a positive integer, not {size!r:.60}")
     with _forced((*_forced.value, *((kernel, *item) for item in sizes.items()))):
         yield
 

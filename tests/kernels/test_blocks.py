@@ -32,6 +32,19 @@ def test_other_sizes_reach_a_function_that_was_already_traced():
         tile()
 
 
+@pytest.mark.parametrize(
+    ("kernel", "size", "cause"),
+    [
+        ("sampling", 16, "choose from attention, residual"),
+        ("residual", 0, "tile must be a positive integer"),
+        ("residual", "16", "tile must be a positive integer"),
+    ],
+)
+def test_sizes_that_could_not_apply_are_refused(kernel, size, cause):
+    with pytest.raises(ValueError, match=cause), blocks.using(kernel, {"tile": size}):
+        pass
+
+
 def test_recording_keeps_the_other_entries_and_the_layout(tmp_path):
     path, table = tmp_path / "blocks.json", blocks.read()
     entry = table["residual", "pallas-tpu", "default"]

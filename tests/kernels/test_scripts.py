@@ -68,6 +68,20 @@ def test_the_benchmark_does_not_time_a_wrong_kernel(scripts, tmp_path, spoil, mo
     assert (status, ours["status"], ours["seconds"]) == (1, "wrong", None)
 
 
+def test_what_cannot_be_set_up_is_listed_and_ends_nothing(scripts, tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise NotImplementedError("not here")
+
+    monkeypatch.setattr(scripts.benchmark, "baselines", lambda case: {"absent": refuse})
+    monkeypatch.setattr(scripts.benchmark.sj, "random_model", refuse)
+    monkeypatch.delitem(scripts.cases.TINY_CASES, "tiny vocabulary")
+    status, report = benchmark(scripts, tmp_path, "--kernels", TRITON)
+    failed = [report["kernels"][-1], *report["models"]]
+    assert status == 1 and [r["reason"] for r in failed] == ["NotImplementedError: not here"] * 4
+    with pytest.raises(SystemExit):
+        benchmark(scripts, tmp_path, "--backend", "palas")
+
+
 def test_the_check_of_attention_sees_a_missing_slot_and_a_nan(scripts):
     case = scripts.cases.Attention(heads=8, kv_heads=1, dim=64)
     attend, (*arrays, lengths, visible) = case.call("xla")
