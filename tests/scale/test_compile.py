@@ -6,7 +6,7 @@ import math
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.sharding import AbstractMesh, NamedSharding, use_abstract_mesh
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, use_abstract_mesh
 
 import specjax as sj
 from experiments.real_shapes import LLAMA_1B, LLAMA_8B, LLAMA_70B
@@ -114,7 +114,8 @@ def bytes_a_chip(array):
 )
 def test_the_round_lowers_for_tpus(kernels, chip, shape, size):
     kind, sizes = chip.partition(":")[0], tuple(map(int, shape.split("x")))
-    mesh = AbstractMesh(sizes, ("data", "model"), abstract_device=ABSTRACT[kind])
+    axes = (AxisType.Auto,) * 2
+    mesh = AbstractMesh(sizes, ("data", "model"), axes, abstract_device=ABSTRACT[kind])
     with use_abstract_mesh(mesh):
         traced, _ = traced_round(kernels, mesh, size)
         program = traced.lower(lowering_platforms=("tpu",)).as_text()
