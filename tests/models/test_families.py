@@ -127,7 +127,7 @@ def opened(tmp_path):
 def test_absent_fields_get_the_defaults_of_transformers(opened, kind):
     guessed = {} if kind.startswith(("t5", "gemma")) else {"eos_token_id": None}  # but no EOS
     bare, full = opened({"model_type": kind}), opened(GOLDEN["defaults"][kind] | guessed)
-    assert (bare._architecture, bare.card) == (full._architecture, full.card)
+    assert (bare._plan.architecture, bare.card) == (full._plan.architecture, full.card)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -135,7 +135,7 @@ def test_a_config_that_transformers_saved_again_means_the_same(opened, name):
     # It calls every T5 tied, and then stores the head that differs.
     untied = functools.partial(dataclasses.replace, tied_head=False)
     old, new = opened(FAMILIES[name]), opened(GOLDEN["saved"][name])
-    assert (untied(old._architecture), old.card) == (untied(new._architecture), new.card)
+    assert (untied(old._plan.architecture), old.card) == (untied(new._plan.architecture), new.card)
 
 
 @pytest.mark.parametrize(
@@ -152,14 +152,14 @@ def test_a_config_that_transformers_saved_again_means_the_same(opened, name):
     ],
 )
 def test_a_null_or_a_switch_turns_the_window_off(opened, fields, windows, kv_heads):
-    found = opened(fields)._architecture
+    found = opened(fields)._plan.architecture
     assert (set(found.windows or ()), found.kv_heads) == (windows, kv_heads)
 
 
 def test_gemma_reads_the_old_name_of_the_scaling_type(opened):
     new = opened(FAMILIES["gemma3"])
     old = opened(FAMILIES["gemma3"] | {"rope_scaling": {"type": "linear", "factor": 8}})
-    assert old._architecture == new._architecture
+    assert old._plan.architecture == new._plan.architecture
 
 
 @pytest.mark.parametrize(
