@@ -1,7 +1,18 @@
 """Exact speculative decoding in JAX. `p` is the target's distribution and `q` the draft's."""
 
-from specjax import controllers, coupling, drafters, errors, ledger, rules, training, trees
+from specjax import (
+    benchmark,
+    controllers,
+    coupling,
+    drafters,
+    errors,
+    ledger,
+    rules,
+    training,
+    trees,
+)
 from specjax.admission import admit
+from specjax.benchmark import bench
 from specjax.checker import Report, check
 from specjax.commits import SpeculativeCommit
 from specjax.context import Context, Extent, Feedback, Hidden
@@ -64,6 +75,8 @@ __all__ = [
     "Trace",
     "Transaction",
     "admit",
+    "bench",
+    "benchmark",
     "check",
     "controllers",
     "coupling",

@@ -2,7 +2,7 @@
 
 import dataclasses
 import html
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import rich.text
@@ -83,6 +83,13 @@ def as_html(trace: "Trace") -> str:
         "display:grid;grid-template-columns:max-content max-content 1fr;gap:2px 1em;"
         f'align-items:baseline">{"".join(rows)}</div>'
     )
+
+
+def columns(rows: Sequence[Sequence[str]], *, labels: int = 0) -> str:
+    """A table, whose first few columns are flush left and the others flush right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    aligns = "<" * labels + ">" * len(widths)
+    return "\n".join("  ".join(map("{:{}{}}".format, row, aligns, widths)) for row in rows)
 
 
 def visible(text: str) -> str:

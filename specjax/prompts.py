@@ -9,6 +9,20 @@ from specjax_models import Card
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 
+class TooLong(ValueError):
+    """The target's context cannot hold the prompt."""
+
+
+def listed(prompts: Any) -> Sequence[Any]:
+    """A bare string, list of ids or list of messages is one prompt."""
+    many = plain(prompts)
+    if isinstance(many, Iterable) and not isinstance(many, str | bytes | Mapping):
+        many = [plain(prompt) for prompt in many]
+    if not is_list(many) or (many and (is_integer(many[0]) or isinstance(many[0], Mapping))):
+        return [many]
+    return many
+
+
 def encode_all(
     card: Card,
     prompts: Prompt | Iterable[Prompt],
@@ -16,12 +30,7 @@ def encode_all(
     chat: bool,
     labels: Sequence[str] | None = None,
 ) -> list[list[int]]:
-    """A bare string, list of ids or list of messages is one prompt."""
-    many = plain(prompts)
-    if isinstance(many, Iterable) and not isinstance(many, str | bytes | Mapping):
-        many = [plain(prompt) for prompt in many]
-    if not is_list(many) or (many and (is_integer(many[0]) or isinstance(many[0], Mapping))):
-        many = [many]
+    many = listed(prompts)
     encoded = []
     for index, prompt in enumerate(many):
         try:
@@ -30,7 +39,8 @@ def encode_all(
             if len(many) == 1 and not labels:
                 raise
             label = labels[index] if labels else f"prompt {index + 1} of {len(many)}"
-            raise ValueError(f"{label}: {error}") from error
+            kind = TooLong if isinstance(error, TooLong) else ValueError
+            raise kind(f"{label}: {error}") from error
     return encoded
 
 
@@ -69,7 +79,7 @@ def _check_size(card: Card, characters: int) -> None:
     if characters > card.context_length and (
         characters > card.context_length * card.tokenizer.longest_piece
     ):
-        raise ValueError(
+        raise TooLong(
             f"the prompt is too long: its {characters:,} characters cannot fit the target's "
             f"context of {card.context_length} tokens"
         )
@@ -92,7 +102,7 @@ def _checked(card: Card, tokens: list[int]) -> list[int]:
     if card.decoder_start_id is not None:
         tokens = [*tokens, card.decoder_start_id]
     if len(tokens) >= card.context_length:
-        raise ValueError(
+        raise TooLong(
             f"the prompt is too long: it has {len(tokens)} tokens, and the target's context of "
             f"{card.context_length} must hold at least one more"
         )

@@ -58,7 +58,10 @@ class _Lot:
 
 
 class Run:
-    """Iterating decodes. With `streaming`, the loop returns to the host after every round."""
+    """Iterating decodes. With `streaming`, the loop returns to the host after every round.
+
+    With `timing` it does so after the first, and `first_round` has the clock's seconds then.
+    """
 
     def __init__(
         self,
@@ -69,6 +72,7 @@ class Run:
         logprobs: bool = False,
         profile: bool = False,
         streaming: bool = False,
+        timing: bool = False,
     ) -> None:
         self.total = sum(request.n for request in requests)
         self._decoder, self._requests, self._shapes = decoder, requests, shapes_for(requests)
@@ -78,6 +82,7 @@ class Run:
         self._group = max(1, self._size // _GROUPS)
         self._lot_size = self._group + -self._group % replicas
         self._logprobs, self._profile, self._streaming = logprobs, profile, streaming
+        self._timing, self.first_round = timing, 0.0
         self._programs, self._totals = Programs(decoder), Totals(decoder)
         self._fields = decoder_fields(decoder)
         self._recorders: dict[int, Recorder] = {}  # by row
@@ -92,7 +97,10 @@ class Run:
             with self._decoder.backend.placement.entered():
                 while len(self._recorders) < self._size and self._placed < self.total:
                     self._admit()
-                updates, failure = self._collect(self._advance())
+                infos = self._advance()
+                if self._timing:
+                    self._timing, self.first_round = False, self.clock.seconds
+                updates, failure = self._collect(infos)
             self._busy += time.perf_counter() - self._resumed
             self._resumed = 0.0
             yield from updates
@@ -160,7 +168,8 @@ class Run:
         if self._profile:
             self._state, info = timed_step(self._programs, state)
             return jax.tree.map(lambda x: x[None], to_host(info))
-        limit, floor = 1 if self._streaming else _LOG_ROUNDS, max(0, running.sum() - self._group)
+        limit = 1 if self._streaming or self._timing else _LOG_ROUNDS
+        floor = max(0, running.sum() - self._group)
         self._state, infos, done = self._programs.call(
             loop, state, np.int32(limit), np.int32(floor)
         )

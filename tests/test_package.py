@@ -10,7 +10,16 @@ import pytest
 import specjax as sj
 
 ROOT = Path(__file__).parent.parent
-MODULES = (sj, sj.controllers, sj.drafters, sj.ledger, sj.rules, sj.training, sj.trees)
+MODULES = (
+    sj,
+    sj.benchmark,
+    sj.controllers,
+    sj.drafters,
+    sj.ledger,
+    sj.rules,
+    sj.training,
+    sj.trees,
+)
 
 
 def signature(function):
@@ -24,15 +33,18 @@ def test_the_public_names():
         "specjax": "AcceptanceRule Block CheckpointError Context Controller Decision Decoder Draft "
         "Drafter Extent Feedback Hidden Journal LogitsProcessor Manifest Model Report Result "
         "Rollouts RoundInfo Scores Slots SpeculativeCommit State Stats TextStream Trace "
-        "Transaction admit check controllers coupling drafters errors from_function generate init "
-        "ledger load random_model refresh resume rollout rules save step stream training trees "
-        "visibility",
+        "Transaction admit bench benchmark check controllers coupling drafters errors "
+        "from_function generate init ledger load random_model refresh resume rollout rules save "
+        "step stream training trees visibility",
+        "specjax.benchmark": "Answer Benchmark Interval Question Row Sample Setting bench "
+        "read_questions",
         "specjax.controllers": "CONTROLLERS Confidence Controller CostAware Fixed Heuristic "
         "Outlook Price",
         "specjax.drafters": "KINDS MTP Bigram Blockwise CrossTokenizer DFlash Drafter Eagle Eagle3 "
         "EarlyExit FirstOf Learned Lookahead Lookup Medusa ModelDrafter SpecDec Stepwise Suffix "
         "Unigram",
-        "specjax.ledger": "best_k expected_tokens operations speedup",
+        "specjax.ledger": "Costs Counts Estimate Ledger best_k estimate expected_tokens "
+        "measure_costs operations speedup",
         "specjax.rules": "RULES AcceptanceRule BlockRule Decision GumbelRule Lenient Relaxed "
         "Sequoia SpecInfer TokenRule Typical",
         "specjax.training": "LOSSES Guess Metrics Score Texts TrainState Trained annotate evaluate "
@@ -128,6 +140,22 @@ SIGNATURES = {
     sj.ledger.expected_tokens: "(alpha, k)",
     sj.ledger.speedup: "(alpha, k, c)",
     sj.ledger.best_k: "(alpha, c, *, max_k=256)",
+    sj.ledger.Ledger: "(acceptance, costs=None, *, stop_rate=0.0, remaining=None, counts=None, "
+    "by_policy=<factory>, by_prefix=<factory>)",
+    sj.ledger.Ledger.of: "(results, costs=None)",
+    sj.ledger.Costs: "(*, draft=0.0, verify=1.0, state=0.0, queue=0.0, prefill=0.0)",
+    sj.ledger.Costs.of: "(results, plain)",
+    sj.ledger.Estimate.ledger: "(self, k, costs=None)",
+    sj.ledger.estimate: "(target, prompts, *, draft, max_new_tokens=128, temperature=0.0, seed=0, "
+    "chat=True, batch_size=8, progress=True, **sampling)",
+    sj.ledger.measure_costs: "(target, prompts, *, draft, k=8, rule='token', temperature=0.0, "
+    "batch_size=1, repeats=3, chat=True, progress=True, **sampling)",
+    sj.bench: "(target, prompts=None, *, draft=None, tree=None, rule='token', methods=None, "
+    "k=None, batch_size=1, temperature=0.0, context=None, max_new_tokens=128, repeats=3, "
+    "limit=None, scorer=None, folder=None, processors=(), seed=0, chat=True, progress=True, "
+    "**sampling)",
+    sj.benchmark.Question: "(prompt, *, category='other', follow_ups=(), reference=None)",
+    sj.benchmark.read_questions: "(path=None, *, limit=None)",
 }
 FIELDS = {
     sj.Result: "text tokens finish_reason exact drafter version logprobs sampling_logprobs stats "
@@ -150,6 +178,13 @@ FIELDS = {
     sj.training.Score: "step loss acceptance agreement",
     sj.training.Trained: "drafter scores",
     sj.training.Texts: "tokens start length states stamp",
+    sj.benchmark.Answer: "question turn text tokens logprob plain_text",
+    sj.benchmark.Benchmark: "target options hardware software questions skipped settings "
+    "manifests scorer samples",
+    sj.benchmark.Row: "setting category questions speedup tokens_per_round tokens_per_second "
+    "time_to_first_token time_per_token time_per_round counts by_prefix identical score "
+    "compile_seconds",
+    sj.benchmark.Setting: "method k batch_size temperature context exact depth",
     sj.Report: "subject findings",
     sj.checker.Finding: "check model layout status summary figures counterexample",
     sj.checker.Counterexample: "tokens expected observed prompt temperature k max_new_tokens",

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from specjax.cli import check, generate, kept_programs, train
+from specjax.cli import bench, check, generate, kept_programs, ledger, train
 from specjax.cli.terminal import one_line
 from specjax_models.native.build import BuildError
 
@@ -31,6 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     generate.add_command(commands)
     check.add_command(commands)
+    bench.add_command(commands)
+    ledger.add_command(commands)
     train.add_command(commands)
     arguments = parser.parse_args(argv)
     try:

@@ -5,15 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from specjax.checker import check
-from specjax.checker.subject import built
 from specjax.cli import devices, methods, plug_ins, sampling, terminal
-from specjax.cli.prompt_file import read_prompts
 from specjax.controllers import Controller
 from specjax.drafters import Drafter
 from specjax.drafters.choosing import NAMES, is_name
 from specjax.layouts import LAYOUTS
 from specjax.loading import load
 from specjax.processing import LogitsProcessor
+from specjax.prompt_file import read_prompts
 from specjax.rules import RULES, AcceptanceRule
 from specjax_models import Model, backends, loading
 
@@ -114,23 +113,25 @@ def _plug_ins(a: argparse.Namespace, models: list[str]) -> dict[str, Any]:
             raise ValueError(f"give one {kind.__name__}, not {' and '.join(given[kind])}")
 
     options: dict[str, Any] = {"tree": methods.tree(a.tree)}
-    options["processors"] = [_instance(t, LogitsProcessor) for t in given[LogitsProcessor]]
+    options["processors"] = [plug_ins.instance(t, LogitsProcessor) for t in given[LogitsProcessor]]
     if a.draft_processor:
-        options["draft_processors"] = [_instance(t, LogitsProcessor) for t in a.draft_processor]
+        options["draft_processors"] = [
+            plug_ins.instance(t, LogitsProcessor) for t in a.draft_processor
+        ]
     for text in given[AcceptanceRule]:
-        options["rule"] = _instance(text, AcceptanceRule) if ":" in text else text
+        options["rule"] = plug_ins.instance(text, AcceptanceRule) if ":" in text else text
     for text in given[Controller]:
-        options["k"] = _instance(text, Controller) if ":" in text else methods.k(text)
+        options["k"] = plug_ins.instance(text, Controller) if ":" in text else methods.k(text)
     options["draft"] = [text if text in models else _draft(text) for text in given[Drafter]]
     if a.step is not None:
-        options["step"] = plug_ins.find(a.step)
-        if not callable(options["step"]):
-            raise ValueError(f"{a.step} is no function")
+        options["step"] = plug_ins.function(a.step)
     return options
 
 
 def _model(text: str, how: dict[str, Any]) -> Model:
-    return _instance(text, Model) if plug_ins.names_code(text) else loading.load(text, **how)
+    return (
+        plug_ins.instance(text, Model) if plug_ins.names_code(text) else loading.load(text, **how)
+    )
 
 
 def _draft(text: str) -> Any:
@@ -150,12 +151,3 @@ def _kind(text: str) -> type:
     if isinstance(found, Model) or (callable(found) and not isinstance(found, type)):
         return Drafter
     raise ValueError(f"{text} is no Drafter, AcceptanceRule, Controller or LogitsProcessor")
-
-
-def _instance(text: str, kind: type) -> Any:
-    found = plug_ins.find(text)
-    if callable(found) and not isinstance(found, kind):
-        found = built(found)
-    if not isinstance(found, kind):
-        raise ValueError(f"{text} is no {kind.__name__}")
-    return found

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from specjax.cli.prompt_file import READERS, naming, records, table
-from specjax.cli.prompt_file.source import fold, read_text
+from specjax.prompt_file import READERS, naming, records, table
+from specjax.prompt_file.source import fold, read_text
 from specjax.prompts import Prompt
 
 
@@ -14,7 +14,8 @@ def read_corpus(path: Path) -> list[Prompt]:
         raise ValueError(f'{path}: a corpus cannot be a table; save it as JSON Lines with a "text"')
     with naming(path):
         text = read_text(path, fenced=reader is not records.read)
-        found = [t for _, t in records.read(text, _text)] if reader is records.read else [text]
+        entries = records.read(text, _text) if reader is records.read else None
+        found = [text] if entries is None else [entry.prompt for _, entry in entries]
     if not (found := [each for each in found if not isinstance(each, str) or each.strip()]):
         raise ValueError(f"{path} holds no text")
     return found

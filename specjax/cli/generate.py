@@ -12,8 +12,7 @@ from typing import Any, cast
 
 from specjax import generation
 from specjax.arguments import MAX_K, integer
-from specjax.cli import devices, methods, sampling, terminal
-from specjax.cli.prompt_file import read_numbered
+from specjax.cli import methods, models, sampling, terminal
 from specjax.decoder import Decoder
 from specjax.drafters.choosing import NAMES, is_name, kind_for
 from specjax.errors import NoTokenAllowed
@@ -21,11 +20,11 @@ from specjax.layouts import LAYOUTS
 from specjax.methods import method_for
 from specjax.profiling import Clock
 from specjax.progress import counting
+from specjax.prompt_file import read_numbered
 from specjax.requests import Request, make_requests
 from specjax.results import Result, Stats
 from specjax.rules import RULES
 from specjax.scheduling import Run, Update, in_order
-from specjax_models import backends, loading
 from specjax_models.loading import Checkpoint
 
 JSON_FORMAT_VERSION = 1
@@ -46,7 +45,7 @@ def add_command(commands: Any) -> None:
         )
 
     add = parser.add_argument
-    add("--target", required=True, metavar="ID", help="a hub id or a folder")
+    models.add_flags(parser, required=True)
     add(
         "--draft",
         metavar="ID",
@@ -67,16 +66,6 @@ def add_command(commands: Any) -> None:
     setting("--batch-size", int, "N", "prompts in flight")
     add("--layout", choices=LAYOUTS, default=defaults["layout"], metavar="NAME", help="%(choices)s")
     add("--no-chat", action="store_true", help="skip the checkpoint's chat template")
-    add("--dtype", choices=loading.DTYPES, help="of the weights (default: each checkpoint's)")
-    add(
-        "--quantize-draft",
-        choices=(*loading.QUANTIZATIONS, "none"),
-        help="still exact (default: int8 in the CPU kernels, unless --dtype is given)",
-    )
-    add("--backend", choices=backends.NAMES, default="auto", metavar="NAME", help="%(choices)s")
-    devices.add_flag(parser)
-    add("--revision", metavar="REV", help="the target's branch, tag or commit on the hub")
-    add("--draft-revision", metavar="REV", help="the draft's")
     add("--trace", action="store_true", help="show each round's drafts and their verdicts")
     add("--profile", action="store_true", help="time drafting, verifying and the rest apart")
     add("--json", action="store_true", help="print one JSON object per result and nothing else")
@@ -123,18 +112,15 @@ def _echo(update: Update) -> Update:
 def _prepare(a: argparse.Namespace) -> tuple[Decoder, list[Request]]:
     """Checks everything that can be checked before any weights are downloaded or read."""
     integer("batch_size", a.batch_size, minimum=1)
-    if all(map(is_name, a.draft)) and (a.quantize_draft or a.draft_revision):
-        raise ValueError("--quantize-draft and --draft-revision need a --draft that is a model")
     if a.logprobs and not a.json:
         raise ValueError("--logprobs needs --json")
-    how = loading.Options(dtype=a.dtype, backend=a.backend, mesh=devices.mesh(a.mesh))
+    how, small = models.options(a, a.draft)
     numbered = [(0, a.prompt)] if a.prompts is None else read_numbered(a.prompts)
     labels = a.prompts and [f"{a.prompts}, line {line}" for line, _ in numbered]
     options = {name: getattr(a, name) for name in ("max_new_tokens", "temperature", "seed", "n")}
     options |= {"k": MAX_K, **sampling.keywords(a)}  # the decoder cuts it to size
     target, prompts = Checkpoint(a.target, a.revision), [prompt for _, prompt in numbered]
     requests = make_requests(target.card, prompts, options, chat=not a.no_chat, labels=labels)
-    small = dataclasses.replace(how, quantize=methods.draft_quantization(a), replicate=True)
     found = [d if is_name(d) else methods.find_draft(d, a.draft_revision, small) for d in a.draft]
     choices: dict[str, Any] = {"k": methods.k(a.k), "tree": methods.tree(a.tree), "rule": a.rule}
     unloaded = [

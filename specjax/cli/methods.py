@@ -4,11 +4,11 @@ import argparse
 
 from specjax.controllers import CONTROLLERS
 from specjax.drafters import Learned
-from specjax.drafters.choosing import NAMES, is_name
+from specjax.drafters.choosing import NAMES
 from specjax.loading import find
 from specjax.methods import KLike, TreeLike
 from specjax.trees import Dynamic
-from specjax_models import CheckpointError, backends, loading
+from specjax_models import CheckpointError, loading
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -31,15 +31,6 @@ def find_draft(
         if "/" in source:
             raise
         raise CheckpointError(f"{error} (--draft also takes {', '.join(NAMES)})") from error
-
-
-def draft_quantization(a: argparse.Namespace) -> str | None:
-    """By default int8 where that is faster, which is in the CPU kernels."""
-    if a.quantize_draft:
-        return None if a.quantize_draft == "none" else a.quantize_draft
-    has_weights = not all(map(is_name, a.draft))
-    may_pack = has_weights and not a.dtype and not a.mesh
-    return "int8" if may_pack and backends.choose(a.backend).native else None
 
 
 def k(text: str | None) -> KLike:

@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from specjax.checker.subject import built
+
 
 def names_code(text: str) -> bool:
     """Whether `text` is a `module:name`, and not a hub id or a folder."""
@@ -33,3 +35,19 @@ def find(text: str) -> Any:
         return operator.attrgetter(name)(found)
     except AttributeError as error:
         raise ValueError(f"the module {module} has no {name}") from error
+
+
+def instance(text: str, kind: type) -> Any:
+    """What `text` names, or what that gives when it is called."""
+    found = find(text)
+    if callable(found) and not isinstance(found, kind):
+        found = built(found)
+    if not isinstance(found, kind):
+        raise ValueError(f"{text} is no {kind.__name__}")
+    return found
+
+
+def function(text: str) -> Any:
+    if not callable(found := find(text)):
+        raise ValueError(f"{text} is no function")
+    return found

@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from specjax.cli.prompt_file.source import read_text
 from specjax.options import Sampling
+from specjax.prompt_file.source import read_text
 
 _NUMBERS = {
     "top_k": (int, "keep the N likeliest tokens"),

@@ -11,9 +11,9 @@ from specjax import training
 from specjax.arguments import integer
 from specjax.cli import devices, terminal
 from specjax.cli.corpus_file import read_corpus
-from specjax.cli.prompt_file import read_prompts
 from specjax.drafters import KINDS
 from specjax.loading import load
+from specjax.prompt_file import read_prompts
 from specjax.training import Texts, folders, trainees
 from specjax.training.losses import loss_for
 from specjax.training.running import checked_settings, placement_for

@@ -5,8 +5,8 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax import ledger
 from specjax.arguments import MAX_K, integer, real
+from specjax.closed_forms import expected_tokens
 from specjax.context import DEFAULT_K, Feedback
 from specjax.controllers.base import Controller, Outlook, Price
 
@@ -97,4 +97,4 @@ class CostAware(Controller):
 
     def _speedups(self, alpha: Float[Array, " batch"], price: Price) -> Float[Array, "batch k+1"]:
         costs = self._costs(price)[None, :]
-        return ledger.expected_tokens(alpha[:, None], np.arange(costs.size)[None, :]) / costs
+        return expected_tokens(alpha[:, None], np.arange(costs.size)[None, :]) / costs

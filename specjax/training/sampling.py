@@ -11,10 +11,10 @@ import safetensors.numpy
 
 from specjax.arguments import integer
 from specjax.decoder import checked_target
+from specjax.display import bar
 from specjax.generation import generate
 from specjax.prompts import Prompt, encode_all
 from specjax.training import folders
-from specjax.training.display import bar
 from specjax.training.texts import DEFAULT_LENGTH, Texts, checked_length
 from specjax_models import Model
 from specjax_models.export import write_whole

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from specjax.cli.prompt_file import read_numbered, read_prompts, source
+from specjax.prompt_file import read_numbered, read_prompts, source
 
 CHAT = [{"role": "user", "content": "hi"}]
 FILES = {

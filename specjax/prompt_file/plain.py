@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from itertools import islice
 
-from specjax.cli.prompt_file import records, table
-from specjax.cli.prompt_file.source import LineError, lines
+from specjax.prompt_file import records, table
+from specjax.prompt_file.source import Entry, LineError, lines
 
 
-def read(text: str) -> Iterator[tuple[int, str]]:
+def read(text: str) -> Iterator[tuple[int, Entry]]:
     filled = ((number, line) for number, line in enumerate(lines(text), 1) if line.strip())
     for index, (number, line) in enumerate(filled):
         # Notepad appends .txt to a name, and Excel saves tab-separated tables as .txt.
@@ -15,7 +15,7 @@ def read(text: str) -> Iterator[tuple[int, str]]:
             raise LineError(number, "this is JSON, not a prompt; rename the file to .jsonl")
         if index == 0 and table.looks_like_header(line):
             raise LineError(number, "this is a header; rename the file to .csv, or remove the line")
-        yield number, line.removesuffix("\n")
+        yield number, Entry(line.removesuffix("\n"))
 
 
 def _is_json(text: str, opening: str) -> bool:

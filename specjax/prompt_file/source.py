@@ -3,8 +3,9 @@
 import codecs
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 MAX_BYTES = 256 * 2**20
 
@@ -13,6 +14,20 @@ class LineError(ValueError):
     def __init__(self, line: int, problem: str) -> None:
         super().__init__(problem)
         self.line = line
+
+
+class Entry(NamedTuple):
+    """A prompt, and the keys or columns of its record with their values."""
+
+    prompt: Any
+    fields: Sequence[tuple[str, Any]] = ()
+
+    def field(self, name: str) -> Any:
+        """None if it is absent or empty."""
+        found = [value for key, value in self.fields if fold(key) == name]
+        if len(found) > 1:
+            raise ValueError(f'"{name}" appears {len(found)} times; keep one')
+        return None if found in ([], [""]) else found[0]
 
 
 def read_text(path: Path, *, fenced: bool = False) -> str:

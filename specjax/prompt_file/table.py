@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from itertools import chain, islice
 
-from specjax.cli.prompt_file.source import MAX_BYTES, LineError, fold, lines
+from specjax.prompt_file.source import MAX_BYTES, Entry, LineError, fold, lines
 
 MAX_TITLE_LINES = 20
 # No text holds NUL, so it cuts nothing. A lone column needs that: a spreadsheet quotes only its
@@ -17,7 +17,7 @@ _BLANK = ",; \t\n"
 _QUOTING = 'quote a cell that holds a delimiter, a line break or ", and double each " in it'
 
 
-def read(text: str) -> list[tuple[int, str]]:
+def read(text: str) -> list[tuple[int, Entry]]:
     limit = csv.field_size_limit(MAX_BYTES)  # shared by the whole process
     try:
         return list(_prompts(text)) if text.strip() else []
@@ -30,7 +30,7 @@ def looks_like_header(line: str) -> bool:
     return _delimiter(line, _DELIMITERS) is not None and not re.search(r"\w \w+ \w", line)
 
 
-def _prompts(text: str) -> Iterator[tuple[int, str]]:
+def _prompts(text: str) -> Iterator[tuple[int, Entry]]:
     start, delimiter = _find_header(text)
     _, header = next(_rows(text, start, delimiter, spaced=True))
     names = [fold(cell) for cell in header]
@@ -50,7 +50,7 @@ def _prompts(text: str) -> Iterator[tuple[int, str]]:
             raise LineError(number, f"the row has more cells than the header's {named}; {_QUOTING}")
         if not cells[column].strip():
             raise LineError(number, "the prompt is empty")
-        yield number, cells[column]
+        yield number, Entry(cells[column], list(zip(names, cells, strict=True)))
 
 
 def _find_header(text: str) -> tuple[int, str]:

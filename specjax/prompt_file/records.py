@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from specjax.cli.prompt_file.source import LineError, fold
+from specjax.prompt_file.source import Entry, LineError, fold
 from specjax.prompts import Prompt, is_conversation
 
 _RECORD_KEYS = ("prompt", "messages", "turns")
@@ -14,7 +14,7 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 _NOT_SPACE = re.compile(r"\S")
 
 
-def read(text: str, convert: Callable[[Any], Prompt] | None = None) -> Iterator[tuple[int, Prompt]]:
+def read(text: str, convert: Callable[[Any], Prompt] | None = None) -> Iterator[tuple[int, Entry]]:
     cursor = _Cursor(text, convert or _prompt)
     if cursor.take("["):
         yield from _elements(cursor)
@@ -26,7 +26,7 @@ def read(text: str, convert: Callable[[Any], Prompt] | None = None) -> Iterator[
             raise LineError(last, "invalid JSON: text follows the record; put one on each line")
 
 
-def _elements(cursor: "_Cursor") -> Iterator[tuple[int, Prompt]]:
+def _elements(cursor: "_Cursor") -> Iterator[tuple[int, Entry]]:
     while not cursor.take("]"):
         yield cursor.prompt()
         last = cursor.line
@@ -59,7 +59,7 @@ class _Cursor:
             self.at += 1
         return found
 
-    def prompt(self) -> tuple[int, Prompt]:
+    def prompt(self) -> tuple[int, Entry]:
         self.peek()
         line = self.line
         try:
@@ -78,7 +78,7 @@ class _Cursor:
         except ValueError as error:
             raise LineError(line, str(error)) from error
         self._move(end)
-        return line, prompt
+        return line, Entry(prompt, list(record.items()) if isinstance(record, dict) else ())
 
     def _move(self, to: int) -> None:
         self.line += self.text.count("\n", self.at, to)

@@ -17,8 +17,6 @@ from jax.typing import ArrayLike
 
 from specjax.arguments import MAX_K, integer
 
-__all__ = ["best_k", "expected_tokens", "operations", "speedup"]
-
 _RANGES = {"alpha": "from 0 to 1", "k": "at least 0", "c": "finite and at least 0"}
 
 

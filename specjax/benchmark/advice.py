@@ -1,0 +1,115 @@
+"""What the figures say, in sentences."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from specjax.benchmark.summary import Row
+from specjax.ledger import Costs, Ledger
+
+
+def fastest(rows: Iterable[Row]) -> Row | None:
+    """Of the exact methods, on all categories together."""
+    exact = (r for r in rows if r.category is None and r.setting.exact and r.setting.depth)
+    return max(exact, key=lambda row: row.speedup.value, default=None)
+
+
+def by_batch_size(rows: Sequence[Row], temperature: float, context: int | None) -> list[Row]:
+    """The fastest at each, from the smallest on."""
+    sizes = sorted({row.setting.batch_size for row in rows})
+    best = (fastest(r for r in rows if r.setting.point == (n, temperature, context)) for n in sizes)
+    return [row for row in best if row]
+
+
+def stops_paying(best: Sequence[Row]) -> int | None:
+    """The batch size from which on none of these gains."""
+    losing = None
+    for row in best:
+        losing = None if row.speedup.value > 1 else losing or row.setting.batch_size
+    return losing
+
+
+def advise(rows: Sequence[Row]) -> Iterator[str]:
+    conditions = dict.fromkeys(row.setting.point[1:] for row in rows)
+    for temperature, context in conditions:
+        where = [f"at temperature {temperature:g}"] * (len({t for t, _ in conditions}) > 1)
+        where += [f"with prompts of {context:,} tokens"] if context else []
+        if best := by_batch_size(rows, temperature, context):
+            size = best[0].setting.batch_size
+            where += [f"at batch size {size}"] * (size > 1 or len(best) > 1)
+            yield " ".join([*_verdict(best[0], rows, " ".join(where) or "here"), *_batches(best)])
+    yield from _caveats([row for row in rows if row.category is None])
+
+
+def _verdict(best: Row, rows: Sequence[Row], where: str) -> Iterator[str]:
+    label, gain = best.setting.label, best.speedup
+    speed = f"{gain:.2f} times the speed of plain decoding"
+    if gain.value <= 1:
+        yield f"Speculation does not pay {where}. The best is {label}, at {speed}."
+    elif gain.low is None or gain.low <= 1:
+        yield f"No gain is certain {where}. The best is {label}, at {speed}; run more prompts."
+    else:
+        yield f"The best {where} is {label}, at {speed}."
+    plain = next(r for r in rows if r.setting.is_plain and r.setting.point == best.setting.point)
+    yield from _why(best, plain)
+    own = (row for row in rows if row.setting == best.setting and row.category is not None)
+    losing = [f"{row.category} ({row.speedup.value:.2f})" for row in own if row.speedup.value < 1]
+    if losing and gain.value > 1:
+        yield f"It loses on {', '.join(losing)}."
+
+
+def _why(best: Row, plain: Row) -> Iterator[str]:
+    if not (best.time_per_round and plain.time_per_round):
+        yield "The answers end within one round, so their time is all prefill."
+        return
+    tokens, k = best.tokens_per_round.value, best.setting.depth
+    steps = best.time_per_round.value / plain.time_per_round.value
+    yield f"A round gives {tokens:.2f} tokens in the time of {steps:.2f} plain steps."
+    if best.speedup.value > 1:
+        return
+    if tokens > steps:
+        own, other = (row.time_to_first_token.value for row in (best, plain))
+        yield (
+            f"That gain is lost on answers this short: the first token takes {own:.3g} s, "
+            f"against {other:.3g} s."
+        )
+        return
+    needed = Ledger([1.0] * k, Costs(verify=np.linspace(1, steps, k + 1).tolist())).break_even
+    if needed is None:
+        yield "Drafting or verifying is too slow: it would not pay if every draft were accepted."
+    else:
+        first = best.acceptance[0] or 0
+        yield f"That needs {needed:.0%} of drafts accepted, and {first:.0%} of first drafts are."
+
+
+def _batches(best: Sequence[Row]) -> Iterator[str]:
+    losing, last = stops_paying(best), best[-1]
+    if len(best) == 1 or losing == best[0].setting.batch_size:
+        return
+    if losing is None:
+        yield (
+            f"At batch size {last.setting.batch_size}, the largest that ran, "
+            f"{last.setting.label} gives {last.speedup:.2f}."
+        )
+        return
+    before, after = next(
+        (a, b) for a, b in itertools.pairwise(best) if b.setting.batch_size == losing
+    )
+    yield (
+        f"It stops paying at batch size {losing}, where the best gives {after.speedup:.2f}; at "
+        f"{before.setting.batch_size} that is {before.speedup:.2f}."
+    )
+
+
+def _caveats(rows: Sequence[Row]) -> Iterator[str]:
+    def names(some: Iterable[Row]) -> str:
+        return ", ".join(dict.fromkeys(row.setting.method for row in some))
+
+    if inexact := names(row for row in rows if not row.setting.exact):
+        yield f"Inexact, and so never advised: {inexact}. Weigh the score against the speed."
+    if differing := names(r for r in rows if r.setting.exact and r.identical not in (None, 1)):
+        yield (
+            f"Some greedy answers differ from plain decoding's: {differing}. Near-ties in rounding "
+            "can do that; `specjax check` tells whether a method is at fault."
+        )

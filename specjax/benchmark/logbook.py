@@ -1,0 +1,80 @@
+"""The samples of a run so far, on disk, so that an interrupted one loses a batch at most."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from specjax.benchmark.records import Sample
+from specjax_models.export import write_whole
+
+FORMAT_VERSION = 1
+LOG = "samples.jsonl"
+
+
+class Logbook:
+    """The first line is the plan. Each of the others is one batch of all a point's settings."""
+
+    def __init__(self, folder: str | os.PathLike[str] | None, plan: Mapping[str, Any]) -> None:
+        self.samples: list[Sample] = []
+        self.manifests: dict[int, Any] = {}  # the first of each setting
+        self.folder = None if folder is None else Path(folder).expanduser()
+        if self.folder is not None and jax.process_count() > 1:
+            raise ValueError("several hosts cannot share a log: give no folder, and call `save`")
+        if self.folder is not None:
+            self._open(self.folder, json.loads(json.dumps(plan)))
+
+    def add(self, samples: Sequence[Sample], manifests: Mapping[int, Any]) -> None:
+        new = [[index, each] for index, each in manifests.items() if index not in self.manifests]
+        line = json.dumps({"samples": list(map(dataclasses.asdict, samples)), "manifests": new})
+        self._take(json.loads(line))
+        if self.folder is not None:
+            with (self.folder / LOG).open("ab") as file:
+                file.write(f"{line}\n".encode())
+
+    def _take(self, entry: Mapping[str, Any]) -> None:
+        self.samples += [Sample(**each) for each in entry["samples"]]
+        self.manifests.update(entry["manifests"])
+
+    def _open(self, folder: Path, plan: Mapping[str, Any]) -> None:
+        if folder.is_file():
+            raise ValueError(f"{folder} is a file, and a benchmark needs a folder")
+        folder.mkdir(parents=True, exist_ok=True)
+        path, lines = folder / LOG, []
+        if path.exists():
+            *lines, torn = path.read_bytes().split(b"\n")
+        elif found := sorted(f.name for f in folder.iterdir() if not f.name.startswith(".")):
+            raise ValueError(f"{folder} holds {found[0]!r} and no benchmark; give a new folder")
+        for number, line in enumerate(lines or [b""] * path.exists(), 1):
+            try:
+                entry = json.loads(line)
+                if number > 1:
+                    self._take(entry)
+                else:
+                    version, before = entry["format_version"], dict(entry["plan"])
+            except (ValueError, KeyError, TypeError, RecursionError) as error:
+                raise ValueError(f"{path}, line {number} is damaged; give a new folder") from error
+            if number == 1:
+                require_version(path, version)
+        if not self.samples:
+            header = json.dumps({"format_version": FORMAT_VERSION, "plan": plan})
+            write_whole(path, f"{header}\n".encode())
+        elif differing := [name for name in plan if before.get(name) != plan[name]]:
+            raise ValueError(
+                f"{folder} holds a benchmark that differs in its {', '.join(differing)}. Resume it "
+                "as it began, or give a new folder"
+            )
+        elif torn:  # the run was killed as it wrote
+            os.truncate(path, path.stat().st_size - len(torn))
+
+
+def require_version(path: Path, version: Any) -> None:
+    if version != FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format version {version!r:.20}, and this specjax reads version "
+            f"{FORMAT_VERSION}"
+        )

@@ -1,0 +1,93 @@
+"""What a benchmark asks: prompts, with their categories, later turns and reference answers."""
+
+import collections
+import dataclasses
+import os
+import random
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from specjax import prompt_file
+from specjax.arguments import integer, is_list
+from specjax.prompt_file.source import Entry, fold
+from specjax.prompts import Prompt, listed
+
+STARTER = Path(__file__).with_name("starter.jsonl")
+
+# Spec-Bench reports the two-turn questions of these categories as one group.
+_MT_BENCH = (
+    "coding",
+    "extraction",
+    "humanities",
+    "math",
+    "reasoning",
+    "roleplay",
+    "stem",
+    "writing",
+)
+_UNNAMED = "other"
+
+
+@dataclasses.dataclass(frozen=True)
+class Question:
+    """Each of the `follow_ups` is asked after plain decoding's answer to what came before."""
+
+    prompt: Prompt
+    _: dataclasses.KW_ONLY
+    category: str = _UNNAMED
+    follow_ups: tuple[str, ...] = ()
+    reference: Any = None
+
+
+Questions = (
+    str | os.PathLike[str] | Iterable[Prompt | Question] | Mapping[str, Iterable[Prompt]] | None
+)
+
+
+def read_questions(
+    path: str | os.PathLike[str] | None = None, *, limit: int | None = None
+) -> list[Question]:
+    """Those of a prompt file, or the few that come with specjax. `limit` is as in `bench`."""
+    found = prompt_file.read_entries(Path(path or STARTER).expanduser(), _question)
+    return limited([question for _, question in found], limit)
+
+
+def questions_from(prompts: Questions) -> list[Question]:
+    """A string is a file if it ends like a prompt file, and exists or has no white space."""
+    if isinstance(prompts, os.PathLike | None) or (isinstance(prompts, str) and _is_file(prompts)):
+        return read_questions(prompts)
+    if isinstance(prompts, Mapping):
+        groups = ((str(name), listed(group)) for name, group in prompts.items())
+        return [Question(prompt, category=name) for name, group in groups for prompt in group]
+    return [each if isinstance(each, Question) else Question(each) for each in listed(prompts)]
+
+
+def limited(questions: list[Question], limit: int | None) -> list[Question]:
+    """A fixed random sample of each category. A larger limit keeps those of a smaller one."""
+    if limit is None:
+        return questions
+    limit, groups = integer("limit", limit, minimum=1), collections.defaultdict(list)
+    for index, question in enumerate(questions):
+        groups[question.category].append(index)
+    kept = (random.Random(0).sample(group, len(group))[:limit] for group in groups.values())
+    return [questions[index] for index in sorted(index for group in kept for index in group)]
+
+
+def _is_file(text: str) -> bool:
+    has_suffix = text.lower().endswith(tuple(prompt_file.READERS))
+    return has_suffix and (len(text.split()) == 1 or os.path.exists(text))
+
+
+def _question(entry: Entry) -> Question:
+    turns, category = entry.field("turns"), entry.field("category")
+    follow_ups = tuple(turns[1:]) if is_list(turns) else ()
+    if not all(isinstance(turn, str) and turn.strip() for turn in follow_ups):
+        raise ValueError('each of the "turns" must be text that is not empty')
+    if not isinstance(category, str | int | None):
+        raise ValueError(f'"category" must be text, not {category!r:.60}')
+    name = "" if category is None else str(category).strip()
+    name = "mt_bench" if follow_ups and fold(name) in _MT_BENCH else name or _UNNAMED
+    "".join([name, *follow_ups]).encode()  # it refuses a lone surrogate
+    reference = entry.field("reference")
+    return Question(entry.prompt, category=name, follow_ups=follow_ups, reference=reference)

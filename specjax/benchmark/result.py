@@ -1,0 +1,158 @@
+"""What `bench` returns, and its files."""
+
+import dataclasses
+import functools
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from specjax.arguments import plain
+from specjax.benchmark import advice, page, tables
+from specjax.benchmark.logbook import FORMAT_VERSION, require_version
+from specjax.benchmark.questions import Question
+from specjax.benchmark.records import Sample, Setting
+from specjax.benchmark.summary import Row, summarise
+from specjax.drawing import visible
+from specjax_models.export import write_whole
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+RESULTS, REPORT = "results.json", "report.html"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Benchmark:
+    """The samples, and all that is derived from them.
+
+    Attributes:
+        skipped: Why some prompts were left out.
+        manifests: For each setting, that of its first sample, as `Manifest.to_dict` gives it.
+        scorer: The name of the one that gave the samples' scores.
+    """
+
+    target: str
+    options: dict[str, Any]
+    hardware: dict[str, Any]
+    software: list[str]
+    questions: list[Question]
+    skipped: list[str]
+    settings: list[Setting]
+    manifests: list[dict[str, Any]]
+    scorer: str | None
+    samples: list[Sample]
+
+    @functools.cached_property
+    def rows(self) -> list[Row]:
+        """For each setting on all categories together, and then on each."""
+        return summarise(self.settings, self.questions, self.samples)
+
+    def select(self, *, category: str | None = None, **setting: Any) -> list[Row]:
+        """The rows whose `Setting` has these values, as in `select(method="lookup", k=4)`."""
+        if unknown := setting.keys() - vars(self.settings[0]).keys():
+            raise TypeError(
+                f"a setting has {', '.join(vars(self.settings[0]))}, not {min(unknown)}"
+            )
+        own = (row for row in self.rows if row.category == category)
+        return [row for row in own if setting.items() <= vars(row.setting).items()]
+
+    @property
+    def best(self) -> Row | None:
+        """The fastest exact method at the first point, even if it is slower than plain decoding."""
+        return advice.fastest(r for r in self.rows if r.setting.point == self.settings[0].point)
+
+    @property
+    def stops_paying_at(self) -> int | None:
+        """The batch size from which no exact method gains, at the first temperature and context."""
+        return advice.stops_paying(advice.by_batch_size(self.rows, *self.settings[0].point[1:]))
+
+    @property
+    def advice(self) -> list[str]:
+        return list(advice.advise(self.rows))
+
+    @property
+    def conditions(self) -> str:
+        """How it was measured, in a line."""
+        on, options = self.hardware, self.options
+        chip = f"{on['cores']} cores of {on['cpu']}" if on["device"] == "cpu" else on["device"]
+        compiling = sum(sample.compile_seconds for sample in self.samples)
+        return (
+            f"Prompts: {len(self.questions):,}, with up to {options['max_new_tokens']:,} new "
+            f"tokens. Repeats: {options['repeats']}. Run on {chip} ({on['backend']}); "
+            f"{compiling:.1f} s of compilation are left out."
+        )
+
+    def figures(self) -> dict[str, "Figure"]:
+        """The report's plots, by title."""
+        from specjax.benchmark import plots  # matplotlib is slow to import
+
+        return plots.draw(self.rows, self.scorer)
+
+    def csv(self) -> str:
+        return tables.as_csv(self.rows)
+
+    def latex(self) -> str:
+        return tables.as_latex(self.rows)
+
+    def html(self) -> str:
+        """A self-contained page, without scripts."""
+        return page.as_html(self, whole=True)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes results.json, results.csv, results.tex and report.html."""
+        (folder := Path(folder).expanduser()).mkdir(parents=True, exist_ok=True)
+        depth = max(setting.depth for setting in self.settings)
+        record = {"format_version": FORMAT_VERSION, "advice": self.advice}
+        record |= {
+            "rows": [tables.flat(row, depth) for row in self.rows],
+            **dataclasses.asdict(self),
+        }
+        write_whole(folder / RESULTS, json.dumps(record, default=_as_data).encode())
+        for name, text in (
+            ("results.csv", self.csv),
+            ("results.tex", self.latex),
+            (REPORT, self.html),
+        ):
+            write_whole(folder / name, text().encode())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """From a results.json, or the folder that holds one."""
+        path = Path(path).expanduser()
+        path = path / RESULTS if path.is_dir() else path
+        try:
+            record = json.loads(path.read_bytes())
+            version = record["format_version"]
+            if version == FORMAT_VERSION:
+                fields = {field.name: record[field.name] for field in dataclasses.fields(cls)}
+                fields["questions"] = [
+                    Question(**q | {"follow_ups": tuple(q["follow_ups"])})
+                    for q in record["questions"]
+                ]
+                fields["settings"] = [Setting(**each) for each in record["settings"]]
+                fields["samples"] = [Sample(**each) for each in record["samples"]]
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise ValueError(f"{path} is not the result of a benchmark, or is damaged") from error
+        require_version(path, version)
+        return cls(**fields)
+
+    def __str__(self) -> str:
+        parts = [tables.as_text(self.select()), *map(visible, [self.conditions, *self.advice])]
+        if self.best and (each := [r for r in self.rows if r.setting == self.best.setting][1:]):
+            parts.insert(1, tables.as_text(each))
+        return "\n\n".join(parts)
+
+    def __repr__(self) -> str:
+        return f"<Benchmark of {len(self.settings)} settings on {len(self.questions)} prompts>"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        return page.as_html(self, whole=False)
+
+
+def _as_data(value: Any) -> Any:
+    """A prompt may be an array, and a reference anything."""
+    return found if (found := plain(value)) is not value else repr(value)

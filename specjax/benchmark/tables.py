@@ -1,0 +1,118 @@
+"""The rows as a terminal's table, CSV and LaTeX. Users' names stay text in each."""
+
+import csv
+import functools
+import io
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from specjax.benchmark.records import AXES
+from specjax.benchmark.summary import Interval, Row
+from specjax.drawing import columns, visible
+
+_INTERVALS = (
+    "speedup",
+    "tokens_per_round",
+    "tokens_per_second",
+    "time_to_first_token",
+    "time_per_token",
+    "time_per_round",
+    "score",
+)
+_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
+_LATEX |= {c: f"\\{c}" for c in "&%$#_{}"} | {c: f"{{{c}}}" for c in "[]*"}
+_SHOWN_POSITIONS = 8
+
+
+def cells(rows: Sequence[Row], *, whole: bool = False) -> tuple[list[list[str]], int]:
+    """A header and a line for each row, and how many of the columns are labels.
+
+    Only the speed-up has its interval, unless the table is to be `whole`.
+    """
+
+    def figure(value: Interval | None, spec: str, scale: float = 1) -> str:
+        if value is None:
+            return "-"
+        scaled = Interval(*(x and x * scale for x in vars(value).values()))
+        return format(scaled if whole else scaled.value, spec)
+
+    labels: dict[str, Callable[[Row], str]] = {}
+    if any(row.category is not None for row in rows):
+        labels["category"] = lambda r: "all" if r.category is None else r.category
+    for axis in AXES:
+        if len({getattr(row.setting, axis) for row in rows}) > 1:
+            labels[axis.replace("_", " ")] = functools.partial(_coordinate, axis)
+    labels["method"] = lambda r: r.setting.label + ("" if r.setting.exact else " (inexact)")
+    figures: dict[str, Callable[[Row], str]] = {
+        "speed-up": lambda r: "1" if r.setting.is_plain else f"{r.speedup:.2f}",
+        "tokens/round": lambda r: "1" if r.setting.is_plain else figure(r.tokens_per_round, ".2f"),
+        "first token, ms": lambda r: figure(r.time_to_first_token, ".0f", 1000),
+        "ms/token": lambda r: figure(r.time_per_token, ".1f", 1000),
+    }
+    if any(row.identical is not None for row in rows):
+        figures["identical"] = lambda r: "-" if r.identical is None else _share(r.identical)
+    if any(row.score for row in rows):
+        figures["score"] = lambda r: figure(r.score, ".3f")
+    figures["acceptance by position"] = lambda r: rates(r.acceptance)
+    shown = labels | figures
+    return [list(shown), *([visible(cell(r)) for cell in shown.values()] for r in rows)], len(
+        labels
+    )
+
+
+def rates(acceptance: Sequence[float | None]) -> str:
+    known = [f"{rate:.2f}" for rate in acceptance if rate is not None]
+    return " ".join(known[:_SHOWN_POSITIONS] + ["..."] * (len(known) > _SHOWN_POSITIONS))
+
+
+def as_text(rows: Sequence[Row]) -> str:
+    lines, labels = cells(rows)
+    left = zip(
+        columns([line[:-1] for line in lines], labels=labels).splitlines(), lines, strict=True
+    )
+    return "\n".join(f"{start}  {line[-1]}".rstrip() for start, line in left)
+
+
+def as_latex(rows: Sequence[Row]) -> str:
+    """A tabular, for the booktabs package."""
+    lines, labels = cells(rows)
+    head, *body = (
+        " & ".join("".join(_LATEX.get(c, c) for c in cell) for cell in line[:-1]) + r" \\"
+        for line in lines
+    )
+    spec = "l" * labels + "r" * (len(lines[0]) - 1 - labels)
+    top = [rf"\begin{{tabular}}{{{spec}}}", r"\toprule", head, r"\midrule"]
+    return "\n".join([*top, *body, r"\bottomrule", r"\end{tabular}", ""])
+
+
+def flat(row: Row, depth: int) -> dict[str, Any]:
+    """Numbers at full precision, with times in seconds."""
+    record = {"category": row.category, **vars(row.setting), "questions": row.questions}
+    for name in _INTERVALS:
+        values = vars(found).values() if (found := getattr(row, name)) else [None] * 3
+        record |= zip((name, f"{name}_low", f"{name}_high"), values, strict=True)
+    record |= {"identical": row.identical, "compile_seconds": row.compile_seconds}
+    padded = [*row.acceptance, *[None] * depth]
+    return record | {f"acceptance_{j + 1}": padded[j] for j in range(depth)}
+
+
+def as_csv(rows: Sequence[Row]) -> str:
+    def inert(value: Any) -> Any:
+        """A spreadsheet would run text that begins like a formula."""
+        return re.sub(r"^(?=\s*[=+\-@])", "'", visible(value)) if isinstance(value, str) else value
+
+    depth, out = max(row.setting.depth for row in rows), io.StringIO()
+    records = [flat(row, depth) for row in rows]
+    csv.writer(out).writerows([records[0], *(map(inert, each.values()) for each in records)])
+    return out.getvalue()
+
+
+def _coordinate(axis: str, row: Row) -> str:
+    return "own" if (value := getattr(row.setting, axis)) is None else f"{value:g}"
+
+
+def _share(value: float) -> str:
+    """Never 100% unless it is all."""
+    return "yes" if value == 1 else f"{min(value, 0.99):.0%}"

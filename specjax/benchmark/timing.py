@@ -1,0 +1,78 @@
+"""One batch of one method, timed with nothing compiling."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from specjax.decoder import Decoder
+from specjax.ledger.counts import rounds_of
+from specjax.requests import Request
+from specjax.results import Result
+from specjax.scheduling import Run
+
+_COMPILED = "/jax/core/compile/backend_compile_duration"
+_ATTEMPTS = 3  # a plug-in that compiles on every call has that as part of its cost
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    results: list[Result]
+    first_token: float
+    ends: list[float]
+    compile_seconds: float
+
+    def fields(self, row: int) -> dict[str, Any]:
+        """Those of a `Sample` that were measured."""
+        result, rounds = self.results[row], list(rounds_of(self.results[row]))
+        return {
+            "prompt_length": result.manifest.prompt_length,
+            "tokens": result.tokens,
+            "text": result.text,
+            "logprob": float(np.mean(result.logprobs or 0.0)),
+            "proposed": result.stats.proposed,
+            "accepted": [each.accepted for each in rounds],
+            "is_cut": rounds[-1].is_cut,
+            "first_token_seconds": self.first_token,
+            "seconds": self.ends[row],
+            "share": share_of(self.ends[row], self.ends),
+            "compile_seconds": 0.0 if row else self.compile_seconds,
+            "manifest": result.manifest.digest,
+        }
+
+
+def timed(decoder: Decoder, requests: Sequence[Request]) -> Timing:
+    """A run that had to compile something is made again."""
+    compile_seconds = 0.0
+    for _ in range(_ATTEMPTS):
+        run = Run(decoder, requests, batch_size=len(requests), logprobs=True, timing=True)
+        with _events() as seen:
+            ended = {u.index: (u.result, run.clock.seconds) for u in run if u.result}
+        if _COMPILED not in seen:
+            break
+        compile_seconds += run.clock.compile_seconds
+    results, ends = zip(*(ended[row] for row in range(len(requests))), strict=True)
+    return Timing(list(results), run.first_round, list(ends), compile_seconds)
+
+
+def share_of(end: float, ends: Sequence[float]) -> float:
+    """The time of a row that ended then, if the rows that run divide each moment equally."""
+    spans = np.diff(np.minimum([0, *sorted(ends)], end))
+    return float((spans / np.arange(len(ends), 0, -1)).sum())
+
+
+@contextlib.contextmanager
+def _events() -> Iterator[set[str]]:
+    seen: set[str] = set()
+
+    def listen(event: str, duration_secs: float, **_: Any) -> None:
+        seen.add(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

@@ -1,0 +1,124 @@
+"""`specjax bench`."""
+
+import argparse
+import itertools
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from specjax.arguments import integer
+from specjax.benchmark import bench, plan, read_questions
+from specjax.benchmark.result import REPORT
+from specjax.cli import methods, models, plug_ins, sampling, terminal
+from specjax.controllers import Controller
+from specjax.drafters.choosing import NAMES
+from specjax.rules import RULES, AcceptanceRule
+from specjax_models.identity import text_digest
+
+FOLDER = Path("specjax-bench")
+
+
+def add_command(commands: Any) -> None:
+    summary = "time methods against plain decoding, and say whether speculation pays here"
+    parser = commands.add_parser("bench", help=summary, description=summary, allow_abbrev=False)
+    parser.set_defaults(run=run, error_status=1)
+    models.add_flags(parser, required=True)
+    defaults = bench.__kwdefaults__ or {}
+
+    add = parser.add_argument_group(
+        "methods: each flag may be repeated, and all combine"
+    ).add_argument
+    many: dict[str, Any] = {"action": "append", "default": []}
+    drafts = f"a smaller model, a trained drafter, module:name, or {', '.join(NAMES)}"
+    add("--draft", metavar="ID", help=f"{drafts} (default lookup)", **many)
+    add("--rule", metavar="NAME", help=f"module:name, or {', '.join(RULES)}", **many)
+    add("--tree", metavar="SHAPE", help="as in 3,2,1, dynamic[:SIZE], or none for a chain", **many)
+
+    add = parser.add_argument_group("sweeps: each takes a list, as in 1,2,4").add_argument
+    lists: dict[str, Any] = {"action": "extend", "nargs": "+", "default": [], "metavar": "LIST"}
+    add("--k", help="numbers, ranges such as 1-8, and controllers (default cost-aware)", **lists)
+    add("--batch-size", help="prompts in flight (default 1)", **lists)
+    add("--temperature", help="0 is greedy (default 0)", **lists)
+    add("--context", help="the tokens that each prompt is cut or padded to", **lists)
+
+    add = parser.add_argument
+    add("--prompts", metavar="FILE", type=Path, help="Spec-Bench's or your own (default: a few)")
+    add("--limit", metavar="N", type=int, help="the most prompts from each category")
+    for name in "max_new_tokens", "repeats", "seed":
+        flag, default = f"--{name.replace('_', '-')}", defaults[name]
+        add(flag, metavar="N", type=int, default=default, help=f"(default {default})")
+    add("--no-chat", action="store_true", help="skip the checkpoint's chat template")
+    add("--scorer", metavar="MODULE:NAME", help="a function from an Answer to its quality")
+    add("--out", metavar="FOLDER", type=Path, help=f"(default: one in {FOLDER}/ for these flags)")
+    sampling.add_flags(parser)
+
+
+def run(a: argparse.Namespace) -> int:
+    """What needs no weights is checked first."""
+    sweeps = {
+        "batch_size": _values("--batch-size", a.batch_size, int) or 1,
+        "temperature": _values("--temperature", a.temperature, float) or 0.0,
+        "context": _values("--context", a.context, int) or None,
+    }
+    plan.points_of(**sweeps)
+    options: dict[str, Any] = {
+        n: integer(n, getattr(a, n), minimum=1) for n in ("max_new_tokens", "repeats")
+    }
+    options |= {"seed": a.seed, "chat": not a.no_chat, **sampling.keywords(a), **sweeps}
+    options["k"] = _values("--k", a.k, _k) or None
+    options["scorer"] = a.scorer and plug_ins.function(a.scorer)
+    questions, folder = read_questions(a.prompts, limit=a.limit), a.out or _folder(a)
+    rules = {text: _rule(text) for text in a.rule or ["token"]}
+    trees = {text: None if text == "none" else methods.tree(text) for text in a.tree or ["none"]}
+    target, drafts = models.load(a, a.draft or ["lookup"])
+
+    chosen = {}
+    for draft, rule, tree in itertools.product(drafts, rules, trees):
+        name = [draft, *[rule] * (rule != "token"), *[f"tree {tree}"] * (tree != "none")]
+        chosen[" + ".join(name)] = {
+            "draft": drafts[draft],
+            "rule": rules[rule],
+            "tree": trees[tree],
+        }
+    try:
+        result = bench(target, questions, methods=chosen, folder=folder, **options)
+    except KeyboardInterrupt:
+        print("\nspecjax: interrupted; the same command goes on from here", end="", file=sys.stderr)
+        raise
+    terminal.write(f"{result}\n")
+    print(terminal.one_line(f"The report is {folder / REPORT}"), file=sys.stderr)
+    return 0
+
+
+def _values(flag: str, texts: list[str], convert: Callable[[str], Any]) -> list[Any]:
+    found: list[Any] = []
+    for word in " ".join(texts).replace(",", " ").split():
+        span = re.fullmatch(r"(\d{1,4})(?:-|\.\.)(\d{1,4})", word)
+        if span and int(span[1]) > int(span[2]):
+            raise ValueError(f"{flag} has the empty range {word}")
+        for each in map(str, range(int(span[1]), int(span[2]) + 1)) if span else [word]:
+            try:
+                found.append(convert(each))
+            except ValueError as error:
+                if convert is _k:
+                    raise
+                raise ValueError(f"{flag} takes a list such as 1,2,4, not {word!r:.60}") from error
+    return found
+
+
+def _k(text: str) -> Any:
+    return plug_ins.instance(text, Controller) if ":" in text else methods.k(text)
+
+
+def _rule(text: str) -> Any:
+    if text not in RULES and ":" not in text:
+        raise ValueError(f"unknown rule {text!r:.60}; give {', '.join(RULES)} or module:name")
+    return text if text in RULES else plug_ins.instance(text, AcceptanceRule)
+
+
+def _folder(a: argparse.Namespace) -> Path:
+    """The same flags give the same folder, and so resume. A scorer needs no new samples."""
+    flags = {name: str(value) for name, value in vars(a).items() if name not in ("run", "scorer")}
+    return FOLDER / text_digest(flags)[:8]

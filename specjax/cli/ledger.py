@@ -1,0 +1,89 @@
+"""`specjax ledger`."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from specjax import ledger
+from specjax.arguments import MAX_K, integer
+from specjax.benchmark import read_questions
+from specjax.cli import models, sampling, terminal
+from specjax.ledger.costs import STAGES
+from specjax.ledger.showing import by_k
+
+
+def add_command(commands: Any) -> None:
+    summary = "predict the speed-up at each k, from a pair of models or from your numbers"
+    parser = commands.add_parser("ledger", help=summary, description=summary, allow_abbrev=False)
+    parser.set_defaults(run=run, error_status=1)
+    add = parser.add_argument
+    add("--k", metavar="N", type=int, help="the largest (default 8, or the number of rates)")
+    add("--draft", metavar="ID", help="a smaller model, or another draft of `specjax bench`")
+    models.add_flags(parser, required=False)
+    add("--prompts", metavar="FILE", type=Path, help="Spec-Bench's or your own (default: a few)")
+    add("--limit", metavar="N", type=int, help="the most prompts from each category")
+    add("--max-new-tokens", metavar="N", type=int, default=128, help="(default 128)")
+    add("--temperature", metavar="T", type=float, default=0.0, help="0 is greedy")
+    add("--batch-size", metavar="N", type=int, default=1, help="prompts in flight (default 1)")
+    add("--no-chat", action="store_true", help="skip the checkpoint's chat template")
+
+    add = parser.add_argument_group("your numbers, in place of the models").add_argument
+    add("--acceptance", metavar="RATES", help="one rate, or one for each position, as in .9,.8,.6")
+    for stage in STAGES:
+        one = (
+            "that of one draft" if stage == "draft" else f"default {getattr(ledger.Costs, stage):g}"
+        )
+        add(f"--{stage}-cost", metavar="TIMES", help=f"one ({one}), or one for each k from 0 on")
+    sampling.add_flags(parser)
+
+
+def run(a: argparse.Namespace) -> int:
+    costs = {s: text for s in STAGES if (text := getattr(a, f"{s}_cost")) is not None}
+    if a.k is not None:
+        integer("k", a.k, minimum=1, maximum=MAX_K)
+    if a.acceptance is not None and not (a.target or a.draft):
+        terminal.write(f"{_typed(a, costs)}\n")
+    elif a.target and a.draft and a.acceptance is None and not costs:
+        terminal.write(f"{_measured(a)}\n")
+    else:
+        raise ValueError("give either --target and --draft, or --acceptance and any costs")
+    return 0
+
+
+def _typed(a: argparse.Namespace, costs: dict[str, str]) -> ledger.Ledger:
+    rates = _numbers("--acceptance", a.acceptance)
+    if not isinstance(rates, list):
+        rates = [rates, *[rates or None] * ((a.k or 8) - 1)]
+    times = {stage: _numbers(f"--{stage}-cost", text) for stage, text in costs.items()}
+    found = ledger.Ledger(rates, ledger.Costs(**times) if times else None)
+    return found.at(a.k or found.k)
+
+
+def _measured(a: argparse.Namespace) -> str:
+    prompts = [question.prompt for question in read_questions(a.prompts, limit=a.limit)]
+    integer("batch_size", a.batch_size, minimum=1)
+    integer("max_new_tokens", a.max_new_tokens, minimum=1)
+    shared = {"temperature": a.temperature, "chat": not a.no_chat, **sampling.keywords(a)}
+    target, drafts = models.load(a, [a.draft])
+    (shared["draft"],), k = drafts.values(), a.k or 8
+    found = ledger.estimate(target, prompts, max_new_tokens=a.max_new_tokens, **shared)
+    costs = ledger.measure_costs(target, prompts, k=k, batch_size=a.batch_size, **shared)
+    ledgers = [found.ledger(each, costs) for each in range(k + 1)]
+    best = max(ledgers, key=lambda each: each.speedup)
+    lines = [
+        by_k(ledgers),
+        f"\nCosts are in plain steps, of {costs.round_time(0) * 1000:.1f} ms. Speed-ups include "
+        f"the prefill. Alpha is {found.alpha:.3f}.",
+        f"The best k is {best.k}." if best.k else "Speculation is not expected to pay.",
+    ]
+    if not found.exact:
+        lines.append("For this kind of drafter the estimate is rough; `specjax bench` measures it.")
+    return "\n".join(lines)
+
+
+def _numbers(flag: str, text: str) -> Any:
+    try:
+        found = [float(word) for word in text.strip("[] ").replace(",", " ").split()]
+        return found if len(found) > 1 else found[0]
+    except (ValueError, IndexError) as error:
+        raise ValueError(f"{flag} takes numbers, as in 0.9,0.8, not {text!r:.60}") from error

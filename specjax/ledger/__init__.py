@@ -1,0 +1,26 @@
+"""What speculation gains and what it costs: in closed form, and from measurements.
+
+>>> front_loaded = Ledger([0.95, 0.9, 0.6, 0.4], Costs(draft=0.2))
+>>> round(front_loaded.committed, 4), round(front_loaded.speedup, 2), front_loaded.best_k
+(3.5232, 1.96, 3)
+"""
+
+from specjax.closed_forms import best_k, expected_tokens, operations, speedup
+from specjax.ledger.account import Ledger
+from specjax.ledger.costs import Costs
+from specjax.ledger.counts import Counts
+from specjax.ledger.estimating import Estimate, estimate
+from specjax.ledger.measuring import measure_costs
+
+__all__ = [
+    "Costs",
+    "Counts",
+    "Estimate",
+    "Ledger",
+    "best_k",
+    "estimate",
+    "expected_tokens",
+    "measure_costs",
+    "operations",
+    "speedup",
+]
