@@ -176,7 +176,8 @@ class _Job:
             for index, timing in timings.items():
                 manifests.setdefault(index, timing.results[0].manifest.to_dict())
                 for row, question in enumerate(asked):
-                    own = timing.fields(row) | {"row": row, "question": question, "turn": turn}
+                    own = timing.fields(row)
+                    own |= {"row": row, "question": question, "turn": turn}
                     samples.append(
                         Sample(setting=index, repeat=self.repeat, batch=self.batch, **own)
                     )
