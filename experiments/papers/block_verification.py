@@ -1,0 +1,88 @@
+"""Sun et al., Block Verification Accelerates Speculative Decoding (2403.10444)."""
+
+import itertools
+import sys
+from typing import Any
+
+import counting
+import drawing
+import exhibits
+import numpy as np
+from exhibits import Exhibit, Measured, Rows
+from lab import Lab
+from matplotlib.figure import Figure
+
+import specjax as sj
+from specjax.benchmark.summary import ratio
+
+PUBLISHED_GAIN = (5, 8)  # per cent of wall time
+
+
+def survival(ratios: list[float]) -> dict[str, list[float]]:
+    """By rule, the chance that a round has at least 1, 2, ... tokens, given its drafts' p/q."""
+    return {
+        "token": [*itertools.accumulate(ratios, lambda w, r: w * min(1, r), initial=1)],
+        "block": [*itertools.accumulate(ratios, lambda w, r: min(1, w * r), initial=1)],
+    }
+
+
+def by_length(lab: Lab) -> Measured:
+    """Both rules' expectations on the very same drafts differ far less by chance than two runs."""
+    (target, draft), mode, k = lab.pair("gpt2"), lab.mode, lab.mode.max_k
+    prompts = lab.prompts("gpt2", "openings", 2 * mode.samples)
+    options: dict[str, Any] = {"k": k, "temperature": 1.0, "max_new_tokens": mode.tokens}
+    runs = {
+        rule: sj.generate(target, prompts, draft=draft, rule=rule, progress=False, **options)
+        for rule in ("token", "block")
+    }
+    traces = (result.trace for results in runs.values() for result in results)
+    whole = [each.drafts for trace in traces for each in trace if len(each.drafts) == k]
+    chances = [survival([d.p / d.q for d in drafts]) for drafts in whole]
+    tokens = {rule: np.cumsum([each[rule] for each in chances], axis=1) for rule in runs}
+    rows = []
+    for gamma in range(1, k + 1):
+        for rule in runs:
+            expected = counting.exactly(tokens[rule][:, gamma].mean())
+            rows.append({"series": f"{rule} verification", "gamma": gamma, **expected})
+        gain = ratio(*(tokens[rule][:, [gamma]] for rule in ("block", "token")))
+        per_cent = (100 * (x - 1) for x in (gain.value, gain.low, gain.high))
+        rows.append(
+            {"series": "gain", "gamma": gamma, **dict(zip(expected, per_cent, strict=True))}
+        )
+    for rule, results in runs.items():
+        rows.append(
+            {"series": f"{rule}, a real run", "gamma": k, **counting.tokens_per_round(results)}
+        )
+    return rows, (
+        f"{lab.names('gpt2')} continues {len(prompts)} openings under each rule, at temperature 1. "
+        f"Lines are both rules' expectations, given the same {len(whole):,} blocks of drafts. The "
+        f"real runs also count the short rounds at the end of their {mode.tokens} tokens. Bars are "
+        "95% intervals. The band is the gain in wall time that Sun et al. (arXiv 2403.10444) "
+        "report, on much larger models."
+    )
+
+
+def draw(rows: Rows) -> Figure:
+    figure, (left, right) = drawing.panels(2, 8.5)
+    colours = {"token": drawing.BLUE, "block": drawing.VERMILION}
+    for name, own, look in drawing.series(rows, "series"):
+        spans, rule = drawing.errors(own, "tokens"), name[:5]
+        if name == "gain":
+            right.errorbar(own["gamma"], own["tokens"], spans, label="ours, in tokens", **look)
+        elif name.endswith("run"):
+            look |= {"color": colours[rule], "linestyle": "", "markerfacecolor": "white"}
+            aside = 0.25 if rule == "token" else 0.5
+            left.errorbar(own["gamma"] + aside, own["tokens"], spans, label=name, **look)
+        else:
+            left.plot(own["gamma"], own["tokens"], label=name, **look)
+    right.axhspan(*PUBLISHED_GAIN, color=drawing.GREY, alpha=0.2, label="published, in wall time")
+    for axes, label in (left, "tokens per round"), (right, "gain of block verification, %"):
+        axes.set(xlabel="drafts a round", ylabel=label, xticks=sorted({r["gamma"] for r in rows}))
+        axes.legend(loc="lower right")
+    return figure
+
+
+EXHIBITS = [Exhibit("block-verification", "Block against token verification", by_length, draw)]
+
+if __name__ == "__main__":
+    sys.exit(exhibits.main(__doc__, EXHIBITS))

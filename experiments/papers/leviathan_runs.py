@@ -1,0 +1,124 @@
+"""Figures 1 and 5 of Leviathan et al.: a run's trace, and its timeline."""
+
+import json
+
+import drawing
+from exhibits import Exhibit, Measured, Rows
+from lab import Lab
+from leviathan_theory import GAMMA, SOURCE
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+import specjax as sj
+from specjax.drawing import visible
+
+PROMPT = "Why is the sky blue?"
+ROUNDS, LINE = 10, 104  # characters
+
+TOKENS = {
+    "earlier": {"color": drawing.GREY},
+    "accepted": {"color": drawing.GREEN},
+    "rejected": {"color": drawing.VERMILION},
+    "correction": {"color": drawing.BLUE, "weight": "bold"},
+    "bonus": {"color": drawing.PURPLE, "weight": "bold", "style": "italic"},
+}
+STAGES = {
+    "target encoder": {"facecolor": drawing.SKY, "hatch": "//"},
+    "draft encoder": {"facecolor": drawing.PURPLE, "hatch": "\\\\"},
+    "target decoder": {"facecolor": drawing.BLUE},
+    "draft decoder": {"facecolor": drawing.ORANGE},
+    "accepting": {"facecolor": drawing.BLACK},
+}
+
+
+def figure_1(lab: Lab) -> Measured:
+    target, draft = lab.pair("chat")
+    options = {"k": 5, "temperature": 0.8, "top_p": 0.95, "max_new_tokens": 6 * ROUNDS}
+    (result,) = sj.generate(target, PROMPT, draft=draft, **options)
+    rows = []
+    for number, each in enumerate(result.trace[:ROUNDS], 1):
+        tokens = [(d.verdict, d) for d in each.drafts if d.verdict != "discarded"]
+        tokens += [(each.terminal.kind, each.terminal)] if each.terminal else []
+        rows += [{"round": number, "kind": kind, "json": json.dumps(t.text)} for kind, t in tokens]
+    count = sum(row["kind"] != "rejected" for row in rows)
+    return rows, (
+        f"Each line is one pass of the target: {count} tokens in {rows[-1]['round']}. "
+        f'{lab.names("chat")} answers "{PROMPT}", with {GAMMA} = 5, temperature 0.8 and '
+        f"top-p 0.95. After Figure 1 of {SOURCE}, whose models have 97M and 6M parameters."
+    )
+
+
+def draw_figure_1(rows: Rows) -> Figure:
+    """Every character has a cell of its own. A line that is too long loses its start."""
+    last = int(rows[-1]["round"])
+    figure, (axes,) = drawing.panels(1, 9.2, 1.0 + 0.25 * last)
+
+    def write(y: float, tokens: list[tuple[str, str]]) -> None:
+        cells = [(kind, c) for kind, text in tokens for c in text]
+        cells = (
+            cells
+            if len(cells) <= LINE
+            else [("earlier", "\N{HORIZONTAL ELLIPSIS}"), *cells[1 - LINE :]]
+        )
+        for x, (kind, character) in enumerate(cells):
+            axes.text(
+                x, y, character, family="monospace", size=10, va="center_baseline", **TOKENS[kind]
+            )
+            if kind == "rejected" and character != " ":
+                axes.plot([x, x + 1], [y, y], linewidth=1, **TOKENS[kind])
+
+    before = ""
+    for number in range(1, last + 1):
+        own = [(r["kind"], visible(json.loads(r["json"]))) for r in rows if r["round"] == number]
+        write(number, [("earlier", before), *own])
+        before += "".join(text for kind, text in own if kind != "rejected")
+    write(last + 1.4, [pair for kind in TOKENS for pair in [(kind, kind), ("earlier", "   ")]])
+    axes.set(xlim=(-0.5, LINE), ylim=(last + 2, 0.3), xticks=[], yticks=range(1, last + 1))
+    axes.set_ylabel("round")
+    axes.spines[:].set_visible(False)
+    return figure
+
+
+def figure_5(lab: Lab) -> Measured:
+    target, draft = lab.pair("t5")
+    prompt, runs = lab.prompts("t5", "translation", 1), {}
+    for k in 0, 3, 7:
+        for _ in range(2):  # the first run warms up
+            (runs[k],) = sj.generate(
+                target, prompt, draft=draft, k=k, max_new_tokens=40, profile=True
+            )
+    rows = []
+    for k, result in reversed(runs.items()):
+        stats, spent, encoder = result.stats, result.stats.profile, runs[0].stats.profile.prefill
+        calls = [("target encoder", encoder), ("draft encoder", max(0, spent.prefill - encoder))]
+        for each in result.trace:
+            calls += [("draft decoder", spent.draft / stats.proposed) for _ in each.drafts]
+            calls += [("target decoder", spent.verify / stats.rounds)]
+            calls += [("accepting", spent.state / stats.rounds)]
+        rows += [{"gamma": k, "call": call, "ms": 1000 * t} for call, t in calls if t]
+    return rows, (
+        f"{lab.names('t5')} translates one sentence greedily into {len(runs[0].tokens)} tokens, on "
+        f"{lab.machine('t5')}. Each call has its run's mean time, with the host waiting for every "
+        "stage. The draft's encoder is the prefill less plain decoding's. After Figure 5 of "
+        f"{SOURCE}, which is a sketch for T5-XXL on a TPU."
+    )
+
+
+def draw_figure_5(rows: Rows) -> Figure:
+    figure, (axes,) = drawing.panels(1, 9, 2.9)
+    labels = []
+    for y, (gamma, own, _) in enumerate(drawing.series(rows, "gamma")):
+        labels.append(f"{GAMMA} = {gamma:g}" if gamma else "plain")
+        for call, ms, end in zip(own["call"], own["ms"], own["ms"].cumsum(), strict=True):
+            axes.barh(y, ms, 0.6, end - ms, edgecolor="white", linewidth=0.4, **STAGES[call])
+    axes.set_yticks(range(len(labels)), labels)
+    axes.set(xlabel="wall time, ms", ylabel="drafts a round", ylim=(len(labels) - 0.5, -0.5))
+    handles = [Patch(label=name, edgecolor="white", **look) for name, look in STAGES.items()]
+    figure.legend(handles=handles, loc="outside lower center", ncols=len(handles))
+    return figure
+
+
+EXHIBITS = [
+    Exhibit("leviathan-figure-1", "A trace, round by round", figure_1, draw_figure_1),
+    Exhibit("leviathan-figure-5", "Where the time goes", figure_5, draw_figure_5),
+]

@@ -1,0 +1,91 @@
+"""Stern et al., Blockwise Parallel Decoding for Deep Autoregressive Models (1811.03115)."""
+
+import sys
+import tempfile
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import counting
+import drawing
+import exhibits
+from exhibits import Exhibit, Measured, Rows
+from lab import Lab
+from matplotlib.figure import Figure
+
+import specjax as sj
+from specjax import training
+
+HEADS = (2, 4, 6, 8, 10)
+LENGTH, OPENING = 64, 32  # bytes
+
+PUBLISHED = {
+    "frozen base": (1.51, 1.73, 1.76, 1.76, 1.74),
+    "distilled data": (1.55, 1.85, 1.90, 1.91, 1.90),
+    "fine-tuned": (1.78, 2.69, 2.98, 3.01, 2.87),
+    "both": (1.88, 3.27, 4.18, 4.69, 4.95),
+}
+
+
+def block_sizes(lab: Lab) -> Measured:
+    """The paper's first head is the target's own, so k heads make k - 1 drafts."""
+    mode, rows = lab.mode, []
+    model = training.language_model(layers=2, width=128, context_length=2 * LENGTH)
+    corpus = training.read(" ".join(" ".join(topics.values()).split()), model, length=LENGTH)
+    own, held_out = (texts.tokens[:, :OPENING].tolist() for texts in corpus.split())
+    prompts, budget = held_out[: 8 * mode.samples], LENGTH - OPENING
+    with tempfile.TemporaryDirectory() as folder:
+
+        def train(name: str, trainee: Any, target: Any, texts: Any, steps: int) -> Any:
+            options: dict[str, Any] = {"steps": steps, "save_every": steps, "loss": "cross-entropy"}
+            return training.train(
+                trainee, target, texts, Path(folder, name), progress=False, **options
+            ).drafter
+
+        target = train("target", model, None, corpus, 4 * mode.steps)
+        distilled = sj.rollout(target, own[: 4 * mode.steps], max_new_tokens=budget, batch_size=64)
+        untrained = sj.drafters.Blockwise.create(target, depth=max(HEADS) - 1, mlp_width=32)
+        for name, texts in ("frozen base", corpus), ("distilled data", distilled):
+            heads = train(name, untrained, target, texts, mode.steps)
+            ks = [k - 1 for k in HEADS for _ in prompts]
+            options: dict[str, Any] = {
+                "max_new_tokens": budget,
+                "batch_size": 32,
+                "progress": False,
+            }
+            results = sj.generate(target, prompts * len(HEADS), draft=heads, k=ks, **options)
+            for i, k in enumerate(HEADS):
+                found = counting.tokens_per_round(results[i * len(prompts) :][: len(prompts)])
+                rows.append({"source": "ours", "training": name, "heads": k, **found})
+    for name, sizes in PUBLISHED.items():
+        for k, size in zip(HEADS, sizes, strict=True):
+            rows.append({"source": "paper", "training": name, "heads": k, **counting.exactly(size)})
+    return rows, (
+        f"Left: a two-layer byte-level model, trained for {4 * mode.steps:,} steps on the Python "
+        f"reference manual, continues {len(prompts)} held-out openings greedily for {budget} "
+        f"bytes. Its heads train for {mode.steps:,} steps with the base frozen, on that text or on "
+        "the model's own. One set of heads serves every k. Bars are 95% intervals. Right: Stern "
+        "et al. (arXiv 1811.03115), a Transformer on WMT English-German subwords with heads "
+        "trained for each k. A small model's greedy bytes repeat, and so are easier to guess."
+    )
+
+
+def draw(rows: Rows) -> Figure:
+    figure, both = drawing.panels(2, 8.5)
+    for axes, source, title in zip(both, ("ours", "paper"), ("Ours", "Published"), strict=True):
+        for name, own, look in drawing.series(
+            [r for r in rows if r["source"] == source], "training"
+        ):
+            spans = drawing.errors(own, "tokens") if source == "ours" else None
+            axes.errorbar(own["heads"], own["tokens"], spans, label=name, **look)
+        top = 1.1 * max(row["high"] or row["tokens"] for row in rows)
+        axes.set(title=title, xlabel="heads, k", ylabel="mean accepted block size")
+        axes.set(xticks=HEADS, ylim=(1, top))
+        axes.legend(loc="upper left")
+    return figure
+
+
+EXHIBITS = [Exhibit("stern", "Accepted block size against the number of heads", block_sizes, draw)]
+
+if __name__ == "__main__":
+    sys.exit(exhibits.main(__doc__, EXHIBITS))
