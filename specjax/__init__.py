@@ -25,6 +25,7 @@ from specjax.loading import load
 from specjax.log import RoundInfo
 from specjax.manifest import Manifest
 from specjax.processing import LogitsProcessor
+from specjax.randomness import Stream
 from specjax.results import Result, Stats
 from specjax.rollouts import Rollouts, rollout
 from specjax.round import step
@@ -71,6 +72,7 @@ __all__ = [
     "SpeculativeCommit",
     "State",
     "Stats",
+    "Stream",
     "TextStream",
     "Trace",
     "Transaction",

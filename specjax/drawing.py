@@ -34,7 +34,7 @@ _LOOKS = {
     "bonus": _Look("[*{}*]", "magenta", _tint("190,90,200", "dotted") + ";font-style:italic"),
 }
 _PART = "\N{HORIZONTAL ELLIPSIS}"  # a token that only begins a character
-_TOKEN_CSS = "white-space:pre;display:inline-block;min-width:.5em;margin:1px;padding:0 1px"
+_TOKEN_CSS = "white-space:pre;display:inline-block;min-width:.5em;margin:1px;padding:0 1px 2px"
 
 
 def as_text(trace: "Trace") -> rich.text.Text:

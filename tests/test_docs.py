@@ -26,7 +26,10 @@ def blocks(page):
     "page",
     [
         *("README.md", "docs/methods.md", "docs/round.md", "docs/settings.md", "docs/state.md"),
-        pytest.param("docs/learned.md", marks=pytest.mark.thorough),
+        *(
+            pytest.param(f"docs/{page}.md", marks=pytest.mark.thorough)
+            for page in ("learned", "bench", "ledger")
+        ),
     ],
 )
 def test_the_python_in_the_docs_runs(page, tiny, monkeypatch, capsys):

@@ -32,8 +32,8 @@ def test_the_public_names():
     assert {module.__name__: " ".join(module.__all__) for module in MODULES} == {
         "specjax": "AcceptanceRule Block CheckpointError Context Controller Decision Decoder Draft "
         "Drafter Extent Feedback Hidden Journal LogitsProcessor Manifest Model Report Result "
-        "Rollouts RoundInfo Scores Slots SpeculativeCommit State Stats TextStream Trace "
-        "Transaction admit bench benchmark check controllers coupling drafters errors "
+        "Rollouts RoundInfo Scores Slots SpeculativeCommit State Stats Stream TextStream "
+        "Trace Transaction admit bench benchmark check controllers coupling drafters errors "
         "from_function generate init ledger load random_model refresh resume rollout rules save "
         "step stream training trees visibility",
         "specjax.benchmark": "Answer Benchmark Interval Question Row Sample Setting bench "

@@ -126,7 +126,7 @@ def draw_table_1(rows: Rows) -> Figure:
     theirs = {
         f"published_{name}": (f"paper's\n{head}", spec) for name, (head, spec) in ours.items()
     }
-    theirs["published_ms"] = (theirs["published_ms"][0], "g")
+    theirs["published_ms"] = (theirs["published_ms"][0], "#.3g")
     return drawing.table(
         rows, {"method": ("sampling", ""), "setting": ("task", "")} | ours | theirs
     )

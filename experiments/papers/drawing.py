@@ -98,6 +98,10 @@ def table(rows: Sequence[Row], columns: Mapping[str, tuple[str, str]]) -> Figure
 
 def save(figure: Figure, title: str, caption: str, stem: Path) -> None:
     figure.suptitle(title, weight="bold", size=11)
+    figure.draw_without_rendering()
+    figure.set_layout_engine("none")
+    for legend in figure.legends:  # or it would follow the edge down, on to the caption
+        legend.set_bbox_to_anchor((0, 0, 1, 1), figure.transFigure)
     lines = textwrap.fill(caption, round(16.5 * figure.get_figwidth()))
     figure.text(0.01, -0.02, lines, va="top", size=8, color="#333333", in_layout=True)
     figure.savefig(f"{stem}.png", dpi=110, bbox_inches="tight")

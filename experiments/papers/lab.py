@@ -79,7 +79,7 @@ class Lab:
     humaneval: Path | None = None
 
     def models(self, family: str) -> tuple[sj.Model, dict[str, sj.Model]]:
-        """The target in bfloat16, and its int8 drafts by name."""
+        """The target as it was published, and its int8 drafts by name."""
         target, *drafts = getattr(self.mode, family)
         return _load(target, None), {short(name): _load(name, "int8") for name in drafts}
 
@@ -140,4 +140,4 @@ def short(name: str) -> str:
 
 @functools.cache
 def _load(name: str, quantize: str | None) -> sj.Model:
-    return sj.load(name, dtype="bfloat16", quantize=quantize)
+    return sj.load(name, quantize=quantize)

@@ -109,10 +109,9 @@ def speeds(lab: Lab) -> Rows:
 def _caption(lab: Lab, number: int) -> str:
     return (
         f"Translation into German: {lab.source('translation')}. Summaries: "
-        f"{lab.source('summaries')}. Targets are in bfloat16 and drafts in int8. The paper's "
-        f"columns are Table {number} of {SOURCE}, on other models and hardware: a fine-tuned "
-        "T5-XXL (11B) with the T5 of our draft's size on a TPU v4, and a 97M model with a 6M "
-        "draft on lm1b."
+        f"{lab.source('summaries')}. Draft models are in int8. The paper's columns are Table "
+        f"{number} of {SOURCE}, on other models and hardware: a fine-tuned T5-XXL (11B) with the "
+        "T5 of our draft's size on a TPU v4, and a 97M model with a 6M draft on lm1b."
     )
 
 

@@ -8,6 +8,8 @@ import numpy as np
 from specjax.benchmark.summary import Row
 from specjax.ledger import Costs, Ledger
 
+_FEW = 8
+
 
 def fastest(rows: Iterable[Row]) -> Row | None:
     """Of the exact methods, on all categories together."""
@@ -106,6 +108,8 @@ def _caveats(rows: Sequence[Row]) -> Iterator[str]:
     def names(some: Iterable[Row]) -> str:
         return ", ".join(dict.fromkeys(row.setting.method for row in some))
 
+    if rows[0].questions < _FEW * max(row.setting.batch_size for row in rows):
+        yield f"Intervals from fewer than {_FEW} batches of prompts, as here, are too narrow."
     if inexact := names(row for row in rows if not row.setting.exact):
         yield f"Inexact, and so never advised: {inexact}. Weigh the score against the speed."
     if differing := names(r for r in rows if r.setting.exact and r.identical not in (None, 1)):

@@ -1,9 +1,8 @@
 """A benchmark's figures. Lines differ in marker as well as in colour, which is Okabe and Ito's."""
 
-import collections
 import itertools
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import matplotlib as mpl
@@ -13,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
 from specjax.benchmark.records import AXES
-from specjax.benchmark.summary import Interval, Row
+from specjax.benchmark.summary import Interval, Row, fastest_by
 from specjax.drawing import visible
 
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -39,7 +38,7 @@ def draw(rows: Sequence[Row], scorer: str | None) -> dict[str, Figure]:
     cycles = zip(methods, itertools.cycle(_COLOURS), itertools.cycle(_MARKERS))
     looks = {method: {"color": colour, "marker": marker} for method, colour, marker in cycles}
     here = [row for row in rows if row.setting.point == rows[0].setting.point]
-    best = _best((r for r in here if r.category is None), "method")
+    best = fastest_by((r for r in here if r.category is None), "method")
     with mpl.rc_context(_STYLE):  # type: ignore[arg-type]
         figures = {"Speed-up by category": _categories(here, best, looks)}
         figures |= dict(_sweeps([row for row in rows if row.category is None], looks))
@@ -60,6 +59,8 @@ def _categories(rows: Sequence[Row], best: Sequence[Row], looks: _Looks) -> Figu
         places = np.arange(len(names)) + 0.7 * ((i + 0.5) / len(best) - 0.5)
         look = {"linestyle": "", "label": _label(setting.label), **looks[setting.method]}
         axes.errorbar(_values(gains), places, xerr=_errors(gains), **look)
+    for place in range(0, len(names), 2):
+        axes.axhspan(place - 0.5, place + 0.5, color="#f0f0f0", linewidth=0, zorder=0)
     axes.axvline(1, color="grey", linewidth=1)
     axes.set_yticks(range(len(names)), ["all" if n is None else _label(n) for n in names])
     axes.set(xlabel=_SPEEDUP, ylabel="category", ylim=(len(names) - 0.5, -0.5))
@@ -72,7 +73,7 @@ def _sweeps(rows: Sequence[Row], looks: _Looks) -> Iterator[tuple[str, Figure]]:
         held = [other for other in AXES if other != axis]
         swept = (row for row in rows if isinstance(getattr(row.setting, axis), int | float))
         here = (r for r in swept if all(vars(r.setting)[a] == vars(first)[a] for a in held))
-        along = _best(here, "method", axis)
+        along = fastest_by(here, "method", axis)
         if len(ticks := sorted({getattr(row.setting, axis) for row in along})) < 2:
             continue
         figure, (axes,) = _canvas()
@@ -118,15 +119,6 @@ def _quality(rows: Sequence[Row], scorer: str, looks: _Looks) -> Figure:
         axes.errorbar(_values(gains), _values(scores), _errors(scores), _errors(gains), **look)
     axes.set(xlabel=_SPEEDUP, ylabel=f"score: {_label(scorer)}")
     return _with_legend(figure)
-
-
-def _best(rows: Iterable[Row], *fields: str) -> list[Row]:
-    """The fastest of those whose settings agree in these fields, plain decoding aside."""
-    groups = collections.defaultdict(list)
-    for row in rows:
-        if not row.setting.is_plain:
-            groups[tuple(getattr(row.setting, field) for field in fields)].append(row)
-    return [max(group, key=lambda row: row.speedup.value) for group in groups.values()]
 
 
 def _canvas(panels: int = 1, height: float = 3.4) -> tuple[Figure, list[Axes]]:

@@ -12,7 +12,7 @@ from specjax.benchmark import advice, page, tables
 from specjax.benchmark.logbook import FORMAT_VERSION, require_version
 from specjax.benchmark.questions import Question
 from specjax.benchmark.records import Sample, Setting
-from specjax.benchmark.summary import Row, summarise
+from specjax.benchmark.summary import Row, fastest_by, summarise
 from specjax.drawing import visible
 from specjax_models.export import write_whole
 
@@ -139,7 +139,9 @@ class Benchmark:
 
     def __str__(self) -> str:
         parts = [tables.as_text(self.select()), *map(visible, [self.conditions, *self.advice])]
-        if self.best and (each := [r for r in self.rows if r.setting == self.best.setting][1:]):
+        here = (row for row in self.select() if row.setting.point == self.settings[0].point)
+        best = {row.setting for row in fastest_by(here, "method")}
+        if each := [row for row in self.rows if row.category is not None and row.setting in best]:
             parts.insert(1, tables.as_text(each))
         return "\n\n".join(parts)
 

@@ -83,6 +83,15 @@ def summarise(
     ]
 
 
+def fastest_by(rows: Iterable[Row], *fields: str) -> list[Row]:
+    """The fastest of those whose settings agree in these fields, plain decoding aside."""
+    groups = collections.defaultdict(list)
+    for row in rows:
+        if not row.setting.is_plain:
+            groups[tuple(getattr(row.setting, field) for field in fields)].append(row)
+    return [max(group, key=lambda row: row.speedup.value) for group in groups.values()]
+
+
 def ratio(above: _Table, below: _Table) -> Interval | None:
     """The mean over the repeats of a ratio of sums. Batches and repeats are resampled apart."""
     if not below.any():

@@ -39,7 +39,7 @@ def cells(rows: Sequence[Row], *, whole: bool = False) -> tuple[list[list[str]],
         return format(scaled if whole else scaled.value, spec)
 
     labels: dict[str, Callable[[Row], str]] = {}
-    if any(row.category is not None for row in rows):
+    if len({row.category for row in rows}) > 1:
         labels["category"] = lambda r: "all" if r.category is None else r.category
     for axis in AXES:
         if len({getattr(row.setting, axis) for row in rows}) > 1:

@@ -47,9 +47,10 @@ def _lengths(ledger: "Ledger") -> str:
 
 
 def _tokens(ledger: "Ledger") -> str:
+    stops = f", if each token ends the text with chance {ledger.stop_rate:.2g}"
     return (
         f"A round accepts {ledger.accepted:.4f} of {ledger.k} drafts, wastes {ledger.wasted:.4f} "
-        f"positions and commits {ledger.committed:.4f} tokens."
+        f"positions and commits {ledger.committed:.4f} tokens{stops if ledger.stop_rate else ''}."
     )
 
 

@@ -5,12 +5,14 @@ import dataclasses
 import html.parser
 import io
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from specjax.benchmark import Benchmark, Question
+from specjax.benchmark.logbook import Logbook
 from specjax.benchmark.summary import ratio
 from specjax.benchmark.timing import share_of
 from tests.speed.made_up import benchmark
@@ -66,9 +68,11 @@ def test_rows_share_a_batchs_time():
 )
 def test_the_advice_says_why(accepted, seconds, first, said):
     methods = {"own": (accepted, lambda size: seconds), "lenient": (3, lambda size: 0.1)}
-    verdict, caveat = benchmark(methods, first=lambda name: first if name == "own" else 0.1).advice
+    verdict, few, caveat = benchmark(
+        methods, first=lambda name: first if name == "own" else 0.1
+    ).advice
     assert said in verdict and ("does not pay" in verdict) != said.startswith("The best")
-    assert caveat.startswith("Inexact, and so never advised: lenient.")
+    assert "too narrow" in few and caveat.startswith("Inexact, and so never advised: lenient.")
 
 
 def test_it_finds_the_batch_size_at_which_speculation_stops_paying():
@@ -109,6 +113,9 @@ def test_results_of_format_1_open_and_others_are_refused(tmp_path):
     stored, found = json.loads(path.read_bytes()), Benchmark.load(path)
     speedups = [row.speedup.value for row in found.rows]
     assert speedups == pytest.approx([row["speedup"] for row in stored["rows"]])
+    header = json.loads(path.with_name("samples.jsonl").read_text().partition("\n")[0])
+    shutil.copytree(path.parent, tmp_path / "resumed")
+    assert Logbook(tmp_path / "resumed", header["plan"]).samples == found.samples
     for text, cause in (
         (json.dumps(stored | {"format_version": 2}), "version 2"),
         ("[1]", "damaged"),
