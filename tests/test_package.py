@@ -149,7 +149,7 @@ SIGNATURES = {
     sj.ledger.estimate: "(target, prompts, *, draft, max_new_tokens=128, temperature=0.0, seed=0, "
     "chat=True, batch_size=8, progress=True, **sampling)",
     sj.ledger.measure_costs: "(target, prompts, *, draft, k=8, rule='token', temperature=0.0, "
-    "batch_size=1, repeats=3, chat=True, progress=True, **sampling)",
+    "batch_size=1, repeats=5, chat=True, progress=True, **sampling)",
     sj.bench: "(target, prompts=None, *, draft=None, tree=None, rule='token', methods=None, "
     "k=None, batch_size=1, temperature=0.0, context=None, max_new_tokens=128, repeats=3, "
     "limit=None, scorer=None, folder=None, processors=(), seed=0, chat=True, progress=True, "

@@ -22,7 +22,9 @@ def compare(lab: Lab) -> Measured:
         (target, draft), prompts = lab.pair(family), lab.prompts(family, task, 2 * mode.prompts)
         prompts *= 1 + 2 * bool(temperature)  # samples vary more, so there are more of them
         shared: dict[str, Any] = {"draft": draft, "temperature": temperature}
-        costs = sj.ledger.measure_costs(target, prompts, k=mode.max_k, **shared)
+        costs = sj.ledger.measure_costs(
+            target, prompts, k=mode.max_k, repeats=3 * mode.prompts, **shared
+        )
         shared |= {"max_new_tokens": mode.tokens}
         estimate = sj.ledger.estimate(target, prompts * (1 + 3 * bool(temperature)), **shared)
         timed = sj.bench(

@@ -35,7 +35,7 @@ def measure_costs(
     rule: str | AcceptanceRule = "token",
     temperature: float = 0.0,
     batch_size: int = 1,
-    repeats: int = 3,
+    repeats: int = 5,
     chat: bool = True,
     progress: bool = True,
     **sampling: Unpack[Sampling],
@@ -62,8 +62,10 @@ def measure_costs(
         for done, (batch, each) in enumerate(turns, 1):
             found[each].append(_time(decoders[each], batch))
             advance(done, "")
-    prefill, drafts, verify, state = np.mean(list(found.values()), axis=1).T
-    prefill[1:] = np.median(prefill[1:])  # it is the same work at each of them
+    times = np.array(list(found.values()))
+    _, drafts, verify, state = np.median(times, axis=1).T
+    plain, own = times[0, :, 0].mean(), np.median(times[1:, :, 0], axis=0).mean()
+    prefill = [plain, *[own] * k]  # it is the same work at each k from 1 on
     return Costs(draft=drafts, verify=verify, state=state, prefill=prefill)
 
 
