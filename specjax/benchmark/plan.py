@@ -131,7 +131,7 @@ def settings_of(
 ) -> dict[Setting, Decoder]:
     """Point by point, each with plain decoding first."""
     _require_few(len(variants) * len(points))
-    decoders = [Decoder(target, **keywords, **shared) for _, keywords in variants]
+    decoders = [_decoder(target, name, {**keywords, **shared}) for name, keywords in variants]
     found = {}
     for batch_size, temperature, context in points:
         for (name, keywords), decoder in zip(variants, decoders, strict=True):
@@ -147,6 +147,14 @@ def settings_of(
             )
             found[setting] = decoder
     return found
+
+
+def _decoder(target: Model, name: str, keywords: Mapping[str, Any]) -> Decoder:
+    try:
+        return Decoder(target, **keywords)
+    except (ValueError, TypeError) as error:
+        error.add_note(f"That is in the method {name!r}")
+        raise
 
 
 def _axis(name: str, values: Any, check: Callable[[str, Any], Any]) -> list[Any]:

@@ -4,14 +4,14 @@ import collections
 import dataclasses
 import os
 import random
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from specjax import prompt_file
 from specjax.arguments import integer, is_list
 from specjax.prompt_file.source import Entry, fold
-from specjax.prompts import Prompt, listed
+from specjax.prompts import Prompt, is_conversation, listed
 
 STARTER = Path(__file__).with_name("starter.jsonl")
 
@@ -36,8 +36,17 @@ class Question:
     prompt: Prompt
     _: dataclasses.KW_ONLY
     category: str = _UNNAMED
-    follow_ups: tuple[str, ...] = ()
+    follow_ups: Sequence[str] = ()
     reference: Any = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.category, str):
+            raise TypeError(f"category must be a string, not {self.category!r:.60}")
+        if not (is_list(self.follow_ups) and all(isinstance(t, str) for t in self.follow_ups)):
+            raise TypeError(f"follow_ups must be a list of strings, not {self.follow_ups!r:.60}")
+        if self.follow_ups and not (isinstance(self.prompt, str) or is_conversation(self.prompt)):
+            raise ValueError("follow_ups need a prompt of text or of chat messages")
+        vars(self)["follow_ups"] = tuple(self.follow_ups)
 
 
 Questions = (

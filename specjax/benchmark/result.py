@@ -126,10 +126,7 @@ class Benchmark:
             version = record["format_version"]
             if version == FORMAT_VERSION:
                 fields = {field.name: record[field.name] for field in dataclasses.fields(cls)}
-                fields["questions"] = [
-                    Question(**q | {"follow_ups": tuple(q["follow_ups"])})
-                    for q in record["questions"]
-                ]
+                fields["questions"] = [Question(**each) for each in record["questions"]]
                 fields["settings"] = [Setting(**each) for each in record["settings"]]
                 fields["samples"] = [Sample(**each) for each in record["samples"]]
         except (ValueError, KeyError, TypeError, RecursionError) as error:

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
@@ -89,7 +90,7 @@ def bench(
     log = Logbook(folder, noted)
     _run(paper, decoders, repeats, log, progress)
     scorer = scorer or (None if all(s.exact for s in settings) else scoring.log_likelihood)
-    samples = log.samples
+    samples, scorer_name = _scored(log, settings, paper, scorer)
     result = Benchmark(
         target=card.name,
         options=noted["options"],
@@ -99,12 +100,29 @@ def bench(
         skipped=paper.skipped,
         settings=settings,
         manifests=[log.manifests[index] for index in range(len(settings))],
-        scorer=scorer and getattr(scorer, "__name__", type(scorer).__name__),
-        samples=scoring.scored(samples, settings, paper.questions, scorer) if scorer else samples,
+        scorer=scorer_name,
+        samples=samples,
     )
     if log.folder is not None:
         result.save(log.folder)
     return result
+
+
+def _scored(
+    log: Logbook, settings: Sequence[Setting], paper: plan.Paper, scorer: scoring.Scorer | None
+) -> tuple[list[Sample], str | None]:
+    """The samples and the name of what scored them. A scorer's fault never costs the timings."""
+    if scorer is None:
+        return log.samples, None
+    name = getattr(scorer, "__name__", type(scorer).__name__)
+    try:
+        return scoring.scored(log.samples, settings, paper.questions, scorer), name
+    except Exception as error:
+        if log.folder is not None:
+            error.add_note(f"The timings are kept in {log.folder}: mend the scorer and run again")
+            raise
+        warnings.warn(f"there are no scores, since {name} failed: {error!r}", stacklevel=3)
+        return log.samples, None
 
 
 def _noted(
@@ -138,7 +156,8 @@ def _run(
     ]
     done = {(settings[s.setting].point, s.repeat, s.batch) for s in log.samples}
     if done:
-        say(f"{log.folder} holds {len(done):,} of {len(jobs):,} batches already", show=show)
+        again = "; to time them again, give a new folder" * (len(done) == len(jobs))
+        say(f"{log.folder} holds {len(done):,} of {len(jobs):,} batches already{again}", show=show)
     with bar("batches", len(jobs), show=show) as advance:
         for number, (point, repeat, batch, questions) in enumerate(jobs):
             if (point, repeat, batch) not in done:

@@ -13,7 +13,7 @@ from specjax.benchmark import bench, plan, read_questions
 from specjax.benchmark.result import REPORT
 from specjax.cli import methods, models, plug_ins, sampling, terminal
 from specjax.controllers import Controller
-from specjax.drafters.choosing import NAMES
+from specjax.drafters.choosing import NAMES, is_name
 from specjax.rules import RULES, AcceptanceRule
 from specjax_models.identity import text_digest
 
@@ -94,7 +94,7 @@ def run(a: argparse.Namespace) -> int:
 
 def _values(flag: str, texts: list[str], convert: Callable[[str], Any]) -> list[Any]:
     found: list[Any] = []
-    for word in " ".join(texts).replace(",", " ").split():
+    for word in _words(texts):
         span = re.fullmatch(r"(\d{1,4})(?:-|\.\.)(\d{1,4})", word)
         if span and int(span[1]) > int(span[2]):
             raise ValueError(f"{flag} has the empty range {word}")
@@ -108,6 +108,10 @@ def _values(flag: str, texts: list[str], convert: Callable[[str], Any]) -> list[
     return found
 
 
+def _words(texts: list[str]) -> list[str]:
+    return " ".join(texts).replace(",", " ").split()
+
+
 def _k(text: str) -> Any:
     return plug_ins.instance(text, Controller) if ":" in text else methods.k(text)
 
@@ -119,6 +123,9 @@ def _rule(text: str) -> Any:
 
 
 def _folder(a: argparse.Namespace) -> Path:
-    """The same flags give the same folder, and so resume. A scorer needs no new samples."""
+    """The same flags and plug-ins' code give the same folder. A scorer needs no new samples."""
     flags = {name: str(value) for name, value in vars(a).items() if name not in ("run", "scorer")}
+    for text in *a.draft, *a.rule, *_words(a.k):
+        if plug_ins.names_code(text) and not is_name(text):
+            flags[text] = plug_ins.source(text).hex()
     return FOLDER / text_digest(flags)[:8]

@@ -4,6 +4,7 @@ import importlib
 import operator
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from specjax.checker.subject import built
@@ -15,7 +16,21 @@ def names_code(text: str) -> bool:
 
 
 def find(text: str) -> Any:
-    """The module may be in the current folder, or be given as the path of a .py file."""
+    module, name = _module(text), text.rpartition(":")[2]
+    try:
+        return operator.attrgetter(name)(module)
+    except AttributeError as error:
+        raise ValueError(f"the module {module.__name__} has no {name}") from error
+
+
+def source(text: str) -> bytes:
+    """The file of the module that `text` names, if it has one."""
+    path = Path(getattr(_module(text), "__file__", None) or "")
+    return path.read_bytes() if path.is_file() else b""
+
+
+def _module(text: str) -> ModuleType:
+    """It may be in the current folder, or be given as the path of a .py file."""
     module, _, name = text.rpartition(":")
     if not module or not name or (module.startswith(".") and not module.endswith(".py")):
         raise ValueError(f"{text!r} is not of the form module:name")
@@ -31,10 +46,7 @@ def find(text: str) -> Any:
         raise ValueError(f"cannot import {module}: {error}") from error
     if is_file and getattr(found, "__file__", None) != str(path):
         raise ValueError(f"another module is already named {module}; rename {path.name}")
-    try:
-        return operator.attrgetter(name)(found)
-    except AttributeError as error:
-        raise ValueError(f"the module {module} has no {name}") from error
+    return found
 
 
 def instance(text: str, kind: type) -> Any:

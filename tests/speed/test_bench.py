@@ -1,6 +1,10 @@
 """Real runs of the benchmark on tiny models. No assertion depends on a time."""
 
 import json
+import re
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -88,6 +92,38 @@ def test_an_interrupted_run_goes_on_and_another_is_refused(run, tmp_path, calls)
         run(folder=tmp_path)
 
 
+def test_a_scorer_that_fails_loses_no_timings(run, tmp_path, calls):
+    options = {"prompts": ["five"], "repeats": 1}
+    with pytest.warns(UserWarning, match="no scores, since <lambda> failed: ZeroDivisionError"):
+        found = run(scorer=lambda answer: 1 / 0, **options)
+    assert found.scorer is found.best.score is None and len(found.samples) == 2
+    with pytest.raises(ValueError, match=r"(?s)finite number.*timings are kept"):
+        run(scorer=lambda answer: "good", folder=tmp_path, **options)
+    assert run(scorer=lambda answer: 1, folder=tmp_path, **options).best.score.value == 1
+    assert len(calls) - 1 == 4
+
+
+def test_the_scorer_of_the_docs_takes_any_reference():
+    page = (Path(__file__).parents[2] / "docs" / "bench.md").read_text(encoding="utf-8")
+    exec(re.search(r"(?s)```py\n(.*?)```", page)[1], names := {})
+    answers = (
+        SimpleNamespace(text="it is 4", question=Question("a", reference=reference))
+        for reference in ("4", "5", None, ["4"])
+    )
+    assert list(map(names["mentions_the_answer"], answers)) == [1, 0, None, None]
+
+
+def test_a_question_that_would_spoil_a_run_is_refused():
+    assert Question("a", follow_ups=["b"]) == Question("a", follow_ups=("b",))
+    for prompt, fields, cause in [
+        ("a", {"category": 1}, "category must be a string"),
+        ("a", {"follow_ups": "and then?"}, "must be a list of strings"),
+        ([1, 2], {"follow_ups": ["b"]}, "need a prompt of text"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=cause):
+            Question(prompt, **fields)
+
+
 @pytest.mark.thorough
 def test_batches_contexts_and_inexact_rules(run, tiny):
     lenient = {"draft": tiny(noise=0.3), "rule": sj.rules.Lenient(1e-6)}
@@ -142,6 +178,7 @@ def test_prompts_that_do_not_fit_are_left_out_and_named(run):
         ({"prompts": "missing.jsonl"}, "cannot be read"),
         ({"prompts": ["a", [999]]}, r"prompt 2 \(other\): token id 999"),
         ({"repeats": 0}, "repeats must be"),
+        ({"methods": {"a": "lookup", "b": {"draft": "lookup", "tree": [2]}}}, "the method 'b'"),
     ],
 )
 def test_a_bad_plan_is_refused_before_anything_runs(run, calls, changes, cause):
@@ -194,3 +231,15 @@ def test_the_command(folder, tmp_path, monkeypatch, capsys):
     ]:
         assert main([*command, *flags]) == 1
         assert cause in (error := capsys.readouterr().err) and "loading" not in error
+
+
+def test_an_edited_plug_in_is_timed_anew(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "specjax.cli.bench.bench", spy := mock.Mock(__kwdefaults__=sj.bench.__kwdefaults__)
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    for remark in "first", "first", "second":
+        (tmp_path / "edited.py").write_text(f"from tests.plug_ins import Repeat  # {remark}\n")
+        assert main(["bench", "--target", str(folder("llama")), "--draft", "edited:Repeat"]) == 0
+    first, again, edited = (call.kwargs["folder"] for call in spy.call_args_list)
+    assert first == again != edited
