@@ -1,6 +1,7 @@
 """What the figures say, in sentences."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -41,6 +42,7 @@ def advise(rows: Sequence[Row]) -> Iterator[str]:
             size = best[0].setting.batch_size
             where += [f"at batch size {size}"] * (size > 1 or len(best) > 1)
             yield " ".join([*_verdict(best[0], rows, " ".join(where) or "here"), *_batches(best)])
+    yield from _narrow(rows)
     yield from _caveats([row for row in rows if row.category is None])
 
 
@@ -72,17 +74,18 @@ def _why(best: Row, plain: Row) -> Iterator[str]:
         return
     if tokens > steps:
         own, other = (row.time_to_first_token.value for row in (best, plain))
-        yield (
-            f"That gain is lost on answers this short: the first token takes {own:.3g} s, "
-            f"against {other:.3g} s."
-        )
+        if own > other:
+            yield (
+                f"That gain is lost on answers this short: the first token takes {own:.3g} s, "
+                f"against {other:.3g} s."
+            )
         return
     needed = Ledger([1.0] * k, Costs(verify=np.linspace(1, steps, k + 1).tolist())).break_even
     if needed is None:
         yield "Drafting or verifying is too slow: it would not pay if every draft were accepted."
     else:
         first = best.acceptance[0] or 0
-        yield f"That needs {needed:.0%} of drafts accepted, and {first:.0%} of first drafts are."
+        yield f"That needs {needed:.0%} of drafts accepted, and {first:.0%} of rounds accept one."
 
 
 def _batches(best: Sequence[Row]) -> Iterator[str]:
@@ -104,12 +107,17 @@ def _batches(best: Sequence[Row]) -> Iterator[str]:
     )
 
 
+def _narrow(rows: Sequence[Row]) -> Iterator[str]:
+    few = [row for row in rows if math.ceil(row.questions / row.setting.batch_size) < _FEW]
+    if few:
+        where = "here" if any(row.category is None for row in few) else "in a category here"
+        yield f"Intervals from fewer than {_FEW} batches of prompts, as {where}, are too narrow."
+
+
 def _caveats(rows: Sequence[Row]) -> Iterator[str]:
     def names(some: Iterable[Row]) -> str:
         return ", ".join(dict.fromkeys(row.setting.method for row in some))
 
-    if rows[0].questions < _FEW * max(row.setting.batch_size for row in rows):
-        yield f"Intervals from fewer than {_FEW} batches of prompts, as here, are too narrow."
     if inexact := names(row for row in rows if not row.setting.exact):
         yield f"Inexact, and so never advised: {inexact}. Weigh the score against the speed."
     if differing := names(r for r in rows if r.setting.exact and r.identical not in (None, 1)):

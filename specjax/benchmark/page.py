@@ -4,6 +4,7 @@ import base64
 import collections
 import io
 import json
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,11 +15,10 @@ from specjax.benchmark import tables
 from specjax.drawing import visible
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
     from specjax.benchmark.result import Benchmark
 
 _SHOWN_QUESTIONS = 60
+_NO_METADATA = {"Date": None, "Creator": None}
 
 
 def as_html(benchmark: "Benchmark", *, whole: bool) -> str:
@@ -36,15 +36,22 @@ def as_html(benchmark: "Benchmark", *, whole: bool) -> str:
         overall=tables.cells(overall, whole=whole),
         categories={name: tables.cells(rows, whole=True) for name, rows in groups.items()},
         prefixes=(list(_prefixes(benchmark)), 2),
-        figures={title: _picture(figure) for title, figure in benchmark.figures().items()},
+        figures=_pictures(benchmark),
         answers=_answers(benchmark) if whole else [],
     )
 
 
-def _picture(figure: "Figure") -> str:
-    out = io.BytesIO()
-    figure.savefig(out, format="svg", metadata={"Date": None, "Creator": None})
-    return base64.b64encode(out.getvalue()).decode()
+def _pictures(benchmark: "Benchmark") -> dict[str, str]:
+    """Labels stay text in the SVG: a browser has fonts for scripts that matplotlib lacks."""
+    import matplotlib as mpl  # it is slow to import
+
+    found = {}
+    with mpl.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        for title, figure in benchmark.figures().items():
+            figure.savefig(out := io.BytesIO(), format="svg", metadata=_NO_METADATA)
+            found[title] = base64.b64encode(out.getvalue()).decode()
+    return found
 
 
 def _prefixes(benchmark: "Benchmark") -> Iterator[list[str]]:

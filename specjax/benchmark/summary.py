@@ -19,7 +19,7 @@ _Table = Float[np.ndarray, "batches repeats"]
 
 @dataclasses.dataclass(frozen=True)
 class Interval:
-    """A figure and its 95% interval, which is None if there was only one batch to resample."""
+    """A figure and its 95% interval, which is None if one batch ran, and only once."""
 
     value: float
     low: float | None

@@ -1,12 +1,15 @@
 """Figures, advice and files, from times that are made up."""
 
+import base64
 import csv
 import dataclasses
 import html.parser
 import io
 import json
+import re
 import shutil
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -75,6 +78,22 @@ def test_the_advice_says_why(accepted, seconds, first, said):
     assert "too narrow" in few and caveat.startswith("Inexact, and so never advised: lenient.")
 
 
+def test_the_advice_warns_of_a_category_with_few_prompts():
+    def warnings(names):
+        questions = [Question("x", category=name) for name in names]
+        return benchmark({"own": (1, lambda size: 0.1)}, questions).advice[1:]
+
+    assert warnings("ab" * 8) == []
+    assert "as in a category here, are too narrow" in warnings("a" * 8 + "b" * 7)[0]
+
+
+def test_the_advice_blames_no_prefill_that_is_as_fast():
+    made = benchmark({"own": (1, lambda size: 0.19)}, first=lambda name: 0.1)
+    slow = [dataclasses.replace(s, share=s.share + 0.2 * s.setting) for s in made.samples]
+    verdict = dataclasses.replace(made, samples=slow).advice[0]
+    assert "does not pay" in verdict and "first token" not in verdict
+
+
 def test_it_finds_the_batch_size_at_which_speculation_stops_paying():
     methods = {"own": (1, lambda size: 0.1 + 0.02 * size)}
     found = benchmark(methods, sizes=(1, 16, 4, 8))
@@ -106,6 +125,15 @@ def test_text_stays_text(tmp_path):
     assert r"\$\textbackslash{}frac\{ \& 50\%" in made.latex()
     for text in (str(made), made.csv(), made.latex(), "".join(texts)):
         assert "\x1b" not in text and "\u202e" not in text
+
+
+@pytest.mark.filterwarnings("error")
+def test_names_in_any_script_are_left_to_the_browsers_fonts():
+    name = "\N{CJK UNIFIED IDEOGRAPH-7FFB}\N{CJK UNIFIED IDEOGRAPH-8A33}"
+    questions = [Question("x", category=each) for each in (name, "</text><script>")]
+    page = benchmark({"own": (1, lambda size: 0.1)}, questions).html()
+    picture = ElementTree.fromstring(base64.b64decode(re.search(r'base64,([^"]+)', page)[1]))
+    assert {name, "</text><script>"} <= {each.text for each in picture.iter()}
 
 
 def test_results_of_format_1_open_and_others_are_refused(tmp_path):
