@@ -6,7 +6,7 @@ from typing import Any
 
 from specjax import ledger
 from specjax.arguments import MAX_K, integer
-from specjax.benchmark import read_questions
+from specjax.benchmark import plan, read_questions
 from specjax.cli import models, sampling, terminal
 from specjax.ledger.costs import STAGES
 from specjax.ledger.showing import by_k
@@ -60,13 +60,16 @@ def _typed(a: argparse.Namespace, costs: dict[str, str]) -> ledger.Ledger:
 
 
 def _measured(a: argparse.Namespace) -> str:
-    prompts = [question.prompt for question in read_questions(a.prompts, limit=a.limit)]
+    questions = read_questions(a.prompts, limit=a.limit)
     integer("batch_size", a.batch_size, minimum=1)
     integer("max_new_tokens", a.max_new_tokens, minimum=1)
     shared = {"temperature": a.temperature, "chat": not a.no_chat, **sampling.keywords(a)}
     target, drafts = models.load(a, [a.draft])
     (shared["draft"],), k = drafts.values(), a.k or 8
-    found = ledger.estimate(target, prompts, max_new_tokens=a.max_new_tokens, **shared)
+    budget = {"max_new_tokens": a.max_new_tokens}
+    fitting = plan.Paper.of(target.card, questions, [], budget, shared["chat"]).questions
+    prompts = [question.prompt for question in fitting]
+    found = ledger.estimate(target, prompts, **budget, **shared)
     costs = ledger.measure_costs(target, prompts, k=k, batch_size=a.batch_size, **shared)
     ledgers = [found.ledger(each, costs) for each in range(k + 1)]
     best = max(ledgers, key=lambda each: each.speedup)

@@ -178,7 +178,7 @@ def _checked(acceptance: Any) -> tuple[float | None, ...]:
         elif rate is not None:
             raise ValueError(
                 f"position {position} is never reached, since position {rates.index(0) + 1} "
-                f"accepts nothing, so it can have no rate; give None, not {rate!r:.60}"
+                f"accepts nothing, so it cannot have the rate {rate!r:.60}; drop it, or give None"
             )
         rates.append(rate)
     return tuple(rates)

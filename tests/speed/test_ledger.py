@@ -137,9 +137,10 @@ def test_the_command_takes_numbers(capsys):
 
 
 @pytest.mark.thorough
+@pytest.mark.filterwarnings("default:leaving out")
 def test_the_command_predicts_from_models(folder, capsys):
-    flags = ["--k", "1", "--limit", "1", "--max-new-tokens", "6", "--no-chat"]
-    (prompts := folder("llama").parent / "two.txt").write_text("ab\ncd\n")
+    flags = ["--k", "1", "--limit", "3", "--max-new-tokens", "6", "--no-chat"]
+    (prompts := folder("llama").parent / "two.txt").write_text(f"ab\ncd\n{'e' * 700}\n")
     models = [
         "--target",
         str(folder("llama")),
@@ -149,4 +150,5 @@ def test_the_command_predicts_from_models(folder, capsys):
         "float32",
     ]
     assert main(["ledger", *models, *flags, "--prompts", str(prompts)]) == 0
-    assert "Alpha is 1.000" in capsys.readouterr().out
+    out, err = capsys.readouterr()
+    assert "Alpha is 1.000" in out and "leaving out 1 of 3 prompts" in err
