@@ -13,7 +13,8 @@ import specjax as sj
 from specjax.drawing import visible
 
 PROMPT = "Why is the sky blue?"
-ROUNDS, LINE = 10, 104  # characters
+ROUNDS, TURNS = 10, 5
+LINE = 104  # characters
 
 TOKENS = {
     "earlier": {"color": drawing.GREY},
@@ -66,6 +67,8 @@ def draw_figure_1(rows: Rows) -> Figure:
             )
             if kind == "rejected" and character != " ":
                 axes.plot([x, x + 1], [y, y], linewidth=1, **TOKENS[kind])
+            if kind == "accepted":
+                axes.plot([x, x + 1], [y + 0.32] * 2, linewidth=1, **TOKENS[kind])
 
     before = ""
     for number in range(1, last + 1):
@@ -81,16 +84,23 @@ def draw_figure_1(rows: Rows) -> Figure:
 
 def figure_5(lab: Lab) -> Measured:
     target, draft = lab.pair("t5")
-    prompt, runs = lab.prompts("t5", "translation", 1), {}
-    for k in 0, 3, 7:
-        for _ in range(2):  # the first run warms up
-            (runs[k],) = sj.generate(
-                target, prompt, draft=draft, k=k, max_new_tokens=40, profile=True
-            )
-    rows = []
-    for k, result in reversed(runs.items()):
-        stats, spent, encoder = result.stats, result.stats.profile, runs[0].stats.profile.prefill
-        calls = [("target encoder", encoder), ("draft encoder", max(0, spent.prefill - encoder))]
+    prompt, rows = lab.prompts("t5", "translation", 1), []
+    setups = {k: (target, {"draft": draft, "k": k}) for k in (7, 3, 0)} | {"alone": (draft, {})}
+    turns = [
+        {
+            name: sj.generate(model, prompt, max_new_tokens=40, profile=True, **options)[0]
+            for name, (model, options) in setups.items()
+        }
+        for _ in range(TURNS)
+    ]
+    runs = {
+        name: sorted((turn[name] for turn in turns), key=lambda r: r.stats.seconds)[TURNS // 2]
+        for name in setups
+    }
+    encoders = [("target encoder", runs[0]), ("draft encoder", runs.pop("alone"))]
+    for k, result in runs.items():
+        stats, spent = result.stats, result.stats.profile
+        calls = [(name, run.stats.profile.prefill) for name, run in encoders[: 2 if k else 1]]
         for each in result.trace:
             calls += [("draft decoder", spent.draft / stats.proposed) for _ in each.drafts]
             calls += [("target decoder", spent.verify / stats.rounds)]
@@ -98,9 +108,9 @@ def figure_5(lab: Lab) -> Measured:
         rows += [{"gamma": k, "call": call, "ms": 1000 * t} for call, t in calls if t]
     return rows, (
         f"{lab.names('t5')} translates one sentence greedily into {len(runs[0].tokens)} tokens, on "
-        f"{lab.machine('t5')}. Each call has its run's mean time, with the host waiting for every "
-        "stage. The draft's encoder is the prefill less plain decoding's. After Figure 5 of "
-        f"{SOURCE}, which is a sketch for T5-XXL on a TPU."
+        f"{lab.machine('t5')}. Each call has its mean time in the median of {TURNS} runs, with the "
+        "host waiting for every stage. Each encoder is timed in its model's own run. After Figure "
+        f"5 of {SOURCE}, which is for T5-XXL on a TPU."
     )
 
 

@@ -39,7 +39,7 @@ def by_size(lab: Lab) -> Measured:
             ]
         }
         theirs = trees.expected_tokens(trees.plan(PUBLISHED, size - 1), PUBLISHED)
-        found["one chain (estimated)"] = counting.exactly(chain.tokens_per_round(size - 1))
+        found["one chain (estimated)"] = counting.estimated(chain, size - 1)
         found["the planner, on our rates"] = counting.exactly(trees.expected_tokens(tree, ranks))
         found["the planner, on Sequoia's rates"] = counting.exactly(theirs)
         rows += [{"method": name, "size": size, **each} for name, each in found.items()]
