@@ -4,8 +4,6 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-import numpy as np
-
 from specjax.benchmark.summary import Row
 from specjax.ledger import Costs, Ledger
 
@@ -80,12 +78,16 @@ def _why(best: Row, plain: Row) -> Iterator[str]:
                 f"against {other:.3g} s."
             )
         return
-    needed = Ledger([1.0] * k, Costs(verify=np.linspace(1, steps, k + 1).tolist())).break_even
-    if needed is None:
+    needed, given = _rate_for(steps, k), _rate_for(tokens, k)
+    if needed is None or given is None:
         yield "Drafting or verifying is too slow: it would not pay if every draft were accepted."
     else:
-        first = best.acceptance[0] or 0
-        yield f"That needs {needed:.0%} of drafts accepted, and {first:.0%} of rounds accept one."
+        yield f"That needs {needed:.0%} of drafts accepted, and these rounds amount to {given:.0%}."
+
+
+def _rate_for(tokens: float, k: int) -> float | None:
+    """The rate that, at each of k positions, gives so many tokens a round."""
+    return Ledger([1.0] * k, Costs(verify=[1, *[tokens] * k])).break_even
 
 
 def _batches(best: Sequence[Row]) -> Iterator[str]:

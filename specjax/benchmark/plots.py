@@ -1,5 +1,6 @@
 """A benchmark's figures. Lines differ in marker as well as in colour, which is Okabe and Ito's."""
 
+import dataclasses
 import itertools
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from specjax.benchmark.records import AXES
+from specjax.benchmark.records import AXES, Setting
 from specjax.benchmark.summary import Interval, Row, fastest_by
 from specjax.drawing import visible
 
@@ -34,9 +35,12 @@ _Looks = dict[str, dict[str, Any]]
 
 def draw(rows: Sequence[Row], scorer: str | None) -> dict[str, Figure]:
     """By title. What a figure does not vary is at the first point, and at each method's best k."""
-    methods = dict.fromkeys(row.setting.method for row in rows if not row.setting.is_plain)
-    cycles = zip(methods, itertools.cycle(_COLOURS), itertools.cycle(_MARKERS))
-    looks = {method: {"color": colour, "marker": marker} for method, colour, marker in cycles}
+    methods = {row.setting.method: row.setting for row in rows if not row.setting.is_plain}
+    cycles = zip(methods.values(), itertools.cycle(_COLOURS), itertools.cycle(_MARKERS))
+    looks = {
+        setting.method: {"color": colour, "marker": marker, "label": _label_at_any_k(setting)}
+        for setting, colour, marker in cycles
+    }
     here = [row for row in rows if row.setting.point == rows[0].setting.point]
     best = fastest_by((r for r in here if r.category is None), "method")
     with mpl.rc_context(_STYLE):  # type: ignore[arg-type]
@@ -57,8 +61,8 @@ def _categories(rows: Sequence[Row], best: Sequence[Row], looks: _Looks) -> Figu
     for i, setting in enumerate(row.setting for row in best):
         gains = [row.speedup for row in rows if row.setting == setting]
         places = np.arange(len(names)) + 0.7 * ((i + 0.5) / len(best) - 0.5)
-        look = {"linestyle": "", "label": _label(setting.label), **looks[setting.method]}
-        axes.errorbar(_values(gains), places, xerr=_errors(gains), **look)
+        look = _look_at_its_k(setting, looks)
+        axes.errorbar(_values(gains), places, xerr=_errors(gains), linestyle="", **look)
     for place in range(0, len(names), 2):
         axes.axhspan(place - 0.5, place + 0.5, color="#f0f0f0", linewidth=0, zorder=0)
     axes.axvline(1, color="grey", linewidth=1)
@@ -80,9 +84,7 @@ def _sweeps(rows: Sequence[Row], looks: _Looks) -> Iterator[tuple[str, Figure]]:
         for method, look in looks.items():
             own = {getattr(r.setting, axis): r.speedup for r in along if r.setting.method == method}
             if gains := [own[x] for x in sorted(own)]:
-                axes.errorbar(
-                    sorted(own), _values(gains), _errors(gains), label=_label(method), **look
-                )
+                axes.errorbar(sorted(own), _values(gains), _errors(gains), **look)
         axes.axhline(1, color="grey", linewidth=1)
         if axis in ("batch_size", "context"):
             axes.set_xscale("log")
@@ -95,9 +97,10 @@ def _sweeps(rows: Sequence[Row], looks: _Looks) -> Iterator[tuple[str, Figure]]:
 def _acceptance(rows: Sequence[Row], looks: _Looks) -> Figure:
     figure, (rates, lengths) = _canvas(2)
     for i, row in enumerate(rows):
-        look, shares = looks[row.setting.method], np.array(row.counts.histogram) / row.counts.rounds
+        look = _look_at_its_k(row.setting, looks)
+        shares = np.array(row.counts.histogram) / row.counts.rounds
         values = np.array(row.acceptance, float)
-        rates.plot(1 + np.arange(len(values)), values, label=_label(row.setting.label), **look)
+        rates.plot(1 + np.arange(len(values)), values, **look)
         places = np.arange(len(shares)) + 0.8 * ((i + 0.5) / len(rows) - 0.5)
         lengths.bar(places, shares, 0.8 / len(rows), color=look["color"])
     rates.set(xlabel="position in the draft", ylabel="accepted, if reached", ylim=(0, 1.05))
@@ -113,8 +116,7 @@ def _quality(rows: Sequence[Row], scorer: str, looks: _Looks) -> Figure:
         own = [row for row in rows if row.setting.method == method]
         gains, scores = [r.speedup for r in own], [r.score for r in own if r.score]
         look: dict[str, Any] = {"linestyle": "", "color": "grey", "marker": "h"}
-        look |= looks.get(method, {})
-        look |= {"label": _label(method) + ("" if own[0].setting.exact else " (inexact)")}
+        look |= looks.get(method, {"label": method})
         look |= {} if own[0].setting.exact else {"markerfacecolor": "white"}
         axes.errorbar(_values(gains), _values(scores), _errors(scores), _errors(gains), **look)
     axes.set(xlabel=_SPEEDUP, ylabel=f"score: {_label(scorer)}")
@@ -129,6 +131,14 @@ def _canvas(panels: int = 1, height: float = 3.4) -> tuple[Figure, list[Axes]]:
 def _with_legend(figure: Figure) -> Figure:
     figure.legend(loc="outside right upper")
     return figure
+
+
+def _look_at_its_k(setting: Setting, looks: _Looks) -> dict[str, Any]:
+    return looks[setting.method] | {"label": _label(setting.label)}
+
+
+def _label_at_any_k(setting: Setting) -> str:
+    return _label(dataclasses.replace(setting, k=None).label)
 
 
 def _label(text: str) -> str:

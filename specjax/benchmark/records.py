@@ -38,7 +38,8 @@ class Setting:
 
     @property
     def label(self) -> str:
-        return self.method if self.k is None or self.is_plain else f"{self.method}, k = {self.k}"
+        name = self.method if self.k is None or self.is_plain else f"{self.method}, k = {self.k}"
+        return name if self.exact else f"{name} (inexact)"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

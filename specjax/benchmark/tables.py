@@ -44,7 +44,7 @@ def cells(rows: Sequence[Row], *, whole: bool = False) -> tuple[list[list[str]],
     for axis in AXES:
         if len({getattr(row.setting, axis) for row in rows}) > 1:
             labels[axis.replace("_", " ")] = functools.partial(_coordinate, axis)
-    labels["method"] = lambda r: r.setting.label + ("" if r.setting.exact else " (inexact)")
+    labels["method"] = lambda r: r.setting.label
     figures: dict[str, Callable[[Row], str]] = {
         "speed-up": lambda r: "1" if r.setting.is_plain else f"{r.speedup:.2f}",
         "tokens/round": lambda r: "1" if r.setting.is_plain else figure(r.tokens_per_round, ".2f"),

@@ -65,6 +65,7 @@ def test_rows_share_a_batchs_time():
     [
         (2, 0.15, 0.1, "The best here is own, k = 3, at 2.18 (2.18 to 2.18) times"),
         (1, 0.3, 0.1, "2.00 tokens in the time of 3.00 plain steps. That needs 81% of drafts"),
+        (1, 0.25, 0.1, "That needs 69% of drafts accepted, and these rounds amount to 54%."),
         (3, 0.9, 0.1, "too slow: it would not pay if every draft were accepted"),
         (2, 0.15, 2.0, "lost on answers this short: the first token takes 2 s, against 0.1 s"),
     ],
@@ -101,6 +102,12 @@ def test_it_finds_the_batch_size_at_which_speculation_stops_paying():
     assert "Speed-up against batch size" in found.figures()
     found = benchmark(methods, sizes=(1, 4))
     assert found.stops_paying_at is None and "4, the largest that ran" in found.advice[0]
+
+
+def test_every_legend_marks_an_inexact_method():
+    made = benchmark({"lenient": (1, lambda size: 0.1)}, sizes=(1, 2))
+    legends = [figure.legends[0].get_texts() for figure in made.figures().values()]
+    assert [texts[-1].get_text().endswith("(inexact)") for texts in legends] == [True] * 4
 
 
 def test_text_stays_text(tmp_path):
