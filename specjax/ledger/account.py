@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import operator
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -52,8 +53,18 @@ class Ledger:
 
     @classmethod
     def of(cls, results: Sequence[Result], costs: Costs | None = None) -> Self:
-        """From the results of `generate`. For a tree, a position is a depth."""
+        """From the results of `generate`. For a tree, a position is a depth.
+
+        It warns if the rounds were not chains of k drafts, which waste and times are counted for.
+        """
         k = depth_of(results)
+        if not counting.are_chains(results, k):
+            warnings.warn(
+                f"these rounds were not all chains of {k} drafts, so the ledger's acceptance is "
+                "theirs, and its waste and times are not; for those, run a draft model with an "
+                "integer k, or use `bench`",
+                stacklevel=2,
+            )
         rounds = [each for result in results for each in counting.rounds_of(result)]
         texts = sum(bool(result.tokens) for result in results)
         return dataclasses.replace(

@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 from specjax.results import Result
 
 _SHORTEST_BUCKET = 64
+_NEARLY = 0.9
 
 
 class Round(NamedTuple):
@@ -66,6 +67,16 @@ def rounds_of(result: Result) -> Iterator[Round]:
         is_cut = each.terminal is None
         yield Round(each.committed - (not is_cut), is_cut, prefix)
         prefix += each.committed
+
+
+def are_chains(results: Sequence[Result], k: int) -> bool:
+    """Whether the rounds drafted about k each. One near the end of a text may draft fewer."""
+    least = most = 0
+    for result in results:
+        end = result.manifest.prompt_length + len(result.tokens)
+        least += sum(min(k, end - each.prefix) for each in rounds_of(result))
+        most += k * result.stats.rounds
+    return _NEARLY * least <= sum(result.stats.proposed for result in results) <= most
 
 
 def by_policy(results: Sequence[Result], k: int) -> dict[str, Counts]:

@@ -1,5 +1,6 @@
 """The ledger, against the article's figures, enumeration and real runs."""
 
+import dataclasses
 import doctest
 import itertools
 import math
@@ -84,6 +85,7 @@ def test_what_cannot_be_is_refused(make, cause):
         make()
 
 
+@pytest.mark.filterwarnings("error:these rounds")
 def test_a_run_gives_its_rates_by_policy_and_prefix(table):
     """At temperature 1 the overlap is 0.7. Greedy, the two never agree."""
     target, draft = (
@@ -102,6 +104,10 @@ def test_a_run_gives_its_rates_by_policy_and_prefix(table):
     assert mixed.by_policy["temperature=1"] == sampled.counts
     assert Ledger.of(results[40:]).by_prefix["64-127"].rounds == 99 - 63
     assert all(word in str(mixed) for word in ("###", "greedy", "0-63"))
+    for share in 0.5, 2:  # as a controller drafts, and as a tree does
+        stats = dataclasses.replace(one.stats, proposed=share * one.stats.proposed)
+        with pytest.warns(UserWarning, match="not all chains of 3 drafts"):
+            Ledger.of([dataclasses.replace(one, stats=stats)])
 
 
 @pytest.mark.thorough
