@@ -87,7 +87,7 @@ def _delimiter(header: str, candidates: str) -> str | None:
 def _is_spaced(text: str, start: int, delimiter: str) -> bool:
     """Whether the table was typed as `a, b`. Otherwise a prompt's leading spaces are its own."""
     rows = [_cells(line, delimiter) for _, line in islice(_filled(text, start), 2)]
-    return all(len(cells) > 1 and cells[1].startswith(" ") for cells in rows)
+    return all(any(cell.startswith(" ") for cell in cells[1:]) for cells in rows)
 
 
 def _filled(text: str, start: int) -> Iterator[tuple[int, str]]:

@@ -204,6 +204,8 @@ def test_files_give_categories_turns_and_references(tmp_path):
         read_questions(path)
     (path := tmp_path / "a.csv").write_text("\ufeffCategory;Prompt;reference\r\nqa;a;b\r\n;c;\r\n")
     assert read_questions(path) == [Question("a", category="qa", reference="b"), Question("c")]
+    path.write_text('category, prompt, reference\nqa,"a, b", c\nqa, d, e\n')
+    assert [(q.prompt, q.reference) for q in read_questions(path)] == [("a, b", "c"), ("d", "e")]
     one, two = (read_questions(limit=limit) for limit in (1, 2))
     assert len(two) == 2 * len(one) == 14 and all(question in two for question in one)
 
