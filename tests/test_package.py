@@ -37,7 +37,7 @@ def test_the_public_names():
         "from_function generate init ledger load random_model refresh resume rollout rules save "
         "step stream training trees visibility",
         "specjax.benchmark": "Answer Benchmark Interval Question Row Sample Setting bench "
-        "read_questions",
+        "hardware read_questions",
         "specjax.controllers": "CONTROLLERS Confidence Controller CostAware Fixed Heuristic "
         "Outlook Price",
         "specjax.drafters": "KINDS MTP Bigram Blockwise CrossTokenizer DFlash Drafter Eagle Eagle3 "

@@ -13,7 +13,6 @@ from lab import Lab
 from matplotlib.figure import Figure
 
 import specjax as sj
-from specjax.benchmark.summary import ratio
 
 PUBLISHED_GAIN = (5, 8)  # per cent of wall time
 
@@ -35,20 +34,21 @@ def by_length(lab: Lab) -> Measured:
         rule: sj.generate(target, prompts, draft=draft, rule=rule, progress=False, **options)
         for rule in ("token", "block")
     }
-    traces = (result.trace for results in runs.values() for result in results)
-    whole = [each.drafts for trace in traces for each in trace if len(each.drafts) == k]
-    chances = [survival([d.p / d.q for d in drafts]) for drafts in whole]
+    results = enumerate(result for results in runs.values() for result in results)
+    whole = [
+        (text, r.drafts) for text, result in results for r in result.trace if len(r.drafts) == k
+    ]
+    texts = np.unique([text for text, _ in whole], return_inverse=True)[1]
+    chances = [survival([d.p / d.q for d in drafts]) for _, drafts in whole]
     tokens = {rule: np.cumsum([each[rule] for each in chances], axis=1) for rule in runs}
     rows = []
     for gamma in range(1, k + 1):
         for rule in runs:
             expected = counting.exactly(tokens[rule][:, gamma].mean())
             rows.append({"series": f"{rule} verification", "gamma": gamma, **expected})
-        gain = ratio(*(tokens[rule][:, [gamma]] for rule in ("block", "token")))
-        per_cent = (100 * (x - 1) for x in (gain.value, gain.low, gain.high))
-        rows.append(
-            {"series": "gain", "gamma": gamma, **dict(zip(expected, per_cent, strict=True))}
-        )
+        token, block = (np.bincount(texts, tokens[rule][:, gamma]) for rule in runs)
+        gain = counting.ratio(np.column_stack([100 * (block - token), token]))
+        rows.append({"series": "gain", "gamma": gamma, **gain})
     for rule, results in runs.items():
         rows.append(
             {"series": f"{rule}, a real run", "gamma": k, **counting.tokens_per_round(results)}

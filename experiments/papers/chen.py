@@ -56,6 +56,18 @@ def timed(lab: Lab, setting: str) -> sj.benchmark.Benchmark:
     )
 
 
+def token_times(found: sj.benchmark.Benchmark, row: sj.benchmark.Row) -> np.ndarray:
+    """Each text's ms a token. Its first round, timed with the prefill, counts as an average one."""
+    own = [s for s in found.samples if found.settings[s.setting] == row.setting]
+    return np.array(
+        [
+            1000 * (s.seconds - s.first_token_seconds) * rounds / (rounds - 1) / len(s.tokens)
+            for s in own
+            if (rounds := len(s.accepted)) > 1
+        ]
+    )
+
+
 def _conditions(lab: Lab) -> str:
     return (
         f"{lab.names('chat')}, batch 1, on {lab.machine('chat')}; {lab.mode.prompts} prompts of up "
@@ -68,9 +80,8 @@ def figure_1(lab: Lab) -> Measured:
     rows = []
     for setting in (name for name, (_, temperature, *_) in SETTINGS.items() if temperature):
         found = timed(lab, setting)
-        for index, row in enumerate(found.select()):
-            own = [s for s in found.samples if s.setting == index and len(s.tokens) > 1]
-            ms = [128e3 * (s.seconds - s.first_token_seconds) / (len(s.tokens) - 1) for s in own]
+        for row in found.select():
+            ms = 128 * token_times(found, row)
             k = row.setting.depth
             rows.append(
                 {"setting": setting, "k": k, "ms": np.mean(ms), "deviation": np.std(ms)}
@@ -102,10 +113,10 @@ def table_1(lab: Lab) -> Measured:
         plain, own = (timed(lab, setting).select(k=each)[0] for each in (0, k))
         published = [("plain", scores[0], PLAIN_MS, 1), ("speculative", scores[1], ms, speedup)]
         for row, (method, *theirs) in zip((plain, own), published, strict=True):
-            seconds = row.time_per_token.value
+            base, taken = (token_times(timed(lab, setting), each).mean() for each in (plain, row))
             rows.append(
                 {"method": method, "setting": setting, "score": row.score and row.score.value}
-                | {"ms": 1000 * seconds, "speedup": plain.time_per_token.value / seconds}
+                | {"ms": taken, "speedup": base / taken}
                 | dict(
                     zip(
                         ("published_score", "published_ms", "published_speedup"),

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import specjax as sj
-from specjax.benchmark import Question
-from specjax.benchmark.machine import hardware
+from specjax.benchmark import Question, hardware
 
 Pair = tuple[str, ...]  # a target, and then its drafts
 
@@ -102,8 +101,10 @@ class Lab:
     def source(self, task: str) -> str:
         if task == "code" and self.humaneval:
             return "HumanEval"
-        if task in ("translation", "summaries") and self.spec_bench:
-            return f"Spec-Bench's {'WMT14' if task == 'translation' else 'CNN/Daily Mail'}"
+        if task == "translation" and self.spec_bench:
+            return "Spec-Bench's WMT14"
+        if task == "summaries" and self.spec_bench:
+            return f"Spec-Bench's CNN/Daily Mail, up to {self.mode.longest:,} characters"
         return "specjax's own stand-ins"
 
     def names(self, family: str) -> str:

@@ -140,7 +140,7 @@ def draw_table_2(rows: Rows) -> Figure:
 def table_3(lab: Lab) -> Measured:
     how = (
         "From sj.ledger.estimate, along the target's own text. The n-grams are counted from its "
-        "answers to other prompts, far less text than the paper's."
+        "answers to other prompts."
     )
     return [row for row, _ in acceptance(lab)], f"{how} {_caption(lab, 3)}"
 

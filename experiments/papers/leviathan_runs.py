@@ -10,7 +10,6 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 import specjax as sj
-from specjax.drawing import visible
 
 PROMPT = "Why is the sky blue?"
 ROUNDS, TURNS = 10, 5
@@ -72,7 +71,7 @@ def draw_figure_1(rows: Rows) -> Figure:
 
     before = ""
     for number in range(1, last + 1):
-        own = [(r["kind"], visible(json.loads(r["json"]))) for r in rows if r["round"] == number]
+        own = [(r["kind"], repr(json.loads(r["json"]))[1:-1]) for r in rows if r["round"] == number]
         write(number, [("earlier", before), *own])
         before += "".join(text for kind, text in own if kind != "rejected")
     write(last + 1.4, [pair for kind in TOKENS for pair in [(kind, kind), ("earlier", "   ")]])

@@ -1,5 +1,6 @@
 """Methods timed against plain decoding on the same engine, by Spec-Bench's protocol."""
 
+from specjax.benchmark.machine import hardware
 from specjax.benchmark.questions import Question, read_questions
 from specjax.benchmark.records import Sample, Setting
 from specjax.benchmark.result import Benchmark
@@ -16,5 +17,6 @@ __all__ = [
     "Sample",
     "Setting",
     "bench",
+    "hardware",
     "read_questions",
 ]

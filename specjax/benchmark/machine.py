@@ -12,6 +12,7 @@ from specjax_models import Model
 
 
 def hardware(target: Model) -> dict[str, Any]:
+    """The processor, the devices and the back end that a model runs on."""
     mesh = target.backend.placement.mesh
     device = jax.devices()[0] if mesh is None else mesh.devices.flat[0]
     return {
