@@ -15,11 +15,19 @@ from huggingface_hub.utils.tqdm import tqdm
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
+    "adapter_config.json",
+    "model.safetensors.index.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
+    "tokenizer.model",
+    "spiece.model",
+    "vocab.json",
+    "merges.txt",
     "chat_template.jinja",
-    "model.safetensors.index.json",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
 ]
 
 
@@ -47,6 +55,11 @@ class Files:
                     name, revision=revision, allow_patterns=_SMALL_FILES, tqdm_class=_NoBar
                 )
             self._hub_id, self._folder = name, Path(snapshot)
+
+    @property
+    def folder(self) -> Path:
+        """The local folder that holds the small files, such as the config and the tokenizer's."""
+        return self._folder
 
     def has(self, filename: str) -> bool:
         """Whether the file is on disk already."""
