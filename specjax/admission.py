@@ -11,6 +11,7 @@ from jaxtyping import Array, Int, PRNGKeyArray
 
 from specjax import randomness
 from specjax.arguments import integer
+from specjax.chat import ChatOptions, TemplateKwargs, Tools
 from specjax.decoder import Decoder
 from specjax.options import Sampling, known
 from specjax.origin import require_origin
@@ -37,6 +38,8 @@ def admit(
     max_new_tokens: int = 128,
     temperature: float = 0.0,
     chat: bool = True,
+    chat_template_kwargs: TemplateKwargs = None,
+    tools: Tools = None,
     **sampling: Unpack[Sampling],
 ) -> State:
     """Puts a prompt into a finished row, where it gives the tokens that `init` would with `key`.
@@ -49,7 +52,8 @@ def admit(
         raise ValueError(f"row {row} is still running")
     options = {"k": decoder.k, "max_new_tokens": max_new_tokens, "temperature": temperature}
     options |= known("admit", sampling)
-    (request,) = make_requests(decoder.target.card, [prompt], options, chat=chat)
+    template = ChatOptions(chat, chat_template_kwargs, tools)
+    (request,) = make_requests(decoder.target.card, [prompt], options, chat=template)
     shapes = state.settings.shapes
     for name, shape in shapes_for([request]).items():
         if name not in shapes or any(map(int.__gt__, shape, shapes[name])):

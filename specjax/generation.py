@@ -1,9 +1,14 @@
 """`generate` and `stream`."""
 
+import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
+import numpy as np
+from jax.experimental import multihost_utils
+
 from specjax.arguments import MAX_K, is_list, plain
+from specjax.chat import ChatOptions, TemplateKwargs, Tools
 from specjax.decoder import Decoder, checked_target
 from specjax.drafters.choosing import DraftLike
 from specjax.errors import NoTokenAllowed
@@ -32,9 +37,11 @@ def generate(
     draft_processors: Sequence[LogitsProcessor] | None = None,
     max_new_tokens: int | Sequence[int] = 128,
     temperature: float | Sequence[float] = 0.0,
-    seed: int | Sequence[int] = 0,
+    seed: int | Sequence[int | None] | None = 0,
     n: int | Sequence[int] = 1,
     chat: bool = True,
+    chat_template_kwargs: TemplateKwargs = None,
+    tools: Tools = None,
     logprobs: bool = False,
     batch_size: int = 8,
     profile: bool = False,
@@ -65,9 +72,12 @@ def generate(
         max_new_tokens: The budget. The end of the target's context cuts it short.
         temperature: 0 is greedy. The checkpoint's own sampling defaults are not applied.
         seed: Prompt i gets a stream of its own from this and i. With a list, each prompt gets the
-            tokens that it would get alone with its seed.
+            tokens that it would get alone with its seed. None draws a fresh seed, which each
+            result's `manifest.seed` records.
         n: Independent samples of each prompt, which share its prefill. The results stay flat.
         chat: Whether strings go through the checkpoint's chat template, if it has one.
+        chat_template_kwargs: Variables for that template, such as `{"enable_thinking": False}`.
+        tools: The functions that the template offers the model, as JSON schemas or as functions.
         logprobs: Whether results carry `logprobs` and `sampling_logprobs`.
         batch_size: The rows in flight. It changes the speed and the memory, not the tokens.
         profile: Whether to time drafting, verifying and the rest apart, in `stats.profile`. The
@@ -81,20 +91,22 @@ def generate(
     Raises:
         ValueError: For a bad prompt or setting, or methods that do not go together.
         FloatingPointError: If the target's logits are NaN where a token was to be drawn.
-        NoTokenAllowed: If the settings rule out every token there. Both errors have the `results`
-            so far, with None for those that are missing.
+        NoTokenAllowed: If the settings rule out every token there.
+        KeyboardInterrupt: On Ctrl-C. Like the last two, it has the `results` so far, with None
+            for those that are missing.
     """
     options = {"k": k, "max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
     options |= {"n": n, **known("generate", sampling)}
     parts = {"draft": draft, "tree": tree, "rule": rule, "layout": layout, "processors": processors}
     parts |= {"draft_processors": draft_processors}
-    decoder, requests = prepare(target, prompts, chat, options, parts)
+    template = ChatOptions(chat, chat_template_kwargs, tools)
+    decoder, requests = prepare(target, prompts, template, options, parts)
     run = Run(decoder, requests, batch_size=batch_size, logprobs=logprobs, profile=profile)
     results: list[Any] = [None] * run.total
     try:
         for update in counting(run, run.total, show=progress):
             results[update.index] = update.result
-    except (FloatingPointError, NoTokenAllowed) as error:
+    except (FloatingPointError, NoTokenAllowed, KeyboardInterrupt) as error:
         vars(error)["results"] = results
         raise
     return results
@@ -128,8 +140,10 @@ def stream(
     draft_processors: Sequence[LogitsProcessor] | None = None,
     max_new_tokens: int = 128,
     temperature: float = 0.0,
-    seed: int = 0,
+    seed: int | None = 0,
     chat: bool = True,
+    chat_template_kwargs: TemplateKwargs = None,
+    tools: Tools = None,
     logprobs: bool = False,
     profile: bool = False,
     **sampling: Unpack[Sampling],
@@ -143,7 +157,8 @@ def stream(
     options |= known("stream", sampling)
     parts = {"draft": draft, "tree": tree, "rule": rule, "layout": layout, "processors": processors}
     parts |= {"draft_processors": draft_processors}
-    decoder, requests = prepare(target, prompt, chat, options, parts)
+    template = ChatOptions(chat, chat_template_kwargs, tools)
+    decoder, requests = prepare(target, prompt, template, options, parts)
     if len(requests) != 1:
         raise ValueError(f"stream takes one prompt, not {len(requests)}")
     shared = {"logprobs": logprobs, "profile": profile}
@@ -153,15 +168,29 @@ def stream(
 def prepare(
     target: Model,
     prompts: Prompt | Iterable[Prompt],
-    chat: bool,
+    chat: ChatOptions,
     options: Mapping[str, Any],
     parts: Mapping[str, Any],
 ) -> tuple[Decoder, list[Request]]:
     """`options` are the keywords that describe a request, and `parts` those of the decoder."""
     card, k = checked_target(target).card, plain(options["k"])
+    options = {**options, "seed": _with_fresh_seeds(options["seed"], target)}
     if is_list(k):
         requests = make_requests(card, prompts, options, chat=chat)
         k = max((request.k for request in requests), default=0)
     else:  # the decoder cuts it to size
         requests = make_requests(card, prompts, {**options, "k": MAX_K}, chat=chat)
     return Decoder(target, k=k, **parts), requests
+
+
+def _with_fresh_seeds(seed: Any, target: Model) -> Any:
+    """Returns a seed, or a list of them, with a random one in place of each None."""
+    if is_list(seed := plain(seed)):
+        return [_with_fresh_seeds(each, target) for each in seed]
+    if seed is not None:
+        return seed
+    # 48 bits survive JSON readers that hold every number as a float.
+    entropy = np.frombuffer(secrets.token_bytes(6), np.uint8)
+    if (mesh := target.backend.placement.mesh) is not None and mesh.is_multi_process:
+        entropy = multihost_utils.broadcast_one_to_all(entropy)  # all hosts run one program
+    return int.from_bytes(bytes(entropy.tolist()))

@@ -63,40 +63,47 @@ def _unwrapped(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def allowed(
-    sources: Int[Array, "batch source"], history: History, card: Card
+    sources: Int[Array, "batch source"],
+    starts_text: Bool[Array, " batch"],
+    history: History,
+    card: Card,
 ) -> Bool[Array, "batch vocab"]:
     """The tokens that may come next. A row without a grammar allows all."""
     batch, size = len(sources), card.vocab_size
     packed = jax.pure_callback(
         functools.partial(_masks, card),
         jax.ShapeDtypeStruct((batch, -(-size // 8)), jnp.uint8),
-        *(sources, history.tokens, history.prompt_length, history.length),
+        *(sources, starts_text, history.tokens, history.prompt_length, history.length),
         vmap_method="broadcast_all",
     )
     return jnp.unpackbits(packed, axis=1, count=size, bitorder="little").astype(bool)
 
 
 def _masks(card: Card, *arrays: Any) -> UInt8[np.ndarray, "*rows bytes"]:
-    sources, tokens, starts, ends = map(np.asarray, arrays)
+    sources, starts_text, tokens, starts, ends = map(np.asarray, arrays)
     masks = np.full((*ends.shape, -(-card.vocab_size // 8)), 255, np.uint8)
     for at in map(tuple, np.argwhere(sources[..., 0] >= 0)):
-        grammar = _compiled(card, sources[at].tobytes())
+        grammar = _compiled(card, sources[at].tobytes(), bool(starts_text[at]))
         if (mask := grammar.after(at[-1], tokens[at][starts[at] : ends[at]].tolist())) is not None:
             masks[at] = np.frombuffer(mask, np.uint8, masks.shape[-1])
     return masks
 
 
 @functools.lru_cache(maxsize=4096)
-def _compiled(card: Card, padded: bytes) -> "Grammar":
+def _compiled(card: Card, padded: bytes, starts_text: bool) -> "Grammar":
     values = np.frombuffer(padded, np.int16)
-    return Grammar(card, values[values >= 0].astype(np.uint8).tobytes().decode())
+    return Grammar(card, values[values >= 0].astype(np.uint8).tobytes().decode(), starts_text)
 
 
 class Grammar:
-    """A compiled grammar, with a matcher for each row that has asked."""
+    """A compiled grammar, with a matcher for each row that has asked.
 
-    def __init__(self, card: Card, text: str) -> None:
-        vocabulary, self._first = _vocabulary(card)
+    With `starts_text`, the output's first token is spelled as at the start of a text.
+    """
+
+    def __init__(self, card: Card, text: str, starts_text: bool = True) -> None:
+        vocabulary, first = _vocabulary(card)
+        self._first = first if starts_text else 0
         self._root = _llguidance().LLMatcher(vocabulary, text, log_level=0)
         self.error: str = self._root.get_error()
         self._card, self._lock = card, threading.Lock()

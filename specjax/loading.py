@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 from specjax.drafters.learned import storing
 from specjax.drafters.learned.base import Learned
 from specjax_models.files import Files
-from specjax_models.loading import Checkpoint, Options, naming
+from specjax_models.loading import Checkpoint, Options, naming, refuse_adapter
 
 
 def load(
@@ -29,7 +29,7 @@ def load(
 
     Args:
         source: A Hugging Face Hub id, or a folder with config.json, weights in safetensors and,
-            for a model, tokenizer.json. Nothing is unpickled, and no code of the checkpoint's runs.
+            for a model, a tokenizer. Nothing is unpickled, and no code of the checkpoint's runs.
         dtype: The weights' type, "bfloat16" or "float32". The default is the checkpoint's, with
             float16 widened to float32.
         quantize: "int8" stores matrices in 8 bits. That leaves the output untouched for a draft,
@@ -56,7 +56,7 @@ def find(
 ) -> Checkpoint | Learned:
     """A drafter is small, and is read at once. A model's weights wait."""
     with naming(os.fspath(source)):
-        files = Files(source, revision)
+        refuse_adapter(files := Files(source, revision))
         if reader := storing.reader_for(files):
             return storing.load(files, reader, how)
     return Checkpoint(source, files=files)

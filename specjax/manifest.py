@@ -46,6 +46,7 @@ class Manifest:
         positions: Those of the tokens that a full chain would feed to the target.
         names: The target's name, and then the drafts'. Like `backend` and `software`, they are
             recorded and never compared.
+        seed: In a result's manifest, the `seed` that `rng_key` came from. It is not compared.
     """
 
     target_revision: str
@@ -74,6 +75,7 @@ class Manifest:
     names: tuple[str, ...] = _noted()
     backend: str = _noted()
     software: tuple[str, ...] = _noted()
+    seed: int | None = dataclasses.field(default=None, compare=False)
 
     @classmethod
     def of(cls, decoder: Decoder, state: State) -> list["Manifest"]:
@@ -99,7 +101,10 @@ class Manifest:
 
     def to_dict(self) -> dict[str, Any]:
         """Every field, the digest and a format version, ready for `json.dump`."""
-        return dataclasses.asdict(self) | {"digest": self.digest, "format_version": FORMAT_VERSION}
+        fields = dataclasses.asdict(self)
+        if self.seed is None:
+            del fields["seed"]
+        return fields | {"digest": self.digest, "format_version": FORMAT_VERSION}
 
     @classmethod
     def from_dict(cls, record: Mapping[str, Any]) -> Self:
@@ -109,12 +114,12 @@ class Manifest:
                 f"the manifest has format version {version!r:.20}, and this specjax reads "
                 f"version {FORMAT_VERSION}"
             )
-        names = [field.name for field in dataclasses.fields(cls)]
+        names = [field.name for field in dataclasses.fields(cls) if field.name != "seed"]
         if missing := [name for name in [*names, "digest"] if name not in record]:
             raise ValueError(f"the manifest lacks {', '.join(missing)}")
         values: dict[str, Any] = {name: record[name] for name in names}
         values |= {name: tuple(items) for name, items in values.items() if isinstance(items, list)}
-        if (manifest := cls(**values)).digest != record["digest"]:
+        if (manifest := cls(**values, seed=record.get("seed"))).digest != record["digest"]:
             raise ValueError("the manifest does not match its digest: it was edited or damaged")
         return manifest
 
@@ -193,7 +198,7 @@ def _software() -> tuple[str, ...]:
         except importlib.metadata.PackageNotFoundError:  # a checkout on the path
             return "unknown"
 
-    packages = ("specjax", "jax", "jaxlib", "flax", "tokenizers")
+    packages = ("specjax", "jax", "jaxlib", "flax", "tokenizers", "transformers")
     return (
         *(f"{name} {version(name)}" for name in packages),
         f"python {platform.python_version()}",

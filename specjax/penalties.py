@@ -44,7 +44,9 @@ def penalise(logits: Logits, history: History, settings: Settings, card: Card) -
         banned = tally(ends, jnp.broadcast_to(early[:, None], ends.shape)) > 0
         logits = jnp.where(banned, -jnp.inf, logits)
     if s.grammar is not None:
-        logits = jnp.where(grammar.allowed(s.grammar, history, card), logits, -jnp.inf)
+        logits = jnp.where(
+            grammar.allowed(s.grammar, s.starts_text, history, card), logits, -jnp.inf
+        )
     return logits
 
 

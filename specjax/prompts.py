@@ -4,9 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from specjax.arguments import is_integer, is_list, plain
+from specjax.chat import ChatOptions, ChatPrompt, Messages
 from specjax_models import Card
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+Prompt = str | Sequence[int] | Messages | ChatPrompt
 
 
 class TooLong(ValueError):
@@ -27,7 +28,7 @@ def encode_all(
     card: Card,
     prompts: Prompt | Iterable[Prompt],
     *,
-    chat: bool,
+    chat: ChatOptions,
     labels: Sequence[str] | None = None,
 ) -> list[list[int]]:
     many = listed(prompts)
@@ -44,27 +45,15 @@ def encode_all(
     return encoded
 
 
-def is_conversation(prompt: Any) -> bool:
-    def is_message(message: Any) -> bool:
-        return (
-            isinstance(message, Mapping)
-            and isinstance(message.get("role"), str)
-            and ("content" in message or "tool_calls" in message)
-        )
-
-    return is_list(prompt) and len(prompt) > 0 and all(map(is_message, prompt))
-
-
-def _encode(card: Card, prompt: Any, chat: bool) -> list[int]:
+def _encode(card: Card, prompt: Any, chat: ChatOptions) -> list[int]:
+    if chat.wraps(prompt, card.tokenizer):
+        own = prompt if isinstance(prompt, ChatPrompt) else ChatPrompt(prompt)
+        contents = (message.get("content") for message in own.messages)
+        _check_size(card, sum(len(text) for text in contents if isinstance(text, str)))
+        return chat.encode(own, card.tokenizer, finished=False)
     if isinstance(prompt, str):
         _check_size(card, len(prompt))
-        if chat and card.tokenizer.chat_template:
-            return card.tokenizer.encode_chat([{"role": "user", "content": prompt}])
         return card.tokenizer.encode(prompt)
-    if is_conversation(prompt):
-        messages = [_as_text(message) for message in prompt]
-        _check_size(card, sum(len(message.get("content") or "") for message in messages))
-        return card.tokenizer.encode_chat(messages)
     if is_list(prompt) and all(is_integer(plain(token)) for token in prompt):
         return [int(token) for token in prompt]
     raise ValueError(
@@ -83,17 +72,6 @@ def _check_size(card: Card, characters: int) -> None:
             f"the prompt is too long: its {characters:,} characters cannot fit the target's "
             f"context of {card.context_length} tokens"
         )
-
-
-def _as_text(message: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A template would write anything but a string into the prompt as Python source."""
-    content = message.get("content")
-    if isinstance(content, str) or (content is None and message.get("tool_calls")):
-        return message
-    parts: Any = content if is_list(content) else [None]
-    if all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
-        return {**message, "content": "".join(part["text"] for part in parts)}
-    raise ValueError(f"a message's content must be text, not {content!r:.60}")
 
 
 def _checked(card: Card, tokens: list[int]) -> list[int]:

@@ -37,7 +37,8 @@ class Recorder:
         self.tokens: list[int] = []
         self.trace = TraceWriter(card.tokenizer, len(request.tokens))
         ends = (*card.eos_ids, *(request.stop_token_ids or ()))
-        self._text, self._manifest = Text(card.tokenizer, request.stops, ends), manifest
+        self._text = Text(card.tokenizer, request.stops, ends, not request.continues_text)
+        self._card, self._manifest = card, dataclasses.replace(manifest, seed=request.seed)
         self._pieces: list[str] = []
         self._logprobs: tuple[list[float], list[float]] = ([], [])
 
@@ -60,6 +61,7 @@ class Recorder:
             text="".join(self._pieces),
             tokens=self.tokens,
             finish_reason="stop" if status == Status.STOP else "length",
+            stop_reason=self._stop_reason() if status == Status.STOP else None,
             exact=decoder.rule.exact,
             drafter=decoder.drafter.label(self.request.temperature == 0),
             version=version_of(decoder.target),
@@ -69,6 +71,15 @@ class Recorder:
             trace=self.trace.trace(),
             manifest=self._manifest,
         )
+
+    def _stop_reason(self) -> str | int:
+        """Returns the stop string, or else the last token's id. An EOS is always its id."""
+        last = self.tokens[-1]
+        name = self._card.tokenizer.token_bytes(last)
+        is_named = name in self.request.stops and not self._card.tokenizer.spell(last)
+        if is_named and last not in self._card.eos_ids:
+            return name.decode()
+        return self._text.stop_found or last
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,8 +6,9 @@ from typing import Any
 
 from specjax import grammar as grammars
 from specjax.arguments import is_list, plain
+from specjax.chat import ChatOptions
 from specjax.options import per_prompt
-from specjax.prompts import Prompt, encode_all
+from specjax.prompts import Prompt, encode_all, listed
 from specjax_models import Card
 
 
@@ -15,7 +16,9 @@ from specjax_models import Card
 class Request:
     """One prompt. Its key is `fold_in(key(seed), index)`, and its budget fits the context.
 
-    The fields after `n` are those of `Settings`, and None where they are off.
+    `continues_text` says whether the output goes on from the prompt's own text, and so keeps the
+    space that it starts with. An answer in a chat starts a new text. It is None where the tokenizer
+    spells both alike. The fields after it are those of `Settings`, and None where they are off.
     """
 
     tokens: Sequence[int]
@@ -25,6 +28,7 @@ class Request:
     seed: int = 0
     index: int = 0
     n: int = 1
+    continues_text: bool | None = None
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
@@ -46,26 +50,38 @@ class Request:
     def stops(self) -> list[bytes]:
         return [stop[::-1] for stop in self.stop_bytes or ()]
 
+    @property
+    def keeps_first_space(self) -> bool | None:
+        """`continues_text`, if the round must know it to match stop strings or a grammar."""
+        return self.continues_text if self.stop_bytes or self.grammar else None
+
 
 def make_requests(
     card: Card,
     prompts: Prompt | Iterable[Prompt],
     options: Mapping[str, Any],
     *,
-    chat: bool,
+    chat: ChatOptions,
     labels: Sequence[str] | None = None,
 ) -> list[Request]:
     """`options` are keywords of `generate`, as the user gave them. Errors use the `labels`."""
-    encoded = encode_all(card, prompts, chat=chat, labels=labels)
+    encoded = encode_all(card, prompts := listed(prompts), chat=chat, labels=labels)
     columns = per_prompt(options, len(encoded))
     own_seeds = is_list(plain(options.get("seed")))
     requests = []
     for index, tokens in enumerate(encoded):
         fields = {name: column[index] for name, column in columns.items()}
         fields["max_new_tokens"] = min(fields["max_new_tokens"], card.context_length - len(tokens))
+        fields["continues_text"] = _continues_text(card, prompts[index], tokens, chat)
         fields = _for_the_device(card, **fields)
         requests.append(Request(tokens, index=0 if own_seeds else index, **fields))
     return requests
+
+
+def _continues_text(card: Card, prompt: Any, tokens: list[int], chat: ChatOptions) -> bool | None:
+    if card.decoder_start_id is not None or not card.tokenizer.drops_first_space:
+        return None
+    return not chat.wraps(prompt, card.tokenizer) and any(map(card.tokenizer.spell, tokens))
 
 
 def _for_the_device(

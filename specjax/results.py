@@ -73,6 +73,7 @@ class Result:
         text: The new text, without special tokens, a stop token, or a stop string and what follows.
         tokens: The new tokens, up to and with the one that stopped them.
         finish_reason: "length" at `max_new_tokens` or the end of the context, or else "stop".
+        stop_reason: The stop string or the id of the token that ended it; None for "length".
         exact: Whether the rule claims to keep the target's distribution.
         drafter: What drafted, such as "model", "lookup", "string-level" or "none".
         version: That of the target's weights, if `with_params` gave them one.
@@ -85,6 +86,7 @@ class Result:
     text: str
     tokens: list[int]
     finish_reason: Literal["stop", "length"]
+    stop_reason: str | int | None
     exact: bool
     drafter: str
     version: int | str | None = dataclasses.field(compare=False)

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specjax.admission import samples_of
 from specjax.arguments import integer
+from specjax.chat import ChatOptions, TemplateKwargs, Tools
 from specjax.decoder import Decoder
 from specjax.drafters.choosing import DraftLike
 from specjax.generation import prepare
@@ -96,9 +97,11 @@ def rollout(
     draft_processors: Sequence[LogitsProcessor] | None = None,
     max_new_tokens: int | Sequence[int] = 128,
     temperature: float | Sequence[float] = 0.0,
-    seed: int | Sequence[int] = 0,
+    seed: int | Sequence[int | None] | None = 0,
     n: int | Sequence[int] = 1,
     chat: bool = True,
+    chat_template_kwargs: TemplateKwargs = None,
+    tools: Tools = None,
     batch_size: int | None = None,
     pad_to: int | None = None,
     **sampling: Unpack[Sampling],
@@ -116,7 +119,8 @@ def rollout(
     options |= {"n": n, **known("rollout", sampling)}
     parts = {"draft": draft, "tree": tree, "rule": rule, "layout": layout, "processors": processors}
     parts |= {"draft_processors": draft_processors}
-    decoder, requests = prepare(target, prompts, chat, options, parts)
+    template = ChatOptions(chat, chat_template_kwargs, tools)
+    decoder, requests = prepare(target, prompts, template, options, parts)
     if not requests:
         raise ValueError("rollout needs at least one prompt")
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from specjax_models.identity import text_digest
 
@@ -36,6 +36,8 @@ class Settings(struct.PyTreeNode):
         draft_temperature: Like the next two, negative where the draft follows the target.
         stop_bytes: Each stop string's UTF-8, backwards.
         grammar: The UTF-8 of an llguidance grammar, so that a state is whole without a registry.
+        keeps_first_space: 1 where those two see the space that the output's first token starts
+            with, although the tokenizer drops it at the start of a text.
     """
 
     temperature: Float[Array, " batch"]
@@ -57,6 +59,7 @@ class Settings(struct.PyTreeNode):
     stop_token_ids: Int[Array, "batch ids"] | None = _optional(np.int32, PADDING, 16)
     stop_bytes: Int[Array, "batch stops bytes"] | None = _optional(np.int16, PADDING, 4, 32)
     grammar: Int[Array, "batch source"] | None = _optional(np.int16, PADDING, 1024)
+    keeps_first_space: Int[Array, " batch"] | None = _optional(np.int8, 0)
 
     @classmethod
     def of(cls, requests: Sequence["Request"], shapes: Shapes) -> Self:
@@ -76,6 +79,12 @@ class Settings(struct.PyTreeNode):
     def shapes(self) -> Shapes:
         present = {name: getattr(self, name) for name in OPTIONAL}
         return {name: leaf.shape[1:] for name, leaf in present.items() if leaf is not None}
+
+    @property
+    def starts_text(self) -> Bool[Array, " batch"]:
+        """Whether a row's first new token is spelled as at the start of a text."""
+        keeps = self.keeps_first_space
+        return jnp.ones_like(self.k, bool) if keeps is None else keeps == 0
 
     def for_draft(self) -> Self:
         changes = {}

@@ -11,6 +11,7 @@ from jaxtyping import Array, Int, PRNGKeyArray, UInt32
 
 from specjax import randomness
 from specjax.arguments import check_rows
+from specjax.chat import ChatOptions, TemplateKwargs, Tools
 from specjax.context import Hidden
 from specjax.decoder import Decoder, checked_decoder
 from specjax.options import Sampling, known
@@ -33,6 +34,8 @@ def init(
     max_new_tokens: int | Sequence[int] = 128,
     temperature: float | Sequence[float] = 0.0,
     chat: bool = True,
+    chat_template_kwargs: TemplateKwargs = None,
+    tools: Tools = None,
     **sampling: Unpack[Sampling],
 ) -> State:
     """Reads the prompts into a state with one row each and room for its budget. Emits no token.
@@ -43,9 +46,9 @@ def init(
     """
     card = checked_decoder(decoder).target.card
     options = {"k": decoder.k, "max_new_tokens": max_new_tokens, "temperature": temperature}
-    if not (
-        requests := make_requests(card, prompts, options | dict(known("init", sampling)), chat=chat)
-    ):
+    options |= known("init", sampling)
+    template = ChatOptions(chat, chat_template_kwargs, tools)
+    if not (requests := make_requests(card, prompts, options, chat=template)):
         raise ValueError("init needs at least one prompt")
     return keyed_start(decoder, requests, key, shapes_for(requests, reserve=True))
 

@@ -13,7 +13,11 @@ from specjax_models import Card
 
 
 def completed(
-    stops: Int[Array, "batch stops bytes"], history: History, new: Int[Array, "batch n"], card: Card
+    stops: Int[Array, "batch stops bytes"],
+    starts_text: Bool[Array, " batch"],
+    history: History,
+    new: Int[Array, "batch n"],
+    card: Card,
 ) -> Bool[Array, "batch n"]:
     """Whether the output holds a stop string once each of the `new` tokens is added.
 
@@ -22,12 +26,14 @@ def completed(
     spelled, starts, sizes, silent = _table(card)
     longest = max(1, int(sizes.max()))
 
-    def one_row(stops: Array, old: Array, is_output: Array, new: Array) -> Bool[Array, " n"]:
+    def one_row(
+        stops: Array, at_start: Array, old: Array, is_output: Array, new: Array
+    ) -> Bool[Array, " n"]:
         tokens = jnp.clip(jnp.concatenate([old, new]), 0, card.vocab_size - 1)
         counts = (
             jnp.concatenate([is_output, jnp.ones_like(new, bool)]) & ~jnp.asarray(silent)[tokens]
         )
-        entry = jnp.where(counts.cumsum() == 1, card.vocab_size, 0) + tokens
+        entry = jnp.where(at_start & (counts.cumsum() == 1), card.vocab_size, 0) + tokens
         size = jnp.where(counts, jnp.asarray(sizes)[entry], 0)
         end = size.cumsum()
 
@@ -44,7 +50,8 @@ def completed(
         found = (equal.all(axis=2) & (stops[None, :, 0] != PADDING)).any(axis=1)
         return found.any() & (first + found.argmax() < end[len(old) :])
 
-    return jax.vmap(one_row)(stops, history.tokens, history.since(history.prompt_length), new)
+    is_output = history.since(history.prompt_length)
+    return jax.vmap(one_row)(stops, starts_text, history.tokens, is_output, new)
 
 
 @functools.lru_cache(maxsize=8)

@@ -33,7 +33,9 @@ def stop(state: State, draft: Draft, scores: Scores, decision: Decision, card: C
 
     is_end = (tokens[:, :, None] == end_ids(state.settings, card)[:, None, :]).any(axis=2)
     if (strings := state.settings.stop_bytes) is not None:
-        is_end |= stop_strings.completed(strings, state.history, tokens, card)
+        is_end |= stop_strings.completed(
+            strings, state.settings.starts_text, state.history, tokens, card
+        )
     after_end = jnp.cumsum(is_end, axis=1) > is_end
     kept = (index <= decision.accepted[:, None]) & (index < state.remaining[:, None]) & ~after_end
     met = jnp.where(kept, jnp.take_along_axis(fault, path, axis=1), Status.RUNNING)

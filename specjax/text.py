@@ -7,12 +7,18 @@ from specjax_models.tokenizer import Tokenizer
 
 
 class Text:
-    """Holds back half a character, and whatever could be the start of a stop string."""
+    """Holds back half a character, and whatever could be the start of a stop string.
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[bytes], ends: Collection[int]) -> None:
+    `stop_found` is the stop string that has ended the text, if one has.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, stops: Sequence[bytes], ends: Collection[int], starts_text: bool
+    ) -> None:
         self._spell, self._stops, self._ends = tokenizer.spell, stops, ends
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._held, self._first = b"", True
+        self._held, self._first = b"", starts_text
+        self.stop_found: str | None = None
 
     def add(self, tokens: Iterable[int], *, final: bool) -> str:
         """The text that has become certain. A token that completes a stop string is the last."""
@@ -21,8 +27,9 @@ class Text:
             if token not in self._ends and self._spell(token):
                 held += self._spell(token, self._first)
                 self._first = False
-        if found := [at for stop in self._stops if (at := held.find(stop)) >= 0]:
-            held = held[: min(found)]
+        if found := [(at, stop) for stop in self._stops if (at := held.find(stop)) >= 0]:
+            at, stop = min(found)
+            held, self.stop_found = held[:at], stop.decode()
         certain = len(held) if final else self._certain(held)
         self._held = held[certain:]
         return self._decoder.decode(held[:certain], final)

@@ -285,8 +285,11 @@ def write(folder, config, tensors=None, **files):
     return folder
 
 
-def write_chat(folder, config, tensors=None):
+def write_chat(folder, config, tensors=None, names_eos=False):
+    """Unless the tokenizer `names_eos`, only the config's EOS ids stop a text."""
     tokens = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": CHAT_TEMPLATE}
+    if not names_eos:
+        tokens["chat_template"] = CHAT_TEMPLATE.replace("eos_token", repr(tokens.pop("eos_token")))
     return write(folder, config, tensors, tokenizer_config=tokens)
 
 

@@ -2,6 +2,7 @@
 
 from specjax_models.tokenizer import _BYTES as BYTES
 from specjax_models.tokenizer import Tokenizer
+from specjax_models.tokenizer_sources import from_definition
 
 
 def byte_tokenizer() -> Tokenizer:
@@ -9,4 +10,4 @@ def byte_tokenizer() -> Tokenizer:
     step |= {"use_regex": False}
     model = {"type": "BPE", "vocab": BYTES, "merges": []}
     parts = {"model": model, "pre_tokenizer": step, "decoder": step, "added_tokens": []}
-    return Tokenizer({"version": "1.0", **parts})
+    return from_definition({"version": "1.0", **parts})

@@ -17,14 +17,16 @@ from specjax_models import backends, cuts, identity
 from specjax_models.architecture import Architecture
 from specjax_models.card import Card
 from specjax_models.encoder_decoder import EncoderDecoder
-from specjax_models.export import DRAFTER_TYPE, require_format
+from specjax_models.export import DRAFTER_TYPE, VERSION_FIELD, require_format
 from specjax_models.families import FAMILIES
 from specjax_models.families.base import Config, Family
 from specjax_models.files import CheckpointError, Files
 from specjax_models.placement import Placement
 from specjax_models.random_weights import RandomTensors
+from specjax_models.spare_tensors import require_placed
 from specjax_models.tensors import Tensors
 from specjax_models.tokenizer import NoTokenizer, Tokenizer
+from specjax_models.tokenizer_sources import read_tokenizer
 from specjax_models.transformer import Transformer
 from specjax_models.weights import Source, StoredWeights
 
@@ -126,7 +128,8 @@ class Plan:
         given = {k: v for source in sources for k, v in source.items() if v is not None}
         ids = Config({**config.fields, **given})
         start_id = _start_id(ids, a.vocab_size) if a.encoder else None
-        facts = (a.vocab_size, a.context_length, _eos_ids(ids), tokenizer(), start_id, a.layers)
+        eos_ids = with_tokenizer_eos(_eos_ids(ids), own := tokenizer(), a.vocab_size)
+        facts = (a.vocab_size, a.context_length, eos_ids, own, start_id, a.layers)
         return cls(family, a, Card(name, *facts, None if a.encoder else a.width, config=fields))
 
     def build(
@@ -158,8 +161,9 @@ class Checkpoint:
     ) -> None:
         with naming(name := os.fspath(source)):
             self._files = files = files or Files(source, revision)
+            refuse_adapter(files)
             configs = files.json("config.json", required=True), files.json("generation_config.json")
-            self._plan = Plan.of(name, *configs, functools.partial(Tokenizer.read, files))
+            self._plan = Plan.of(name, *configs, functools.partial(read_tokenizer, files, name))
         self.card = self._plan.card
 
     def load(self, how: Options, *, progress: bool = True) -> Transformer | EncoderDecoder:
@@ -167,7 +171,38 @@ class Checkpoint:
         with naming(self.card.name):
             tensors = Tensors(self._files, self._plan.family.prefixes)
             with _progress_bar(self.card.name, tensors.total_bytes, progress) as advance:
-                return self._plan.build(tensors, how, advance)
+                model = self._plan.build(tensors, how, advance)
+            require_placed(tensors, self._plan.family, self._plan.card.config or {})
+            _require_whole_tokenizer(self.card)
+        return model
+
+
+def refuse_adapter(files: Files) -> None:
+    """Raises for a PEFT adapter, which transformers would apply to the weights."""
+    for name in filter(files.has, ["adapter_config.json", "adapter_model.safetensors"]):
+        raise CheckpointError(
+            f"it has {name}, and adapters are not supported: merge the adapter into the weights "
+            "with PEFT's merge_and_unload, and save the result in a new folder"
+        )
+
+
+def with_tokenizer_eos(
+    eos_ids: tuple[int, ...], tokenizer: Tokenizer, vocab_size: int
+) -> tuple[int, ...]:
+    """Returns the EOS ids with the tokenizer's, which is often the only one a fine-tune updates."""
+    return (*eos_ids, *(t for t in tokenizer.eos_ids if t not in eos_ids and t < vocab_size))
+
+
+def _require_whole_tokenizer(card: Card) -> None:
+    """Raises if the tokenizer lacks more than half of the model's ids, unless they are padding."""
+    size, rows = len(card.tokenizer.pieces), card.vocab_size
+    is_padded = rows % 64 == 0 and rows - size < 128
+    # A model that specjax trained has the tokenizer that it was trained with.
+    if 2 * size < rows and not is_padded and VERSION_FIELD not in (card.config or {}):
+        raise CheckpointError(
+            f"its tokenizer has {size:,} tokens and its vocab_size is {rows:,}, so the tokenizer "
+            "is incomplete or another model's"
+        )
 
 
 def _start_id(config: Config, vocab_size: int) -> int:

@@ -19,7 +19,7 @@ _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float
 
 
 class Tensors:
-    """Only what an index assigns is read.
+    """Reads the `single` file if there is one, as transformers does, or else an index's shards.
 
     Names are looked up without their `prefixes`, and after the `renames` of regular expressions.
     """
@@ -41,12 +41,16 @@ class Tensors:
         shards = files.json(_INDEX).get("weight_map", {})
         if not isinstance(shards, dict) or not all(isinstance(s, str) for s in shards.values()):
             raise CheckpointError(f"the weight_map of {_INDEX} does not map tensors to files")
-        # Saving one file over a sharded checkpoint removes the shards and leaves their index.
-        if not shards or (files.has(single) and not any(map(files.has, shards.values()))):
+        if not shards or files.has(single):
             with _open(files.weights(single)) as file:
                 shards = dict.fromkeys(file.keys(), single)
         paths = {shard: files.weights(shard) for shard in sorted(set(shards.values()))}
-        self._places = {short(name): (paths[shard], name) for name, shard in shards.items()}
+        self._places: dict[str, tuple[Path, str]] = {}
+        for name, shard in shards.items():
+            if (other := self._places.setdefault(short(name), (paths[shard], name))[1]) != name:
+                raise CheckpointError(f"tensors {other} and {name} are both {short(name)}")
+        #: The names of the tensors that a layer has asked for, with `require`.
+        self.required: set[str] = set()
         self.total_bytes = sum(path.stat().st_size for path in paths.values())
 
     def __contains__(self, name: str) -> bool:
@@ -54,6 +58,10 @@ class Tensors:
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._places)
+
+    def stored_name(self, name: str) -> str:
+        """Returns a tensor's name as its file has it."""
+        return self._place(name)[1]
 
     def describe(self, name: str) -> tuple[tuple[int, ...], np.dtype]:
         """A tensor's shape and type, without reading it."""
@@ -66,6 +74,7 @@ class Tensors:
         return tuple(shape), jnp.dtype(_DTYPES[dtype])
 
     def require(self, name: str, shape: tuple[int, ...]) -> None:
+        self.required.add(name)
         if (found := self.describe(name)[0]) != shape:
             raise CheckpointError(
                 f"tensor {name} has shape {found}, but config.json implies {shape}"

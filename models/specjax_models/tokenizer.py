@@ -1,16 +1,14 @@
-"""A checkpoint's own tokenizer and chat template."""
+"""A model's tokenizer. transformers encodes text and renders chats; this adds what decoding needs.
+
+That is the bytes of each token, for stop strings and grammars, and an identity for manifests.
+"""
 
 import functools
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
-
-import tokenizers
-
-from specjax_models import chat
-from specjax_models.files import CheckpointError, Files
 
 # A byte-level vocabulary writes printable bytes as themselves, and the others from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -19,69 +17,80 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): b for i, b in
 
 
 class Tokenizer:
-    """Text to ids and back. Two tokenizers built from the same files are equal."""
+    """Turns text into ids and back. Two tokenizers built from the same files are equal.
+
+    Args:
+        wrapped: A `TokenizersBackend` of transformers, which nothing else may change afterwards.
+        listed: Returns the token mapping that the checkpoint's files list outright, before
+            transformers adds the tokens that are only named. See `has_mapping`.
+        usual_tokens: What a template's `eos_token` and the like are, where `wrapped` names none.
+    """
 
     def __init__(
         self,
-        definition: Mapping[str, Any],
-        chat_template: str | None = None,
-        special_tokens: Mapping[str, str] | None = None,
+        wrapped: Any,
+        listed: Callable[[], Mapping[int, str]] | None = None,
+        usual_tokens: Mapping[str, str] | None = None,
     ) -> None:
-        self.chat_template = chat_template
-        self._special_tokens = dict(special_tokens or {})
-        # Padding or truncation saved with a tokenizer would silently change the prompt.
-        self._source = source = json.dumps({**definition, "padding": None, "truncation": None})
-        identity = source + json.dumps([chat_template, self._special_tokens], sort_keys=True)
-        self._digest = hashlib.sha256(identity.encode()).digest()
-        self._added = {token["id"] for token in definition.get("added_tokens") or []}
-        self._specials = {t["id"] for t in definition.get("added_tokens") or [] if t.get("special")}
-        self._byte_fallback = '"ByteFallback"' in json.dumps(definition.get("decoder"))
+        self._template_tokens = {**(usual_tokens or {}), **wrapped.special_tokens_map}
+        self._wrapped, self._codec, self._listed = wrapped, wrapped.backend_tokenizer, listed
+        self._codec.no_padding()
+        self._codec.no_truncation()
+        #: One template, several by name, or None.
+        self.chat_template: str | Mapping[str, str] | None = wrapped.chat_template or None
+        self._digest = hashlib.sha256(json.dumps(self.files()).encode()).digest()
+        added = self._codec.get_added_tokens_decoder()
+        self._added, self._specials = set(added), {i for i, token in added.items() if token.special}
+        steps = b"" if self._codec.decoder is None else self._codec.decoder.__getstate__()
+        self._byte_level, self._byte_fallback = b'"ByteLevel"' in steps, b'"ByteFallback"' in steps
         self._spellings: dict[tuple[int, bool], bytes] = {}
-        self._byte_level = '"ByteLevel"' in json.dumps(definition.get("decoder"))
-        try:
-            built: Any = tokenizers.Tokenizer.from_str(source)
-            self._codec = built.compile() if hasattr(built, "compile") else built  # from 1.0
-        except Exception as error:  # older versions of the library raise nothing narrower
-            raise CheckpointError(f"tokenizer.json is not a valid tokenizer: {error}") from error
-
-    @classmethod
-    def read(cls, files: Files) -> "Tokenizer":
-        config = files.json("special_tokens_map.json") | files.json("tokenizer_config.json")
-        template = files.text("chat_template.jinja") or config.get("chat_template")
-        if isinstance(template, list):
-            named = (entry for entry in template if isinstance(entry, dict))
-            template = next((t.get("template") for t in named if t.get("name") == "default"), None)
-        if not isinstance(template, str | None):
-            raise CheckpointError("tokenizer_config.json has a chat_template that is not text")
-        spelled = {k: v.get("content") if isinstance(v, dict) else v for k, v in config.items()}
-        special = {k: v for k, v in spelled.items() if k.endswith("_token") and isinstance(v, str)}
-        definition = files.json("tokenizer.json", required=True)
-        definition = _as_its_class_splits(_with_added_tokens(definition, config), config)
-        return cls(definition, template or None, special)
 
     def files(self) -> dict[str, str]:
-        """The text of the files, by name, from which `read` gives this tokenizer again."""
-        config = self._special_tokens | {"tokenizer_class": "PreTrainedTokenizerFast"}
-        config |= {"chat_template": self.chat_template} if self.chat_template else {}
-        return {"tokenizer.json": self._source, "tokenizer_config.json": json.dumps(config)}
+        """Returns the text of the files, by name, from which this tokenizer can be read again."""
+        config = dict(self._wrapped.special_tokens_map, tokenizer_class="PreTrainedTokenizerFast")
+        template: Any = self.chat_template
+        if isinstance(template, Mapping):
+            template = [{"name": name, "template": template[name]} for name in sorted(template)]
+        if template:
+            config |= self._template_tokens | {"chat_template": template}
+        if self._wrapped.split_special_tokens:
+            config["split_special_tokens"] = True
+        described = json.dumps(config, sort_keys=True)
+        return {"tokenizer.json": self._codec.to_str(), "tokenizer_config.json": described}
 
     def encode(self, text: str, *, special: bool = True) -> list[int]:
-        """Raw text. With `special`, it gets whatever the tokenizer adds, such as a BOS token."""
+        """Returns the ids of raw text.
+
+        With `special`, they include whatever the tokenizer adds, such as a BOS token. Text that
+        starts with the BOS already gets no second one.
+        """
         self.require("text")
-        return self._encode(text, add_special_tokens=special)
+        tokens = self._encode(text, special)
+        size = len(self.opening) if special else 0
+        return tokens[size:] if tokens[size : 2 * size] == tokens[:size] else tokens
 
     def encode_chat(
-        self, messages: Sequence[Mapping[str, Any]], *, finished: bool = False
+        self, messages: Sequence[Mapping[str, Any]], *, finished: bool = False, **keywords: Any
     ) -> list[int]:
-        """A conversation, and unless it is `finished`, the start of the assistant's turn.
+        """Returns the ids of a chat and, unless it is `finished`, of the assistant's opening.
 
-        Only the template adds special tokens.
+        `keywords`, such as `tools` and `enable_thinking`, go to transformers'
+        `apply_chat_template`. Only the template adds special tokens.
         """
         self.require("a chat")
-        if self.chat_template is None:
+        if self.chat_template is None and not keywords.get("chat_template"):
             raise ValueError("the checkpoint has no chat template; give a string or token ids")
-        text = chat.render(self.chat_template, messages, self._special_tokens, finished)
-        return self._encode(text, add_special_tokens=False)
+        # A template that tests for a key would take one that is null as present.
+        messages = [{k: v for k, v in message.items() if v is not None} for message in messages]
+        opens_turn = not (finished or keywords.get("continue_final_message"))
+        keywords = {**self._template_tokens, "add_generation_prompt": opens_turn, **keywords}
+        _require_unicode(json.dumps([messages, keywords], ensure_ascii=False, default=str))
+        try:
+            return self._wrapped.apply_chat_template(
+                messages, return_dict=False, tokenizer_kwargs={"verbose": False}, **keywords
+            )
+        except Exception as error:  # a template's expressions can raise anything
+            raise ValueError(f"the chat template failed: {error}") from error
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The text of these ids, without special tokens and ids that have no text."""
@@ -95,7 +104,19 @@ class Tokenizer:
 
     @functools.cached_property
     def mapping_digest(self) -> str:
-        return hashlib.sha256(json.dumps(sorted(self.pieces.items())).encode()).hexdigest()[:32]
+        return _digest(self.pieces)
+
+    def has_mapping(self, digest: str) -> bool:
+        """Returns whether a stored `mapping_digest` is this tokenizer's.
+
+        specjax 0.1 stored the digest of the tokens that the files list with their ids. That leaves
+        out those which transformers adds, such as a `pad_token` that is only named.
+        """
+        return digest == self.mapping_digest or digest == self._listed_digest
+
+    @functools.cached_property
+    def _listed_digest(self) -> str:
+        return self.mapping_digest if self._listed is None else _digest(self._listed())
 
     @functools.cached_property
     def special_ids(self) -> Mapping[str, int]:
@@ -104,20 +125,26 @@ class Tokenizer:
     @property
     def eos_ids(self) -> tuple[int, ...]:
         """The id of the `eos_token`, if it names one."""
-        eos = self._special_tokens.get("eos_token")
-        return tuple(token for token, piece in self.pieces.items() if piece == eos)
+        return () if self._wrapped.eos_token is None else (self._wrapped.eos_token_id,)
 
     @functools.cached_property
     def opening(self) -> list[int]:
         """What `encode` puts before a text, such as a BOS token."""
         if not self.pieces:
             return []
-        whole, bare = self.encode("a"), self.encode("a", special=False)
+        whole, bare = self._encode("a", special=True), self._encode("a", special=False)
         return whole[: whole.index(bare[0])] if bare and bare[0] in whole else []
 
     def agrees_with(self, other: "Tokenizer") -> bool:
-        """Whether an id is the same token to both. Without a tokenizer, it is taken to be."""
-        return not self.pieces or not other.pieces or self.pieces == other.pieces
+        """Returns whether each id is the same token to both. Without a tokenizer it is taken to be.
+
+        If their files list the same tokens, one may have more that transformers added.
+        """
+        ours, theirs = self.pieces, other.pieces
+        if not ours or not theirs or ours == theirs:
+            return True
+        conflict = any(theirs.get(token, piece) != piece for token, piece in ours.items())
+        return not conflict and self._listed_digest == other._listed_digest
 
     def require(self, use: str) -> None:
         """Raises if the model has no tokenizer."""
@@ -134,6 +161,12 @@ class Tokenizer:
         if (token, first) not in self._spellings:
             self._spellings[token, first] = self._spell(token, first)
         return self._spellings[token, first]
+
+    @functools.cached_property
+    def drops_first_space(self) -> bool:
+        """Whether a text loses the space that its first token starts with, as in SentencePiece."""
+        differs = (self.spell(token) != self.spell(token, first=True) for token in self.pieces)
+        return not self._byte_level and any(differs)
 
     def token_bytes(self, token: int) -> bytes:
         """A token as it is shown to people: as `spell` has it, or else by name."""
@@ -156,12 +189,9 @@ class Tokenizer:
         plain = (t for t, piece in self.pieces.items() if piece.isalnum() and t not in self._added)
         return (tokens := sorted(plain)[:1]), self.decode(tokens)
 
-    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(f"character {error.start} of the text is not valid Unicode") from error
-        return list(map(int, self._codec.encode(text, add_special_tokens=add_special_tokens).ids))
+    def _encode(self, text: str, special: bool) -> list[int]:
+        _require_unicode(text)
+        return self._wrapped.encode(text, add_special_tokens=special, verbose=False)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Tokenizer) and self._digest == other._digest
@@ -174,9 +204,13 @@ class NoTokenizer(Tokenizer):
     """That of a model which knows only ids. No token spells anything."""
 
     def __init__(self) -> None:
-        self.chat_template, self._digest, self._special_tokens = None, b"", {}
+        self.chat_template, self._digest, self._listed, self._byte_level = None, b"", None, False
         self._specials, self._spellings = set(), {}
         vars(self)["pieces"] = {}
+
+    @property
+    def eos_ids(self) -> tuple[int, ...]:
+        return ()
 
     def require(self, use: str) -> None:
         raise ValueError(
@@ -190,23 +224,13 @@ class NoTokenizer(Tokenizer):
         return ""
 
 
-def _as_its_class_splits(definition: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
-    """transformers splits at white space for every T5, although FLAN-T5's file does not."""
-    own = definition.get("pre_tokenizer")
-    is_t5 = config.get("tokenizer_class") in ("T5Tokenizer", "T5TokenizerFast")
-    if not (is_t5 and isinstance(own, dict) and own.get("type") == "Metaspace"):
-        return definition
-    steps = [{"type": "WhitespaceSplit"}, own]
-    return definition | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
+def _digest(mapping: Mapping[int, str]) -> str:
+    return hashlib.sha256(json.dumps(sorted(mapping.items())).encode()).hexdigest()[:32]
 
 
-def _with_added_tokens(definition: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
-    """A fine-tuned checkpoint may list its new tokens in tokenizer_config.json alone."""
-    usual = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized", "special"], False)
+def _require_unicode(text: str) -> None:
     try:
-        listed = (config.get("added_tokens_decoder") or {}).items()
-        added = {int(index): {**usual, **token, "id": int(index)} for index, token in listed}
-        added |= {token["id"]: token for token in definition.get("added_tokens") or []}
-        return definition | {"added_tokens": [added[index] for index in sorted(added)]}
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise CheckpointError("the tokenizer's list of added tokens is malformed") from error
+        text.encode()
+    except UnicodeEncodeError as error:
+        around = text[max(0, error.start - 20) : error.end]
+        raise ValueError(f"the text is not valid Unicode at the end of {around!a}") from error

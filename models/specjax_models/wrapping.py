@@ -66,7 +66,8 @@ def from_function(
     if not isinstance(name, str):
         raise TypeError(f"name must be a string, not {name!r:.60}")
     vocab_size, tokenizer = _integer("vocab_size", vocab_size, 1), as_tokenizer(tokenizer)
-    ends = tokenizer.eos_ids if eos_ids is None else np.ravel(eos_ids).tolist()
+    own = [token for token in tokenizer.eos_ids if token < vocab_size]
+    ends = own if eos_ids is None else np.ravel(eos_ids).tolist()
     context = DEFAULT_CONTEXT if context_length is None else context_length
     card = Card(
         name=name,

@@ -1,29 +1,34 @@
 """Questions as the target's tokens: a later turn, or a prompt made to a given length."""
 
+import dataclasses
 import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 from specjax.benchmark.questions import Question
-from specjax.prompts import Prompt, encode_all, is_conversation
+from specjax.chat import ChatOptions, ChatPrompt
+from specjax.prompts import Prompt, encode_all
 from specjax_models import Card
 
 
-def later_turn(card: Card, question: Question, answers: Sequence[str], *, chat: bool) -> Prompt:
+def later_turn(
+    card: Card, question: Question, answers: Sequence[str], *, chat: ChatOptions
+) -> Prompt:
     """The conversation after so many answers. Without a chat template it is plain text."""
     prompt: Any = question.prompt
     exchanges = list(zip(answers, question.follow_ups, strict=False))
-    if isinstance(prompt, str) and not (chat and card.tokenizer.chat_template):
+    if not chat.wraps(prompt, card.tokenizer):
         return "\n\n".join([prompt, *itertools.chain(*exchanges)])
-    messages = list(prompt) if is_conversation(prompt) else [{"role": "user", "content": prompt}]
+    first = prompt if isinstance(prompt, ChatPrompt) else ChatPrompt(prompt)
+    messages = list(first.messages)
     for answer, turn in exchanges:
         messages += [{"role": "assistant", "content": answer}, {"role": "user", "content": turn}]
-    return messages
+    return dataclasses.replace(first, prompt=messages, system=None)
 
 
 def resized(
-    card: Card, prompts: Sequence[Sequence[int]], length: int, *, chat: bool
+    card: Card, prompts: Sequence[Sequence[int]], length: int, *, chat: ChatOptions
 ) -> list[list[int]]:
     """Each prompt loses its start, or gains the others' text before it, to have this length.
 
@@ -48,7 +53,7 @@ def resized(
     return found
 
 
-def _wrapping(card: Card, chat: bool) -> tuple[list[int], list[int]]:
+def _wrapping(card: Card, chat: ChatOptions) -> tuple[list[int], list[int]]:
     """The tokens before and after any prompt's own."""
     try:
         one, other = encode_all(card, ["a", "Z"], chat=chat)

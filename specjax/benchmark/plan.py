@@ -10,6 +10,7 @@ from specjax.arguments import MAX_K, integer, is_list, plain, real
 from specjax.benchmark import asking
 from specjax.benchmark.questions import Question
 from specjax.benchmark.records import PLAIN, Setting
+from specjax.chat import ChatOptions
 from specjax.decoder import Decoder
 from specjax.describing import describe
 from specjax.prompts import Prompt, TooLong
@@ -29,7 +30,7 @@ class Paper:
 
     card: Card
     options: Mapping[str, Any]
-    chat: bool
+    chat: ChatOptions
     questions: list[Question]
     first_turns: dict[int | None, list[Request]]
     skipped: list[str]
@@ -41,7 +42,7 @@ class Paper:
         questions: Sequence[Question],
         contexts: Sequence[int | None],
         options: Mapping[str, Any],
-        chat: bool,
+        chat: ChatOptions,
     ) -> "Paper":
         """`options` are keywords of `generate` that all prompts share."""
         paper = cls(card, options, chat, [], {None: []}, [])

@@ -10,8 +10,10 @@ from typing import Any
 
 from specjax import prompt_file
 from specjax.arguments import integer, is_list
-from specjax.prompt_file.source import Entry, fold
-from specjax.prompts import Prompt, is_conversation, listed
+from specjax.chat import ChatPrompt, is_conversation
+from specjax.prompt_file.records import Entry
+from specjax.prompt_file.source import fold, suffix_of
+from specjax.prompts import Prompt, listed
 
 STARTER = Path(__file__).with_name("starter.jsonl")
 
@@ -44,7 +46,9 @@ class Question:
             raise TypeError(f"category must be a string, not {self.category!r:.60}")
         if not (is_list(self.follow_ups) and all(isinstance(t, str) for t in self.follow_ups)):
             raise TypeError(f"follow_ups must be a list of strings, not {self.follow_ups!r:.60}")
-        if self.follow_ups and not (isinstance(self.prompt, str) or is_conversation(self.prompt)):
+        if self.follow_ups and not (
+            isinstance(self.prompt, str | ChatPrompt) or is_conversation(self.prompt)
+        ):
             raise ValueError("follow_ups need a prompt of text or of chat messages")
         vars(self)["follow_ups"] = tuple(self.follow_ups)
 
@@ -55,10 +59,16 @@ Questions = (
 
 
 def read_questions(
-    path: str | os.PathLike[str] | None = None, *, limit: int | None = None
+    path: str | os.PathLike[str] | None = None,
+    *,
+    limit: int | None = None,
+    prompt_key: str | None = None,
 ) -> list[Question]:
-    """Those of a prompt file, or the few that come with specjax. `limit` is as in `bench`."""
-    found = prompt_file.read_entries(Path(path or STARTER).expanduser(), _question)
+    """Returns the questions of a prompt file, or the few that come with specjax.
+
+    `limit` is as in `bench`, and `prompt_key` names the key or column that holds the prompt.
+    """
+    found = prompt_file.read_entries(Path(path or STARTER).expanduser(), _question, prompt_key)
     return limited([question for _, question in found], limit)
 
 
@@ -84,19 +94,18 @@ def limited(questions: list[Question], limit: int | None) -> list[Question]:
 
 
 def _is_file(text: str) -> bool:
-    has_suffix = text.lower().endswith(tuple(prompt_file.READERS))
+    has_suffix = suffix_of(Path(text)) in prompt_file.SUFFIXES
     return has_suffix and (len(text.split()) == 1 or os.path.exists(text))
 
 
 def _question(entry: Entry) -> Question:
-    turns, category = entry.field("turns"), entry.field("category")
-    follow_ups = tuple(turns[1:]) if is_list(turns) else ()
+    follow_ups, category = tuple(entry.later_turns), entry.record.filled("category")
     if not all(isinstance(turn, str) and turn.strip() for turn in follow_ups):
         raise ValueError('each of the "turns" must be text that is not empty')
     if not isinstance(category, str | int | None):
         raise ValueError(f'"category" must be text, not {category!r:.60}')
     name = "" if category is None else str(category).strip()
     name = "mt_bench" if follow_ups and fold(name) in _MT_BENCH else name or _UNNAMED
-    "".join([name, *follow_ups]).encode()  # it refuses a lone surrogate
-    reference = entry.field("reference")
+    if (reference := entry.record.filled("reference")) is None:
+        reference = entry.answer
     return Question(entry.prompt, category=name, follow_ups=follow_ups, reference=reference)

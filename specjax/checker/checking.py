@@ -5,6 +5,7 @@ from typing import Any, Unpack
 
 from specjax import arguments
 from specjax import round as stages
+from specjax.chat import ChatOptions
 from specjax.checker.bench import Step
 from specjax.checker.model import check_model
 from specjax.checker.plan import MAX_K, Plan
@@ -161,6 +162,6 @@ def _real_requests(
     if prompts is None:
         ids = [[token % card.vocab_size for token in prompt] for prompt in PROMPT_IDS]
         prompts = PROMPTS if card.tokenizer.pieces else ids
-    if not (requests := make_requests(card, prompts, options, chat=True)):
+    if not (requests := make_requests(card, prompts, options, chat=ChatOptions())):
         raise ValueError("the check of a target needs at least one prompt")
     return requests

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from specjax.chat import ChatOptions
 from specjax.checker.bench import Bench, Step
 from specjax.checker.cases import MAX_DRAFTS, enumerable, toy_requests
 from specjax.checker.exact import check_exact
@@ -142,7 +143,7 @@ class Plan:
     ) -> tuple[Bench, Bench | None]:
         """One to sample, and one to enumerate if the vocabulary allows it."""
         options = {"k": self.depth, "max_new_tokens": 1, **subject.sampling}
-        (like,) = make_requests(toy_card(size), [0], options, chat=False)
+        (like,) = make_requests(toy_card(size), [0], options, chat=ChatOptions())
         requests = toy_requests(rng, size, like, self.temperatures)
         # A processor could rule out all that a row with zeros has left.
         zeros = not (subject.processors or subject.draft_processors or subject.sampling)

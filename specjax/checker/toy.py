@@ -19,6 +19,7 @@ from specjax_models import Block, Card
 from specjax_models.backends import Backend, choose
 from specjax_models.contract import States
 from specjax_models.tokenizer import Tokenizer
+from specjax_models.tokenizer_sources import from_definition
 
 ROWS = 64
 LAYERS = 128  # it has none, but any exit before this one gives another row half of the time
@@ -164,4 +165,4 @@ def _letters(count: int) -> list[str]:
 def _tokenizer(pieces: tuple[str, ...]) -> Tokenizer:
     merges = [list(piece) for piece in pieces if len(piece) == 2]
     model = {"type": "BPE", "vocab": {p: i for i, p in enumerate(pieces)}, "merges": merges}
-    return Tokenizer({"version": "1.0", "model": model, "decoder": {"type": "Fuse"}})
+    return from_definition({"version": "1.0", "model": model, "decoder": {"type": "Fuse"}})

@@ -1,36 +1,39 @@
-"""Reads `--corpus FILE`: plain text, or JSON records that each hold a text or a chat."""
+"""Reads `--corpus FILE`: plain text, or records that each hold a text or a chat."""
 
 from pathlib import Path
 from typing import Any
 
-from specjax.prompt_file import READERS, naming, records, table
-from specjax.prompt_file.source import fold, read_text
-from specjax.prompts import Prompt
+from specjax import prompt_file
+from specjax.chat import ChatPrompt
+from specjax.prompt_file import records
+from specjax.prompt_file.source import read_text, suffix_of
 
 
-def read_corpus(path: Path) -> list[Prompt]:
-    reader = READERS.get(path.suffix.strip().lower())
-    if reader is table.read:
+def read_corpus(path: Path) -> list[str | ChatPrompt]:
+    """Returns a file's texts and chats. A chat keeps its last answer."""
+    if (suffix := suffix_of(path)) in prompt_file.TABLES:
         raise ValueError(f'{path}: a corpus cannot be a table; save it as JSON Lines with a "text"')
-    with naming(path):
-        text = read_text(path, fenced=reader is not records.read)
-        entries = records.read(text, _text) if reader is records.read else None
-        found = [text] if entries is None else [entry.prompt for _, entry in entries]
+    if suffix in (*prompt_file.JSON, prompt_file.PARQUET):
+        found = [text for _, text in prompt_file.read_records(path, _text)]
+    else:
+        with prompt_file.naming(path):
+            found = [read_text(path, fenced=True)]
     if not (found := [each for each in found if not isinstance(each, str) or each.strip()]):
         raise ValueError(f"{path} holds no text")
     return found
 
 
-def _text(record: Any) -> Prompt:
-    if isinstance(record, dict):
-        record = {fold(key): value for key, value in record.items() if value is not None}
-    match record:
-        case {"text": _, "messages": _}:
-            raise ValueError('a record has both "text" and "messages"; keep one')
-        case str(text) | {"text": str(text)}:
-            return text
-        case {"messages": list(messages)}:
-            return records.conversation(messages)
+def _text(given: Any) -> str | ChatPrompt:
+    record = records.Record(list(given.items()) if isinstance(given, dict) else [("text", given)])
+    text, messages = record.get("text"), record.get("messages")
+    if text is not None and messages is not None:
+        raise ValueError('a record has both "text" and "messages"; keep one')
+    if isinstance(text, str):
+        return text
+    for name in records.CHAT_KEYS:
+        if isinstance(messages := record.get(name), list):
+            chat = records.with_chat_fields(records.conversation(messages, name), record)
+            return chat if isinstance(chat, ChatPrompt) else ChatPrompt(chat)
     raise ValueError(
         'a record of a corpus needs a "text" string or chat "messages"; for prompts that the '
         "target is to answer, use --prompts"

@@ -12,7 +12,8 @@ from typing import Any, cast
 
 from specjax import generation
 from specjax.arguments import MAX_K, integer
-from specjax.cli import methods, models, sampling, terminal
+from specjax.chat import ChatOptions
+from specjax.cli import methods, models, prompting, sampling, terminal
 from specjax.decoder import Decoder
 from specjax.drafters.choosing import NAMES, is_name, kind_for
 from specjax.errors import NoTokenAllowed
@@ -20,7 +21,7 @@ from specjax.layouts import LAYOUTS
 from specjax.methods import method_for
 from specjax.profiling import Clock
 from specjax.progress import counting
-from specjax.prompt_file import read_numbered
+from specjax.prompt_file import place, read_numbered
 from specjax.requests import Request, make_requests
 from specjax.results import Result, Stats
 from specjax.rules import RULES
@@ -56,7 +57,7 @@ def add_command(commands: Any) -> None:
     )
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", metavar="TEXT", help="one prompt, whose text is streamed")
-    source.add_argument("--prompts", metavar="FILE", type=Path, help="JSON, CSV, TSV or text")
+    source.add_argument("--prompts", metavar="FILE", type=Path, help="JSON, a table or text")
     methods.add_flags(parser)
     add("--rule", choices=RULES, default=defaults["rule"], metavar="NAME", help="%(choices)s")
     setting("--max-new-tokens", int, "N", "the most tokens for each prompt")
@@ -65,11 +66,11 @@ def add_command(commands: Any) -> None:
     setting("--n", int, "N", "samples of each prompt")
     setting("--batch-size", int, "N", "prompts in flight")
     add("--layout", choices=LAYOUTS, default=defaults["layout"], metavar="NAME", help="%(choices)s")
-    add("--no-chat", action="store_true", help="skip the checkpoint's chat template")
     add("--trace", action="store_true", help="show each round's drafts and their verdicts")
     add("--profile", action="store_true", help="time drafting, verifying and the rest apart")
     add("--json", action="store_true", help="print one JSON object per result and nothing else")
     add("--logprobs", action="store_true", help="put each token's log-probabilities in the JSON")
+    prompting.add_flags(parser)
     sampling.add_flags(parser)
 
 
@@ -114,13 +115,14 @@ def _prepare(a: argparse.Namespace) -> tuple[Decoder, list[Request]]:
     integer("batch_size", a.batch_size, minimum=1)
     if a.logprobs and not a.json:
         raise ValueError("--logprobs needs --json")
+    template = ChatOptions(**prompting.keywords(a))
     how, small = models.options(a, a.draft)
-    numbered = [(0, a.prompt)] if a.prompts is None else read_numbered(a.prompts)
-    labels = a.prompts and [f"{a.prompts}, line {line}" for line, _ in numbered]
+    numbered = [(0, a.prompt)] if a.prompts is None else read_numbered(a.prompts, a.prompt_key)
+    labels = a.prompts and [place(a.prompts, line) for line, _ in numbered]
     options = {name: getattr(a, name) for name in ("max_new_tokens", "temperature", "seed", "n")}
     options |= {"k": MAX_K, **sampling.keywords(a)}  # the decoder cuts it to size
     target, prompts = Checkpoint(a.target, a.revision), [prompt for _, prompt in numbered]
-    requests = make_requests(target.card, prompts, options, chat=not a.no_chat, labels=labels)
+    requests = make_requests(target.card, prompts, options, chat=template, labels=labels)
     found = [d if is_name(d) else methods.find_draft(d, a.draft_revision, small) for d in a.draft]
     choices: dict[str, Any] = {"k": methods.k(a.k), "tree": methods.tree(a.tree), "rule": a.rule}
     unloaded = [
@@ -136,7 +138,7 @@ def _prepare(a: argparse.Namespace) -> tuple[Decoder, list[Request]]:
 def _json(result: Result, place: tuple[int, int], with_trace: bool) -> str:
     derived = [name for name, member in vars(Stats).items() if isinstance(member, property)]
     stats = dataclasses.asdict(result.stats) | {key: getattr(result.stats, key) for key in derived}
-    fields = ("text", "tokens", "finish_reason", "exact", "drafter")
+    fields = ("text", "tokens", "finish_reason", "stop_reason", "exact", "drafter")
     record = {name: getattr(result, name) for name in fields}
     if result.logprobs is not None:
         record |= {"logprobs": result.logprobs, "sampling_logprobs": result.sampling_logprobs}

@@ -7,7 +7,8 @@ from typing import Any
 from specjax import ledger
 from specjax.arguments import MAX_K, integer
 from specjax.benchmark import plan, read_questions
-from specjax.cli import models, sampling, terminal
+from specjax.chat import ChatOptions
+from specjax.cli import models, prompting, sampling, terminal
 from specjax.ledger.costs import STAGES
 from specjax.ledger.showing import by_k
 
@@ -25,7 +26,7 @@ def add_command(commands: Any) -> None:
     add("--max-new-tokens", metavar="N", type=int, default=128, help="(default 128)")
     add("--temperature", metavar="T", type=float, default=0.0, help="0 is greedy")
     add("--batch-size", metavar="N", type=int, default=1, help="prompts in flight (default 1)")
-    add("--no-chat", action="store_true", help="skip the checkpoint's chat template")
+    prompting.add_flags(parser)
 
     add = parser.add_argument_group("your numbers, in place of the models").add_argument
     add("--acceptance", metavar="RATES", help="one rate, or one for each position, as in .9,.8,.6")
@@ -60,14 +61,15 @@ def _typed(a: argparse.Namespace, costs: dict[str, str]) -> ledger.Ledger:
 
 
 def _measured(a: argparse.Namespace) -> str:
-    questions = read_questions(a.prompts, limit=a.limit)
+    template = prompting.keywords(a)
+    questions = read_questions(a.prompts, limit=a.limit, prompt_key=a.prompt_key)
     integer("batch_size", a.batch_size, minimum=1)
     integer("max_new_tokens", a.max_new_tokens, minimum=1)
-    shared = {"temperature": a.temperature, "chat": not a.no_chat, **sampling.keywords(a)}
+    shared = {"temperature": a.temperature, **template, **sampling.keywords(a)}
     target, drafts = models.load(a, [a.draft])
     (shared["draft"],), k = drafts.values(), a.k or 8
     budget = {"max_new_tokens": a.max_new_tokens}
-    fitting = plan.Paper.of(target.card, questions, [], budget, shared["chat"]).questions
+    fitting = plan.Paper.of(target.card, questions, [], budget, ChatOptions(**template)).questions
     prompts = [question.prompt for question in fitting]
     found = ledger.estimate(target, prompts, **budget, **shared)
     costs = ledger.measure_costs(target, prompts, k=k, batch_size=a.batch_size, **shared)

@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Float
 
 from specjax.arguments import MAX_K, integer
+from specjax.chat import TemplateKwargs, Tools
 from specjax.coupling import capped_ratio
 from specjax.decoder import checked_target
 from specjax.draft import Draft
@@ -74,8 +75,10 @@ def estimate(
     draft: DraftLike,
     max_new_tokens: int | Sequence[int] = 128,
     temperature: float | Sequence[float] = 0.0,
-    seed: int | Sequence[int] = 0,
+    seed: int | Sequence[int | None] | None = 0,
     chat: bool = True,
+    chat_template_kwargs: TemplateKwargs = None,
+    tools: Tools = None,
     batch_size: int = 8,
     progress: bool = True,
     **sampling: Unpack[Sampling],
@@ -89,6 +92,7 @@ def estimate(
         raise ValueError("an estimate needs a draft that makes chains, such as a smaller model")
     options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "temperature": temperature}
     options |= {"seed": seed, "chat": chat, "batch_size": batch_size, "progress": progress}
+    options |= {"chat_template_kwargs": chat_template_kwargs, "tools": tools}
     options |= known("estimate", sampling)
     results = generate(target, prompts, draft=drafter, k=1, rule=_Shadow(), **options)
     if not any(result.tokens for result in results):

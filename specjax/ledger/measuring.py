@@ -7,6 +7,7 @@ from typing import Unpack
 import numpy as np
 
 from specjax.arguments import MAX_K, integer
+from specjax.chat import ChatOptions, TemplateKwargs, Tools
 from specjax.decoder import Decoder, checked_target
 from specjax.display import bar
 from specjax.drafters.choosing import DraftLike
@@ -37,6 +38,8 @@ def measure_costs(
     batch_size: int = 1,
     repeats: int = 5,
     chat: bool = True,
+    chat_template_kwargs: TemplateKwargs = None,
+    tools: Tools = None,
     progress: bool = True,
     **sampling: Unpack[Sampling],
 ) -> Costs:
@@ -53,7 +56,8 @@ def measure_costs(
         raise ValueError("measuring costs needs a draft")
     options = {"k": k, "max_new_tokens": (_ROUNDS + 1) * (k + 1), "temperature": temperature}
     options |= known("measure_costs", sampling)
-    requests = make_requests(checked_target(target).card, prompts, options, chat=chat)
+    template = ChatOptions(chat, chat_template_kwargs, tools)
+    requests = make_requests(checked_target(target).card, prompts, options, chat=template)
     batches = list(_batches(requests, size, integer("repeats", repeats, minimum=1)))
     decoders = [Decoder(target, draft=draft, k=each, rule=rule) for each in range(k + 1)]
     turns = [(batch, each) for batch in batches for each in range(k + 1)]

@@ -1,27 +1,29 @@
-"""Text with one prompt per line."""
+"""Reads text with one prompt per line."""
 
 from collections.abc import Iterator
 from itertools import islice
 
-from specjax.prompt_file import records, table
-from specjax.prompt_file.source import Entry, LineError, lines
+from specjax.prompt_file import json_file, table
+from specjax.prompt_file.records import entry_of
+from specjax.prompt_file.source import LineError, lines
 
 
-def read(text: str) -> Iterator[tuple[int, Entry]]:
+def read(text: str) -> Iterator[tuple[int, str]]:
+    """Yields each line that is not blank, with its number."""
     filled = ((number, line) for number, line in enumerate(lines(text), 1) if line.strip())
     for index, (number, line) in enumerate(filled):
         # Notepad appends .txt to a name, and Excel saves tab-separated tables as .txt.
         if index == 0 and _is_json(text, line.lstrip()[0]):
             raise LineError(number, "this is JSON, not a prompt; rename the file to .jsonl")
-        if index == 0 and table.looks_like_header(line):
+        if index == 0 and table.looks_like_header(line, "prompt"):
             raise LineError(number, "this is a header; rename the file to .csv, or remove the line")
-        yield number, Entry(line.removesuffix("\n"))
+        yield number, line.removesuffix("\n")
 
 
 def _is_json(text: str, opening: str) -> bool:
     """A prompt may well start with a list, so an array counts only if it is the whole file."""
-    count = 1 if opening == "{" else None
+    records = islice(json_file.read(text), 1 if opening == "{" else None)
     try:
-        return opening in "{[" and any(list(islice(records.read(text), count)))
-    except LineError:
+        return opening in "{[" and any([entry_of(record) for _, record in records])
+    except ValueError:
         return False

@@ -1,13 +1,18 @@
-"""From a file to its text and lines, for every format."""
+"""Turns a file into its text and lines, for every format."""
 
-import codecs
+import gzip
+import json
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 MAX_BYTES = 256 * 2**20
+
+# In a file that is not UTF-8, these show another script, damaged UTF-8, or no encoding at all.
+_NOT_WINDOWS_1252 = re.compile(rb"[\x80-\xff]{3}|[\xc2-\xdf][\x80-\xbf]|[\0\x81\x8d\x8f\x90\x9d]")
 
 
 class LineError(ValueError):
@@ -16,23 +21,34 @@ class LineError(ValueError):
         self.line = line
 
 
-class Entry(NamedTuple):
-    """A prompt, and the keys or columns of its record with their values."""
+def suffix_of(path: Path) -> str:
+    """Returns the extension that gives a file's format, such as ".jsonl" for "a.JSONL.gz"."""
+    return Path(fold(path.name).removesuffix(".gz")).suffix
 
-    prompt: Any
-    fields: Sequence[tuple[str, Any]] = ()
 
-    def field(self, name: str) -> Any:
-        """None if it is absent or empty."""
-        found = [value for key, value in self.fields if fold(key) == name]
-        if len(found) > 1:
-            raise ValueError(f'"{name}" appears {len(found)} times; keep one')
-        return None if found in ([], [""]) else found[0]
+def read_bytes(path: Path) -> bytes:
+    """Returns a file's content, unpacked if its name ends in .gz."""
+    require_small(path, path.stat().st_size)
+    raw = bytearray()
+    with gzip.open(path) if fold(path.name).endswith(".gz") else path.open("rb") as file:
+        try:
+            while piece := file.read(2**16):  # a pipe or an archive has no size until it is read
+                raw += piece
+                require_small(path, len(raw))
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise ValueError(f"{path} is not a whole gzip file: {error}") from error
+    return bytes(raw)
+
+
+def require_small(path: Path, size: int) -> None:
+    if size > MAX_BYTES:
+        raise ValueError(f"{path} is larger than {MAX_BYTES // 2**20} MiB; split it")
 
 
 def read_text(path: Path, *, fenced: bool = False) -> str:
-    """With `fenced`, a Markdown code fence around it all is part of the text."""
-    text = _tidy(_decode(_bytes(path), path))
+    """Returns a file's text. With `fenced`, a Markdown code fence around it all is part of that."""
+    text = _decoded(read_bytes(path), path).replace("\r\n", "\n").replace("\r", "\n")
+    text = re.sub("(?m)^\ufeff+", "", text)  # joined files have a byte-order mark on several lines
     if (at := text.find("\0")) >= 0:
         problem = "a NUL character, so this is not text in a known encoding; save it as UTF-8"
         raise LineError(text.count("\n", 0, at) + 1, problem)
@@ -44,7 +60,7 @@ def read_text(path: Path, *, fenced: bool = False) -> str:
 
 
 def lines(text: str) -> Iterator[str]:
-    """Not str.splitlines, which also cuts at U+2028 and others that a prompt may hold."""
+    """Yields the lines. str.splitlines would also cut at U+2028, which a prompt may hold."""
     return (match[0] for match in re.finditer(r".+\n?|\n", text))
 
 
@@ -52,37 +68,25 @@ def fold(name: str) -> str:
     return name.strip().lower()
 
 
-def _bytes(path: Path) -> bytearray:
-    raw, size = bytearray(), path.stat().st_size
-    if size <= MAX_BYTES:
-        with path.open("rb") as file:  # in pieces, since a pipe has no size until it is read
-            while len(raw) <= MAX_BYTES and (piece := file.read(2**16)):
-                raw += piece
-    if max(size, len(raw)) > MAX_BYTES:
-        raise ValueError(f"{path} is larger than {MAX_BYTES // 2**20} MiB; split it")
-    return raw
+def unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Returns the pairs as a dict, and raises if a key repeats."""
+    record = {}
+    for key, value in pairs:
+        if key in record:
+            raise ValueError(f"the key {json.dumps(key[:60])} appears twice; keep one")
+        record[key] = value
+    return record
 
 
-def _decode(raw: bytearray, path: Path) -> str:
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    encoding = "UTF-16" if is_utf16 else "UTF-8"
-    try:
-        return raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = _tidy(raw[: error.start].decode(encoding)).count("\n") + 1
-        text = raw.decode("cp1252", "replace")
-        # Valid UTF-8 elsewhere means damage, and runs of high bytes mean another script.
-        if (
-            is_utf16
-            or "\0" in text
-            or "\ufffd" in text
-            or re.search(rb"[\x80-\xff]{3}|[\xc2-\xdf][\x80-\xbf]", raw)
-        ):
-            raise LineError(line, f"not {encoding}; save the file as UTF-8") from error
-    warnings.warn(f"{path}, line {line}: not UTF-8; reading the file as Windows-1252", stacklevel=1)
-    return text
+def _decoded(raw: bytes, path: Path) -> str:
+    from bs4.dammit import UnicodeDammit  # most runs read no file
 
-
-def _tidy(text: str) -> str:
-    """A byte-order mark may start any line, since files get joined."""
-    return re.sub("(?m)^\ufeff+", "", text.replace("\r\n", "\n").replace("\r", "\n"))
+    decoded = UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252"])
+    expected = decoded.detector.sniffed_encoding or "utf-8"  # that of the byte-order mark
+    if raw and (decoded.original_encoding != expected or decoded.contains_replacement_characters):
+        intact = raw.decode(expected, "replace").partition("\ufffd")[0]
+        line = 1 + len(re.findall(r"\r\n?|\n", intact))
+        if decoded.detector.sniffed_encoding or _NOT_WINDOWS_1252.search(raw):
+            raise LineError(line, f"not {expected.upper()}; save the file as UTF-8")
+        warnings.warn(f"{path}, line {line}: not UTF-8; reading it as Windows-1252", stacklevel=1)
+    return decoded.unicode_markup or ""

@@ -1,4 +1,4 @@
-"""CSV or TSV with a prompt column. The header, not the extension, gives the delimiter."""
+"""Reads CSV or TSV with a prompt column. The header, not the extension, gives the delimiter."""
 
 import csv
 import re
@@ -6,67 +6,68 @@ import warnings
 from collections.abc import Iterator
 from itertools import chain, islice
 
-from specjax.prompt_file.source import MAX_BYTES, Entry, LineError, fold, lines
+from specjax.prompt_file.records import Record
+from specjax.prompt_file.source import MAX_BYTES, LineError, fold, lines
 
 MAX_TITLE_LINES = 20
 # No text holds NUL, so it cuts nothing. A lone column needs that: a spreadsheet quotes only its
 # own delimiter, and a header of one cell does not show which that is.
 _NO_DELIMITER = "\0"
-_DELIMITERS = _NO_DELIMITER + ",;\t|"
+_DELIMITERS = ",;\t|"
 _BLANK = ",; \t\n"
 _QUOTING = 'quote a cell that holds a delimiter, a line break or ", and double each " in it'
 
 
-def read(text: str) -> list[tuple[int, Entry]]:
+def read(text: str, column: str) -> list[tuple[int, Record]]:
+    """Returns each row with its line. The header is the line that names the `column`."""
     limit = csv.field_size_limit(MAX_BYTES)  # shared by the whole process
     try:
-        return list(_prompts(text)) if text.strip() else []
+        return list(_records(text, fold(column))) if text.strip() else []
     finally:
         csv.field_size_limit(limit)
 
 
-def looks_like_header(line: str) -> bool:
-    """For a line that could also be a prompt: it has a prompt cell, and no three words in a row."""
-    return _delimiter(line, _DELIMITERS) is not None and not re.search(r"\w \w+ \w", line)
+def looks_like_header(line: str, column: str) -> bool:
+    """Returns whether a line names the column, and has no three words in a row as a prompt has."""
+    return _delimiter(line, column, _DELIMITERS) is not None and not re.search(r"\w \w+ \w", line)
 
 
-def _prompts(text: str) -> Iterator[tuple[int, Entry]]:
-    start, delimiter = _find_header(text)
+def _records(text: str, column: str) -> Iterator[tuple[int, Record]]:
+    start, delimiter = _find_header(text, column)
     _, header = next(_rows(text, start, delimiter, spaced=True))
     names = [fold(cell) for cell in header]
-    if names.count("prompt") != 1:
-        raise LineError(start, f'{names.count("prompt")} columns are named "prompt"; keep one')
-    column = names.index("prompt")
+    if names.count(column) != 1:
+        raise LineError(start, f'{names.count(column)} columns are named "{column}"; keep one')
     named = max(index for index, name in enumerate(names, 1) if name)
     rows = _rows(text, start, delimiter, spaced=_is_spaced(text, start, delimiter))
     for index, (number, cells) in enumerate(islice(rows, 1, None)):
         # Under a title that reads "Prompt", the real header would pass for the first row.
-        if (index == 0 and looks_like_header(",".join(cells))) or list(map(fold, cells)) == names:
+        is_header = index == 0 and looks_like_header(",".join(cells), column)
+        if is_header or list(map(fold, cells)) == names:
             raise LineError(number, f"a second header follows the one on line {start}; keep one")
         if len(cells) < len(names):
             problem = f"the row has only {len(cells)} of the header's {len(names)} cells"
             raise LineError(number, f"{problem}; {_QUOTING}")
         if len(cells) > len(names) or "".join(cells[named:]).strip():
             raise LineError(number, f"the row has more cells than the header's {named}; {_QUOTING}")
-        if not cells[column].strip():
-            raise LineError(number, "the prompt is empty")
-        yield number, Entry(cells[column], list(zip(names, cells, strict=True)))
+        yield number, Record(list(zip(names, cells, strict=True)))
 
 
-def _find_header(text: str) -> tuple[int, str]:
-    """Its line number and delimiter."""
+def _find_header(text: str, column: str) -> tuple[int, str]:
+    """Returns the header's line number and delimiter."""
     candidates, title = _DELIMITERS, None
     for number, line in islice(_filled(text, 1), MAX_TITLE_LINES + 1):
         if stated := re.fullmatch(r'(?i)"?sep=([^" \n])"?[,;\t ]*\n', line):
             candidates = stated[1]
-        elif delimiter := _delimiter(line, candidates):
+        elif delimiter := _delimiter(line, column, candidates):
             if title:
                 _skip_title(*title, number, line, delimiter)
             return number, delimiter
         else:
             title = title or (number, line)
     number, line = title or (1, "")
-    raise LineError(number, f'no column is named "prompt" in {line.strip()[:60]!r} or below it')
+    problem = f'no column is named "{column}" in {line.strip()[:60]!r} or below it'
+    raise LineError(number, f"{problem}; name another with --prompt-key")
 
 
 def _skip_title(first: int, title: str, start: int, header: str, delimiter: str) -> None:
@@ -74,14 +75,21 @@ def _skip_title(first: int, title: str, start: int, header: str, delimiter: str)
     # A comma with a space after it belongs to a sentence.
     width = sum(bool(cell[:1].strip()) for cell in _cells(title, delimiter))
     if width >= len(_cells(header, delimiter)) > 1:
-        problem = f'this row is too wide for a title, yet "prompt" comes only on line {start}'
+        problem = f"this row is too wide for a title, yet the prompt's column is on line {start}"
         raise LineError(first, f"{problem}; make the header the first row")
     warnings.warn(f"skipping what is above the prompt file's header, line {start}", stacklevel=1)
 
 
-def _delimiter(header: str, candidates: str) -> str | None:
-    found = [d for d in candidates if "prompt" in map(fold, _cells(header, d, spaced=True))]
-    return max(found, key=lambda d: len(_cells(header, d)), default=None)
+def _delimiter(line: str, column: str, candidates: str) -> str | None:
+    """Returns the delimiter of a line that names the column, and None for any other line."""
+    edge = f"[{re.escape(candidates)}]"
+    cell = re.search(rf"(?i)(^|{edge}) *{re.escape(column)} *($|{edge})", line.replace('"', ""))
+    if cell is None:
+        return None
+    if not cell[1] + cell[2]:
+        return _NO_DELIMITER if candidates == _DELIMITERS else candidates
+    # The other columns' names are left out, since one may hold a comma in a table of semicolons.
+    return csv.Sniffer().sniff(f"{cell[1]} {cell[2]}", candidates).delimiter
 
 
 def _is_spaced(text: str, start: int, delimiter: str) -> bool:

@@ -106,10 +106,14 @@ def read(corpus: Corpus, model: Model, *, length: int = DEFAULT_LENGTH) -> Texts
     length, ids = checked_length(length, card), joined(corpus, model)
     ends = [token for token in card.eos_ids if 0 <= token < card.vocab_size]
     ids = np.where(ids == SEPARATOR, ends[0], ids) if ends else ids[ids != SEPARATOR]
-    opening = np.array(card.tokenizer.opening[: length - 1], np.int32)
-    width = length - len(opening)
-    rows = ids[: len(ids) // width * width].astype(np.int32).reshape(-1, width)
-    return Texts.of(np.hstack([np.tile(opening, (len(rows), 1)), rows]))
+    opening, at = card.tokenizer.opening[: length - 1], 0
+    rows: list[np.ndarray] = []
+    while True:  # a rendered chat has its own BOS, and gets no second one
+        added = [] if ids[at : at + len(opening)].tolist() == opening else opening
+        if (end := at + length - len(added)) > len(ids):
+            return Texts.of(np.array(rows, np.int32).reshape(-1, length))
+        rows.append(np.concatenate([np.array(added, np.int32), ids[at:end]]))
+        at = end
 
 
 def checked_length(length: int, card: Card) -> int:

@@ -3,6 +3,7 @@
 import pytest
 
 import specjax as sj
+from specjax.chat import ChatOptions
 from specjax.prompts import encode_all
 from tests import golden
 from tests.models.test_loading import load_peak
@@ -25,7 +26,7 @@ def pair(request):
 
 def test_prompts_are_encoded_as_transformers_does(pair):
     target, _, cases = pair
-    encoded = encode_all(target.card, [case["prompt"] for case in cases], chat=True)
+    encoded = encode_all(target.card, [case["prompt"] for case in cases], chat=ChatOptions())
     assert encoded == [case["ids"] for case in cases]
 
 

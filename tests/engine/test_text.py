@@ -13,7 +13,7 @@ import specjax as sj
 from specjax.checker.toy import Toy
 from specjax_models import Card, prefill
 from specjax_models.backends import choose
-from specjax_models.tokenizer import Tokenizer
+from specjax_models.tokenizer_sources import from_definition
 from tests import golden
 from tests.checkpoints import byte_tokenizer
 from tests.plug_ins import Penalty
@@ -31,7 +31,7 @@ def sentence_piece():
         *({"type": name} for name in ("ByteFallback", "Fuse")),
         {"type": "Strip", "content": " ", "start": 1, "stop": 0},
     ]
-    return Tokenizer(
+    return from_definition(
         {
             "version": "1.0",
             "added_tokens": [
@@ -66,13 +66,13 @@ def ids(pieces):
     return [PIECES.index(piece) for piece in pieces.split()]
 
 
-def run(tokens, drafts=None, **options):
+def run(tokens, drafts=None, prompt=0, **options):
     """The pieces and the result, after checking that `generate` agrees."""
     usual = {"draft": script(drafts or tokens), "k": 8, "max_new_tokens": len(tokens)}
     usual |= {"stop_token_ids": [EOS], "processors": [Penalty(0.0)]}
-    stream = sj.stream(script(tokens), [0], **usual | options)
+    stream = sj.stream(script(tokens), [prompt], **usual | options)
     pieces = list(stream)
-    assert [stream.result] == sj.generate(script(tokens), [0], **usual | options)
+    assert [stream.result] == sj.generate(script(tokens), [prompt], **usual | options)
     assert "".join(pieces) == stream.result.text and all(pieces)
     return pieces, stream.result
 
@@ -88,7 +88,8 @@ def run(tokens, drafts=None, **options):
         ("a EN", "END", "aEN", 2),
         ("a <pad> b", "<pad>", "a", 2),
         ("y \N{LOWER ONE EIGHTH BLOCK}ab z", " a", "y", 2),
-        ("\N{LOWER ONE EIGHTH BLOCK}ab z", " a", "abz", 2),
+        ("\N{LOWER ONE EIGHTH BLOCK}ab z", " a", "", 1),
+        ("\N{LOWER ONE EIGHTH BLOCK}ab z", "y", " abz", 2),
         ("b z", "ab", "bz", 2),  # the prompt is "a"
     ],
 )
@@ -96,6 +97,18 @@ def test_stop_strings(pieces, stop, text, count):
     _, result = run(ids(pieces), stop=stop, logprobs=True)
     assert (result.text, result.tokens) == (text, ids(pieces)[:count])
     assert len(result.logprobs) == result.stats.proposed == result.stats.new_tokens == count
+
+
+@pytest.mark.parametrize(
+    ("pieces", "options", "reason"),
+    [
+        ("a <pad> b", {"stop": ["<pad>", "b"]}, "<pad>"),
+        ("a </s> b", {"stop": "</s>"}, EOS),
+        ("a b y", {"stop": "z", "stop_token_ids": [1]}, 1),
+    ],
+)
+def test_a_token_that_stops_is_named_as_it_was_given(pieces, options, reason):
+    assert run(ids(pieces), **options)[1].stop_reason == reason
 
 
 CHUNKS = [[token] for token in range(10)] + [[10, 11, 12, 13], [PAD]]
@@ -108,21 +121,28 @@ CHUNKS = [[token] for token in range(10)] + [[10, 11, 12, 13], [PAD]]
     wrong=st.sets(st.integers(0, LONGEST)),
     stops=st.lists(st.text(f"abEND {FACE}", min_size=1, max_size=3), min_size=1, max_size=4),
     budget=st.integers(1, LONGEST),
+    prompt=st.sampled_from([0, PAD]),  # text that the output goes on from, or none
 )
-def test_any_rounds_give_what_token_by_token_decoding_would(chunks, eos_at, wrong, stops, budget):
+def test_any_rounds_give_what_token_by_token_decoding_would(
+    chunks, eos_at, wrong, stops, budget, prompt
+):
     tokens = [token for chunk in [*chunks[:eos_at], [EOS], *chunks[eos_at:]] for token in chunk]
     tokens = tokens[:budget]
     drafts = [(token + (i in wrong)) % len(PIECES) for i, token in enumerate(tokens)]
-    pieces, result = run(tokens, drafts, stop=stops)
+    pieces, result = run(tokens, drafts, prompt, stop=stops)
 
     for count in range(1, len(tokens) + 1):
         whole = tokens[:count]
         while whole and whole[-1] in (10, 11, 12):  # half a character
             whole = whole[:-1]
-        text = CARD.tokenizer.decode(whole)
+        text = CARD.tokenizer.decode([prompt, *whole])[len(CARD.tokenizer.decode([prompt])) :]
         found = [text.index(stop) for stop in stops if stop in text]
         if stopped := bool(found) or tokens[count - 1] == EOS:
             break
+    if found:
+        assert result.stop_reason in stops and text.index(result.stop_reason) == min(found)
+    else:
+        assert result.stop_reason == (EOS if stopped else None)
     text = text[: min(found)] if found else text + "\ufffd" * (len(whole) < count)
     assert (result.tokens, result.text) == (tokens[:count], text)
     assert result.finish_reason == ("stop" if stopped else "length")
@@ -151,7 +171,7 @@ def test_a_stream_is_lazy_and_holds_back_what_is_not_sure():
 @given(st.lists(st.integers(0, 257), max_size=12))
 @settings(deadline=None, derandomize=True, database=None)
 def test_byte_level_spellings_join_to_the_decoded_text(tokens):
-    tokenizer = Tokenizer(byte_tokenizer())
+    tokenizer = from_definition(byte_tokenizer())
     assert b"".join(map(tokenizer.spell, tokens)).decode(errors="replace") == tokenizer.decode(
         tokens
     )

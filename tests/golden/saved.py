@@ -42,7 +42,8 @@ def main():
     config = checkpoints.CONFIGS["llama"]
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         for name, noise in ("target", 0.0), ("draft", 0.05):
-            checkpoints.write_chat(name, config, checkpoints.random_tensors(config, 0, noise))
+            tensors = checkpoints.random_tensors(config, 0, noise)
+            checkpoints.write_chat(name, config, tensors, names_eos=True)
         both = decoder(sj.load("target"), sj.load("draft"))
     sj.save(folder, both, midway(both))
     for note in folder.rglob("commit_success.txt"):  # Orbax writes the folder's path there

@@ -161,7 +161,7 @@ def write_eagle3_specforge(folder, width, vocab, layers, seed=0):
         rope_theta=500.0,
         rope_scaling=LLAMA3_SCALING,
         eagle_config={
-            "eagle_aux_hidden_state_layer_ids": [1, layers - 4, layers - 2],
+            "eagle_aux_hidden_state_layer_ids": [2, layers - 4, layers - 2],
             "use_aux_hidden_state": True,
         },
     )
@@ -341,11 +341,11 @@ def eagle_logits(folder, embedding, head, states, tokens, drafts):
 
 
 def eagle3_taps(config, layers):
-    """Ids in `eagle_config` that start at 1 are SpecForge's, which name layers by their output."""
+    """Ids in `eagle_config` are SpecForge's, which name layers by their output."""
     if ids := config.get("eagle_aux_hidden_state_layer_ids"):
         return ids
     if ids := config.get("eagle_config", {}).get("eagle_aux_hidden_state_layer_ids"):
-        return [i + (ids[0] == 1) for i in ids]
+        return [i + 1 for i in ids]
     return [2, layers // 2, layers - 3]
 
 

@@ -62,6 +62,45 @@ def test_wiring_that_is_not_implemented_is_refused_by_name(name, tmp_path):
         sj.load(LAYOUTS[name].write(tmp_path, **SIZES))
 
 
+def with_config(name, folder, **changes):
+    file = LAYOUTS[name].write(folder, **SIZES) / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+    return folder
+
+
+@pytest.mark.parametrize("name", ["eagle", "eagle3", "eagle3-speculators", "dflash"])
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"use_sliding_window": True, "sliding_window": 8},
+        {"is_neox_style": False},
+        {"rope_is_neox_style": False},
+        {"attn_logit_softcapping": 50.0},
+        {"attention_chunk_size": 8},
+        {"no_rope_layers": [0, 0]},
+    ],
+    ids=lambda option: next(iter(option)),
+)
+def test_an_option_that_changes_the_wiring_is_refused_by_name(name, option, tmp_path):
+    with pytest.raises(sj.CheckpointError, match=next(iter(option))):
+        sj.load(with_config(name, tmp_path, **option))
+
+
+def test_a_window_is_refused_unless_it_is_turned_off(tmp_path):
+    with pytest.raises(sj.CheckpointError, match="sliding_window"):
+        sj.load(with_config("eagle3", tmp_path, sliding_window=8))
+    off = with_config("eagle3", tmp_path, sliding_window=8, use_sliding_window=False)
+    assert sj.load(off).kind == "eagle3"
+
+
+@pytest.mark.parametrize("ids", [[1, 3, 5], [2, 3, 5], [0, 3, 5]])
+def test_specforge_names_layers_by_their_outputs_and_others_by_their_inputs(ids, target, tmp_path):
+    named = {"eagle_aux_hidden_state_layer_ids": ids}
+    specforge = sj.load(with_config("eagle3", tmp_path, eagle_config=named))
+    assert specforge.reads(target.card) == (ids[0] + 1, 4, 6)
+    assert sj.load(with_config("eagle3", tmp_path, **named)).reads(target.card) == tuple(ids)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

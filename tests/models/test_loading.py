@@ -10,9 +10,10 @@ from huggingface_hub import errors
 from safetensors.numpy import save_file
 
 import specjax as sj
+import specjax_models
 from specjax_models.families.base import Config
 from specjax_models.families.positions import rotary_frequencies
-from tests.checkpoints import LLAMA3_SCALING, gpt2, llama, random_tensors, shapes, write
+from tests.checkpoints import CONFIGS, LLAMA3_SCALING, gpt2, llama, random_tensors, shapes, write
 
 EMBEDDING = "model.embed_tokens.weight"
 
@@ -69,7 +70,7 @@ def test_a_model_neither_needs_aligned_tensors_nor_holds_on_to_its_file(tmp_path
 def test_only_what_the_index_assigns_is_read(tiny, tmp_path):
     tensors = random_tensors(llama())
     first = {EMBEDDING: tensors.pop(EMBEDDING)}
-    write(tmp_path, llama(), random_tensors(llama(), seed=5))  # a stray model.safetensors
+    (write(tmp_path, llama()) / "model.safetensors").rename(tmp_path / "stray.safetensors")
     save_file(first, tmp_path / "a.safetensors")
     save_file(tensors | {EMBEDDING: 0 * first[EMBEDDING]}, tmp_path / "b.safetensors")
     index = dict.fromkeys(tensors, "b.safetensors") | {EMBEDDING: "a.safetensors"}
@@ -80,8 +81,73 @@ def test_only_what_the_index_assigns_is_read(tiny, tmp_path):
     with pytest.raises(sj.CheckpointError, match=r"b\.safetensors is missing"):
         sj.load(tmp_path)
 
-    (tmp_path / "a.safetensors").unlink()  # now the index is what is left over
-    assert_same_weights(sj.load(tmp_path), tiny(seed=5))
+
+@pytest.mark.parametrize("shard_is_there", [True, False])
+def test_one_file_wins_over_old_shards(tiny, tmp_path, shard_is_there):
+    old = random_tensors(llama(), seed=5)
+    index = {"model.safetensors.index": {"weight_map": dict.fromkeys(old, "a.safetensors")}}
+    write(tmp_path, llama(), **index)
+    if shard_is_there:
+        save_file(old, tmp_path / "a.safetensors")
+    assert_same_weights(sj.load(tmp_path), tiny())
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("llama", "model.layers.2.input_layernorm.weight"),
+        ("llama", "model.layers.0.self_attn.q_proj.bias"),
+        ("llama", "model.layers.0.self_attn.q_norm.weight"),
+        ("llama", "model.layers.0.self_attn.q_proj.lora_A.weight"),
+        ("llama", "lm_head.bias"),
+        ("llama", "score.weight"),
+        ("llama", "norm.weight"),  # beside model.norm.weight
+        ("gpt2", "transformer.h.0.crossattention.c_attn.bias"),
+        ("t5", "encoder.embed_tokens.weight"),  # which is not the shared one
+    ],
+)
+def test_a_tensor_that_has_no_place_is_refused_by_name(tmp_path, family, name):
+    tensors = random_tensors(CONFIGS[family]) | {name: np.ones(36, "f4")}
+    with pytest.raises(sj.CheckpointError, match=f" {name} (has no place|are both)"):
+        sj.load(write(tmp_path, CONFIGS[family], tensors))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "names"),
+    [
+        ("llama", {}, ["model.layers.0.self_attn.rotary_emb.inv_freq", "v_head.summary.weight"]),
+        ("llama", {}, ["mtp.fc.weight", "vision_tower.a.weight", "multi_modal_projector.weight"]),
+        ("llama", {"num_nextn_predict_layers": 1}, ["model.layers.2.eh_proj.weight"]),
+        ("gpt2", {}, ["transformer.h.0.attn.bias", "transformer.h.1.attn.masked_bias"]),
+    ],
+)
+def test_harmless_tensors_are_left_unread(tiny, tmp_path, family, changes, names):
+    tensors = random_tensors(CONFIGS[family]) | dict.fromkeys(names, np.ones(3, "u1"))
+    assert_same_weights(sj.load(write(tmp_path, CONFIGS[family] | changes, tensors)), tiny(family))
+
+
+def test_an_adapter_is_refused_beside_weights_or_alone(tmp_path):
+    write(tmp_path, llama(), adapter_config={"peft_type": "LORA"})
+    for _ in range(2):
+        for load in sj.load, specjax_models.load:
+            with pytest.raises(sj.CheckpointError, match=r"adapter_config\.json, and adapters are"):
+                load(tmp_path)
+        (tmp_path / "config.json").unlink(missing_ok=True)
+
+
+def test_a_tokenizer_may_be_smaller_than_the_model_by_padding_alone(tmp_path):
+    assert sj.load(write(tmp_path / "padded", llama(vocab_size=512))).card.vocab_size == 512
+    with pytest.raises(sj.CheckpointError, match="has 258 tokens and its vocab_size is 640"):
+        sj.load(write(tmp_path / "another", llama(vocab_size=640)))
+
+
+@pytest.mark.parametrize(
+    ("in_config", "named", "expected"),
+    [(9, "</s>", (9, 257)), ([257, 9], "</s>", (257, 9)), (None, "</s>", (257,)), (9, "<e>", (9,))],
+)
+def test_the_tokenizers_eos_stops_too_if_the_model_has_it(tmp_path, in_config, named, expected):
+    write(tmp_path, llama(eos_token_id=in_config), tokenizer_config={"eos_token": named})
+    assert sj.load(tmp_path).card.eos_ids == expected
 
 
 @pytest.mark.parametrize(

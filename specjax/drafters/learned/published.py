@@ -21,6 +21,18 @@ _LAYER_FIELDS = (
     "rope_scaling rope_parameters partial_rotary_factor original_max_position_embeddings"
 )
 _TRAINING_ONLY = ("t2d", "verifier_")
+# Options of other code that change a drafter's wiring, each with the one value that is implemented.
+_NEUTRAL = {
+    **dict.fromkeys(["is_neox_style", "rope_is_neox_style", "use_last_layernorm"], True),
+    **dict.fromkeys(["use_sliding_window", "rope_interleaved", "rope_interleave"], False),
+    **dict.fromkeys(["use_mtp_layernorm", "parallel_drafting"], False),
+    **dict.fromkeys(["logit_scale", "logits_scaling", "parallel_draft_step"], 1),
+    **dict.fromkeys(["embedding_multiplier", "residual_multiplier"], 1),
+}
+_UNIMPLEMENTED = (
+    "quantization_config per_layer_config attention_chunk_size attention_multiplier clip_qkv "
+    "attn_logit_softcapping final_logit_softcapping query_pre_attn_scalar"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,9 +76,10 @@ def _eagle3(c: Config, files: Files) -> Layout:
     c.choice("num_hidden_layers", 1, [1])
     c.choice("use_aux_hidden_state", True, [True])
     c.choice("target_hidden_size", c.size("hidden_size"), [c.size("hidden_size")])
+    c.choice("use_input_layernorm_in_first_layer", True, [True])
     c.refuse("layer_ids", "spec_config")
     reads = _indices(c, key := "eagle_aux_hidden_state_layer_ids")
-    if reads and reads[0] == 1 and reads == own.fields.get(key):  # SpecForge counts by outputs
+    if reads == own.fields.get(key):  # SpecForge names a layer by its output, the next one's input
         reads = [layer + 1 for layer in reads]
     options = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
     fields = _layers(c, tensors) | {name: c.flag(name, False) for name in options}
@@ -83,7 +96,6 @@ def _dflash(c: Config, files: Files) -> Layout:
     if files.has("mask_embedding.pt"):
         raise CheckpointError("mask_embedding.pt is a pickle, and only safetensors are read")
     c = Config({**c.fields, **c.table("transformer_layer_config"), **own})
-    c.refuse("final_logit_softcapping")
     for key, value in neutral.items():
         c.choice(key, value, [value])
 
@@ -128,14 +140,32 @@ def _medusa(c: Config, files: Files) -> Layout:
 
 
 def _layers(c: Config, tensors: Tensors) -> dict[str, Any]:
-    c.refuse("quantization_config")
-    c.choice("logit_scale", 1, [1])
-    full = ["full_attention"] * c.size("num_hidden_layers")
-    c.choice("layer_types", full, [full])
+    _refuse_other_wiring(c, tensors)
     fields = {name: c.fields[name] for name in _LAYER_FIELDS.split() if name in c.fields}
     fields["vocab_size"] = c.size("vocab_size")
     fields["head_norms"] = "layers.0.self_attn.q_norm.weight" in tensors
     return fields | {"own_embedding": "embed_tokens.weight" in tensors}
+
+
+def _refuse_other_wiring(c: Config, tensors: Tensors) -> None:
+    """Raises for an option that would make the layers compute something else than Llama's."""
+    layers = c.size("num_hidden_layers")
+    c.choice("layer_types", full := ["full_attention"] * layers, [full])
+    c.refuse(*_UNIMPLEMENTED.split())
+    for key, value in _NEUTRAL.items():
+        c.choice(key, value, [value])
+    if c.fields.get("use_sliding_window") is None and c.fields.get("layer_types") is None:
+        context = c.size("max_position_embeddings", 2**31 - 1)
+        if c.size("sliding_window", context) < context:  # as in Mistral, where it has no switch
+            c.refuse("sliding_window")
+    if "layers.0.self_attn.q_norm.weight" not in tensors:  # a norm without weights
+        c.choice("use_qk_norm", False, [False])
+    if isinstance(rotary := c.fields.get("no_rope_layers"), list) and not all(rotary[:layers]):
+        c.refuse("no_rope_layers")
+    if (kind := str(c.fields.get("model_type"))).startswith("gemma"):  # its norms add 1
+        raise CheckpointError(
+            f"config.json has model_type = {kind!r}, whose layers are not Llama's"
+        )
 
 
 def _with_head(kind: str, fields: dict[str, Any], tensors: Tensors) -> Layout:

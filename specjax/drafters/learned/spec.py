@@ -60,7 +60,10 @@ class Spec:
         labels |= {"target_layers": "number of layers", "token_mapping": "token mapping"}
         for field, found in facts_of(target).items():
             made_for = self.config.fields.get(field)
-            if None not in (made_for, found) and made_for != found:
+            fits = made_for == found or (
+                field == "token_mapping" and target.tokenizer.has_mapping(str(made_for))
+            )
+            if None not in (made_for, found) and not fits:
                 raise ValueError(
                     f"this {name} drafter does not fit the target {target.name!r}: it is for a "
                     f"{labels[field]} of {made_for!r:.60}, and the target's is {found}"
