@@ -10,10 +10,23 @@ from typing import Any
 import jax
 
 from specjax.benchmark.records import Sample
-from specjax_models.export import write_whole
+from specjax_models import storage
+from specjax_models.identity import text_digest
 
 FORMAT_VERSION = 1
 LOG = "samples.jsonl"
+
+
+@dataclasses.dataclass
+class FolderForPlan(os.PathLike[str]):
+    """A folder in `parent` that `Logbook` names after its plan, so that it never holds another."""
+
+    parent: Path
+    key: str  # a digest of whatever else sets the run apart
+    name: str = dataclasses.field(default="", compare=False)
+
+    def __fspath__(self) -> str:
+        return str(self.parent / self.name)
 
 
 class Logbook:
@@ -22,7 +35,9 @@ class Logbook:
     def __init__(self, folder: str | os.PathLike[str] | None, plan: Mapping[str, Any]) -> None:
         self.samples: list[Sample] = []
         self.manifests: dict[int, Any] = {}  # the first of each setting
-        self.folder = None if folder is None else Path(folder).expanduser()
+        if isinstance(folder, FolderForPlan):
+            folder.name = text_digest([folder.key, plan])[:8]
+        self.folder = None if folder is None else local_folder(folder)
         if self.folder is not None and jax.process_count() > 1:
             raise ValueError("several hosts cannot share a log: give no folder, and call `save`")
         if self.folder is not None:
@@ -33,8 +48,13 @@ class Logbook:
         line = json.dumps({"samples": list(map(dataclasses.asdict, samples)), "manifests": new})
         self._take(json.loads(line))
         if self.folder is not None:
-            with (self.folder / LOG).open("ab") as file:
-                file.write(f"{line}\n".encode())
+            size = (path := self.folder / LOG).stat().st_size
+            try:
+                with storage.naming(path), path.open("ab") as file:
+                    file.write(f"{line}\n".encode())
+            except OSError:
+                os.truncate(path, size)
+                raise
 
     def _take(self, entry: Mapping[str, Any]) -> None:
         self.samples += [Sample(**each) for each in entry["samples"]]
@@ -62,14 +82,26 @@ class Logbook:
                 require_version(path, version)
         if not self.samples:
             header = json.dumps({"format_version": FORMAT_VERSION, "plan": plan})
-            write_whole(path, f"{header}\n".encode())
-        elif differing := [name for name in plan if before.get(name) != plan[name]]:
+            storage.write(folder, {LOG: f"{header}\n".encode()})
+            return
+        before.setdefault("code", plan.get("code"))  # older logs have no record of it
+        if differing := [name for name in plan if before.get(name) != plan[name]]:
             raise ValueError(
                 f"{folder} holds a benchmark that differs in its {', '.join(differing)}. Resume it "
                 "as it began, or give a new folder"
             )
-        elif torn:  # the run was killed as it wrote
+        if torn:  # the run was killed as it wrote
             os.truncate(path, path.stat().st_size - len(torn))
+
+
+def local_folder(folder: str | os.PathLike[str]) -> Path:
+    """Returns the folder for a log, and refuses a URL."""
+    if storage.is_url(folder):
+        raise ValueError(
+            f"{os.fspath(folder)} is a URL, and a running benchmark appends to a local file: give "
+            "a local folder, and then copy it or call `Benchmark.save` with the URL"
+        )
+    return storage.locate(folder)
 
 
 def require_version(path: Path, version: Any) -> None:

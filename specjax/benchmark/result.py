@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 import json
 import os
 from pathlib import Path
@@ -14,7 +15,7 @@ from specjax.benchmark.questions import Question
 from specjax.benchmark.records import Sample, Setting
 from specjax.benchmark.summary import Row, fastest_by, summarise
 from specjax.drawing import visible
-from specjax_models.export import write_whole
+from specjax_models import storage
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -100,29 +101,33 @@ class Benchmark:
         return page.as_html(self, whole=True)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Writes results.json, results.csv, results.tex and report.html."""
-        (folder := Path(folder).expanduser()).mkdir(parents=True, exist_ok=True)
+        """Writes results.json, results.csv, results.tex and report.html into a folder or a URL.
+
+        Raises:
+            FileExistsError: If a file of one of those names is not as an earlier `save` wrote it.
+                Nothing is then written.
+        """
+        folder = storage.locate(folder)
+        texts = {"results.csv": self.csv(), "results.tex": self.latex(), REPORT: self.html()}
+        derived = {name: text.encode() for name, text in texts.items()}
+        # The files that are replaced stay on record, in case this save is killed halfway.
+        replaced = _replaceable(folder, list(derived))
+        digests = {*replaced, *map(_digest, derived.values())}
         depth = max(setting.depth for setting in self.settings)
-        record = {"format_version": FORMAT_VERSION, "advice": self.advice}
+        record = {"format_version": FORMAT_VERSION, "advice": self.advice, "files": sorted(digests)}
         record |= {
             "rows": [tables.flat(row, depth) for row in self.rows],
             **dataclasses.asdict(self),
         }
-        write_whole(folder / RESULTS, json.dumps(record, default=_as_data).encode())
-        for name, text in (
-            ("results.csv", self.csv),
-            ("results.tex", self.latex),
-            (REPORT, self.html),
-        ):
-            write_whole(folder / name, text().encode())
+        storage.write(folder, {RESULTS: json.dumps(record, default=_as_data).encode(), **derived})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """From a results.json, or the folder that holds one."""
-        path = Path(path).expanduser()
-        path = path / RESULTS if path.is_dir() else path
+        path = storage.locate(path)
+        path = path / RESULTS if storage.names(path) or os.path.isdir(path) else path
         try:
-            record = json.loads(path.read_bytes())
+            record = json.loads(storage.read(path))
             version = record["format_version"]
             if version == FORMAT_VERSION:
                 fields = {field.name: record[field.name] for field in dataclasses.fields(cls)}
@@ -150,6 +155,34 @@ class Benchmark:
 
     def _repr_html_(self) -> str:
         return page.as_html(self, whole=False)
+
+
+def _replaceable(folder: Path, derived: list[str]) -> list[str]:
+    """Returns the digests of the `derived` files that exist, and refuses any file of a user's."""
+
+    def refusal(name: str) -> FileExistsError:
+        return FileExistsError(
+            f"{folder / name} is not as a benchmark wrote it, and would be overwritten: move it, "
+            "or give another folder"
+        )
+
+    present, own = storage.names(folder), []
+    if RESULTS in present:
+        try:
+            Benchmark.load(folder / RESULTS)
+        except ValueError as error:
+            raise refusal(RESULTS) from error
+        # Older results list no digests, and always came with all the other files.
+        own = json.loads(storage.read(folder / RESULTS)).get("files")
+    found = {name: _digest(storage.read(folder / name)) for name in derived if name in present}
+    for name, digest in found.items():
+        if own is not None and digest not in own:
+            raise refusal(name)
+    return list(found.values())
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def _as_data(value: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any, Unpack
 from specjax.arguments import integer
 from specjax.benchmark import machine, plan, scoring
 from specjax.benchmark.logbook import Logbook
+from specjax.benchmark.own_code import code_digest
 from specjax.benchmark.questions import Questions, limited, questions_from
 from specjax.benchmark.records import Sample, Setting
 from specjax.benchmark.result import Benchmark
@@ -66,7 +67,7 @@ def bench(
         limit: The most prompts from each category.
         scorer: A function from an `Answer` to its quality.
         folder: Gets the samples as they come, and then the results, the tables and the report. A
-            run that was interrupted goes on from there when it is called again.
+            run that was interrupted goes on from there when it is called again. It must be local.
     """
     card, repeats = checked_target(target).card, integer("repeats", repeats, minimum=1)
     if methods is not None and (draft is not None or tree is not None or rule != "token"):
@@ -87,6 +88,8 @@ def bench(
     paper = plan.Paper.of(card, questions, [length for *_, length in points], options, chat)
 
     settings, noted = list(decoders), _noted(target, paper, decoders, repeats)
+    if folder is not None:
+        noted["code"] = code_digest(list(decoders.values()))
     log = Logbook(folder, noted)
     _run(paper, decoders, repeats, log, progress)
     scorer = scorer or (None if all(s.exact for s in settings) else scoring.log_likelihood)

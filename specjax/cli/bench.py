@@ -10,6 +10,7 @@ from typing import Any
 
 from specjax.arguments import integer
 from specjax.benchmark import bench, plan, read_questions
+from specjax.benchmark.logbook import FolderForPlan, local_folder
 from specjax.benchmark.result import REPORT
 from specjax.cli import methods, models, plug_ins, sampling, terminal
 from specjax.controllers import Controller
@@ -51,7 +52,7 @@ def add_command(commands: Any) -> None:
         add(flag, metavar="N", type=int, default=default, help=f"(default {default})")
     add("--no-chat", action="store_true", help="skip the checkpoint's chat template")
     add("--scorer", metavar="MODULE:NAME", help="a function from an Answer to its quality")
-    add("--out", metavar="FOLDER", type=Path, help=f"(default: one in {FOLDER}/ for these flags)")
+    add("--out", metavar="FOLDER", help=f"(default: one in {FOLDER}/ for this very run)")
     sampling.add_flags(parser)
 
 
@@ -69,7 +70,8 @@ def run(a: argparse.Namespace) -> int:
     options |= {"seed": a.seed, "chat": not a.no_chat, **sampling.keywords(a), **sweeps}
     options["k"] = _values("--k", a.k, _k) or None
     options["scorer"] = a.scorer and plug_ins.function(a.scorer)
-    questions, folder = read_questions(a.prompts, limit=a.limit), a.out or _folder(a)
+    questions = read_questions(a.prompts, limit=a.limit)
+    folder = local_folder(a.out) if a.out else _default_folder(a)
     rules = {text: _rule(text) for text in a.rule or ["token"]}
     trees = {text: None if text == "none" else methods.tree(text) for text in a.tree or ["none"]}
     target, drafts = models.load(a, a.draft or ["lookup"])
@@ -88,7 +90,7 @@ def run(a: argparse.Namespace) -> int:
         print("\nspecjax: interrupted; the same command goes on from here", end="", file=sys.stderr)
         raise
     terminal.write(f"{result}\n")
-    print(terminal.one_line(f"The report is {folder / REPORT}"), file=sys.stderr)
+    print(terminal.one_line(f"The report is {Path(folder, REPORT)}"), file=sys.stderr)
     return 0
 
 
@@ -122,10 +124,10 @@ def _rule(text: str) -> Any:
     return text if text in RULES else plug_ins.instance(text, AcceptanceRule)
 
 
-def _folder(a: argparse.Namespace) -> Path:
-    """The same flags and plug-ins' code give the same folder. A scorer needs no new samples."""
+def _default_folder(a: argparse.Namespace) -> FolderForPlan:
+    """Returns a folder that the flags and the plug-ins' files help to name. A scorer does not."""
     flags = {name: str(value) for name, value in vars(a).items() if name not in ("run", "scorer")}
     for text in *a.draft, *a.rule, *_words(a.k):
         if plug_ins.names_code(text) and not is_name(text):
-            flags[text] = plug_ins.source(text).hex()
-    return FOLDER / text_digest(flags)[:8]
+            flags[text] = plug_ins.source_digest(text)
+    return FolderForPlan(FOLDER, text_digest(flags))

@@ -7,12 +7,15 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from specjax.benchmark.own_code import imports, is_own
 from specjax.checker.subject import built
+from specjax_models import storage
+from specjax_models.identity import text_digest
 
 
 def names_code(text: str) -> bool:
-    """Whether `text` is a `module:name`, and not a hub id or a folder."""
-    return ":" in text and not Path(text).is_dir()
+    """Whether `text` is a `module:name`, and not a hub id, a folder or a URL."""
+    return ":" in text and not storage.is_url(text) and not Path(text).is_dir()
 
 
 def find(text: str) -> Any:
@@ -23,10 +26,19 @@ def find(text: str) -> Any:
         raise ValueError(f"the module {module.__name__} has no {name}") from error
 
 
-def source(text: str) -> bytes:
-    """The file of the module that `text` names, if it has one."""
-    path = Path(getattr(_module(text), "__file__", None) or "")
-    return path.read_bytes() if path.is_file() else b""
+def source_digest(text: str) -> str:
+    """Returns a digest of the module that `text` names, and of the user's that it imports."""
+    sources, pending = {}, [_module(text)]
+    while pending:
+        module = pending.pop()
+        path = Path(getattr(module, "__file__", None) or "")
+        if module.__name__ in sources or not path.is_file():
+            continue
+        sources[module.__name__] = (source := path.read_bytes()).hex()
+        if path.suffix == ".py":
+            names = imports(compile(source, path, "exec"), module.__package__)
+            pending += [sys.modules[name] for name in names if name in sys.modules and is_own(name)]
+    return text_digest(sources)
 
 
 def _module(text: str) -> ModuleType:
