@@ -1,7 +1,6 @@
 """Writing weights as a checkpoint: the inverse of `weights.StoredWeights`."""
 
 import json
-import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import jax
 import numpy as np
 import safetensors.numpy
 
+from specjax_models import storage
 from specjax_models.families import FAMILIES
 from specjax_models.families.base import Family
 from specjax_models.files import CheckpointError
@@ -73,17 +73,8 @@ def write_checkpoint(
     texts: Mapping[str, str] | None = None,
 ) -> None:
     """Each file appears whole or not at all, and config.json comes last."""
-    folder.mkdir(parents=True, exist_ok=True)
-    write_whole(folder / "model.safetensors", safetensors.numpy.save(tensors, {"format": "pt"}))
     described = json.dumps({**config, VERSION_FIELD: FORMAT_VERSION}, indent=2) + "\n"
-    for name, text in {**(texts or {}), "config.json": described}.items():
-        write_whole(folder / name, text.encode())
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".{path.name}.{jax.process_index()}.partial")  # hosts may share it
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    texts = {**(texts or {}), "config.json": described}
+    small = {name: text.encode() for name, text in texts.items()}
+    weights = safetensors.numpy.save(tensors, {"format": "pt"})
+    storage.write(folder, {"model.safetensors": weights, **small})

@@ -1,8 +1,10 @@
-"""The files of a checkpoint, in a local folder or on the Hugging Face Hub."""
+"""The files of a checkpoint, in a local folder, in a bucket or on the Hugging Face Hub."""
 
 import contextlib
+import fnmatch
 import json
 import os
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,8 @@ from typing import Any
 import huggingface_hub as hub
 from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import tqdm
+
+from specjax_models import storage
 
 # Everything that is read apart from the weights.
 _SMALL_FILES = [
@@ -29,6 +33,7 @@ _SMALL_FILES = [
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 ]
+_NOT_A_FOLDER = "this is a file; give the folder that holds config.json"
 
 
 class CheckpointError(ValueError):
@@ -36,17 +41,24 @@ class CheckpointError(ValueError):
 
 
 class Files:
-    """A checkpoint's folder. From the hub, the weights are downloaded only when asked for."""
+    """A checkpoint's folder. Weights that are not local are downloaded only when asked for.
+
+    Those from a bucket go to a temporary folder, and are deleted with this object.
+    """
 
     def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
         name = os.fspath(source)
         self._folder = Path(os.path.expanduser(name))
         self._hub_id = None
-        if name and self._folder.is_dir():
+        self._bucket: _BucketCopy | None = None
+        if storage.is_url(name) or (name and self._folder.is_dir()):
             if revision is not None:
                 raise CheckpointError("a revision applies to a hub id, not to a folder")
+            if storage.is_url(name):
+                self._bucket = _BucketCopy(name)
+                self._folder = self._bucket.folder
         elif self._folder.is_file():
-            raise CheckpointError("this is a file; give the folder that holds config.json")
+            raise CheckpointError(_NOT_A_FOLDER)
         elif isinstance(source, os.PathLike) or name.startswith((".", "/", "~")):
             raise CheckpointError("no such folder")
         else:
@@ -62,8 +74,9 @@ class Files:
         return self._folder
 
     def has(self, filename: str) -> bool:
-        """Whether the file is on disk already."""
-        return (self._folder / filename).is_file()
+        """Returns whether the file is in the folder or the bucket, or has come from the hub."""
+        in_bucket = self._bucket is not None and filename in self._bucket.names
+        return in_bucket or (self._folder / filename).is_file()
 
     def weights(self, filename: str) -> Path:
         if Path(filename).name != filename:
@@ -73,14 +86,14 @@ class Files:
                 hub.hf_hub_download(self._hub_id, filename, revision=self._folder.name)
         if not self.has(filename):
             raise CheckpointError(f"{filename} is missing (only safetensors weights are read)")
-        return self._folder / filename
+        return self._local(filename)
 
     def text(self, filename: str, *, required: bool = False) -> str | None:
         if not self.has(filename):
             if required:
                 raise CheckpointError(f"{filename} is missing")
             return None
-        raw = (self._folder / filename).read_bytes()
+        raw = self._local(filename).read_bytes()
         try:
             return raw.decode(json.detect_encoding(raw))
         except UnicodeDecodeError as error:
@@ -97,6 +110,41 @@ class Files:
             raise CheckpointError(f"{filename} does not hold a JSON object")
         return fields
 
+    def _local(self, filename: str) -> Path:
+        if self._bucket is not None and not (self._folder / filename).exists():
+            self._bucket.download(filename)
+        return self._folder / filename
+
+
+class _BucketCopy:
+    """A local copy of a folder in a bucket, which begins with the small files alone."""
+
+    def __init__(self, url: str) -> None:
+        try:
+            self._source = storage.locate(url)
+            self.names = storage.names(self._source)
+            if not self.names:
+                is_file = storage.is_file(self._source)
+                raise CheckpointError(_NOT_A_FOLDER if is_file else "no such folder")
+            self.folder = storage.scratch_folder()
+            for pattern in _SMALL_FILES:
+                inner, _, last = pattern.rpartition("/")
+                found = storage.names(self._source / inner) if inner else self.names
+                for name in fnmatch.filter(found, last):
+                    storage.copy(self._source / inner / name, self.folder / inner / name)
+        except (ValueError, OSError) as error:
+            raise CheckpointError(str(error)) from error
+
+    def download(self, filename: str) -> None:
+        """Adds a file, for as long as this object lives."""
+        path = self.folder / filename
+        delete = weakref.finalize(self, path.unlink, missing_ok=True)
+        try:
+            storage.copy(self._source / filename, path)
+        except BaseException:
+            delete()
+            raise
+
 
 class _NoBar(tqdm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -110,14 +158,14 @@ def _hub_errors(filename: str | None = None) -> Iterator[None]:
         yield
     except errors.HFValidationError as error:
         raise CheckpointError("no such folder, and not a valid hub id") from error
-    except errors.GatedRepoError as error:
-        raise CheckpointError("it is gated: accept its terms and run `hf auth login`") from error
-    except errors.RevisionNotFoundError as error:
-        raise CheckpointError("the hub has no such revision of it") from error
     except (errors.HTTPError, errors.EntryNotFoundError, OSError, json.JSONDecodeError) as error:
         cause = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__ or error
         status = getattr(getattr(cause, "response", None), "status_code", None)
-        if status not in (401, 403, 404):
+        if status in (401, 403) or isinstance(cause, errors.GatedRepoError):
+            message = _refusal(cause, filename)
+        elif isinstance(cause, errors.RevisionNotFoundError):
+            message = "the hub has no such revision of it"
+        elif status != 404:
             reason = str(cause).strip().partition("\n")[0]
             message = f"{filename or 'it'} is not on disk and could not be downloaded: {reason}"
         elif filename:
@@ -125,3 +173,16 @@ def _hub_errors(filename: str | None = None) -> Iterator[None]:
         else:
             message = f"no such folder, public hub model or revision (HTTP {status})"
         raise CheckpointError(message) from error
+
+
+def _refusal(error: Any, filename: str | None) -> str:
+    """Returns the server's own words for a 401 or a 403, and how to log in."""
+    said = " ".join(
+        (getattr(error, "server_message", None) or error.response.reason_phrase).split()
+    )
+    refused = f"the hub refused access to {filename or 'it'}"
+    refused += f" (HTTP {error.response.status_code}: {said:.300})"
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    if isinstance(error, errors.GatedRepoError):
+        return f"{refused}. It is gated: accept its terms on its page, and {log_in}"
+    return f"{refused}. Check the id, and {log_in}, with a token that may read it"

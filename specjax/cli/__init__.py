@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from specjax.cli import bench, check, generate, kept_programs, ledger, train
 from specjax.cli.terminal import one_line
+from specjax_models import storage
 from specjax_models.native.build import BuildError
 
 
@@ -50,6 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return arguments.error_status
     except KeyboardInterrupt:
         print(file=sys.stderr, flush=True)
+        storage.remove_scratch_folders()
         os._exit(130)  # an orderly exit would wait for the loop on the device to finish
 
 

@@ -18,7 +18,7 @@ from specjax.training import Texts, folders, trainees
 from specjax.training.losses import loss_for
 from specjax.training.running import checked_settings, placement_for
 from specjax.training.texts import DEFAULT_LENGTH, checked_length
-from specjax_models import CheckpointError, Model, loading
+from specjax_models import CheckpointError, Model, loading, storage
 
 LANGUAGE_MODEL = "lm"
 
@@ -51,7 +51,7 @@ def add_command(commands: Any) -> None:
         help=f"{', '.join(KINDS)}; {LANGUAGE_MODEL} for a new language model; or the hub id or "
         "folder of a model or a drafter to start from",
     )
-    add("--out", required=True, metavar="FOLDER", type=Path, help="for checkpoints and the result")
+    add("--out", required=True, metavar="FOLDER", help="or a URL, for checkpoints and the result")
     add("--target", metavar="ID", help="without one, a language model learns the text alone")
     source = parser.add_mutually_exclusive_group(required=True).add_argument
     source("--corpus", metavar="FILE", type=Path, nargs="+", help="text, or JSON records of texts")
@@ -84,6 +84,7 @@ def run(a: argparse.Namespace) -> int:
     recorded = checked_settings(**settings) | {"length": a.length}
     shape, mesh = _check_flags(a), devices.mesh(a.mesh)
     placement_for(mesh, None, a.batch_size)
+    storage.locate(a.out)  # which refuses a URL that cannot be used
     given = read_prompts(a.prompts) if a.prompts else [t for f in a.corpus for t in read_corpus(f)]
     target = None if a.target is None else loading.load(a.target, mesh=mesh)
     trainee = _trainee(a, target, shape | {"seed": a.seed})

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from specjax import checkpoints
 from specjax.errors import SaveError
-from specjax.saving import blaming, manager_for
-from specjax_models.export import write_whole
-from specjax_models.identity import array_digest
+from specjax.hosts import on_first_host
+from specjax_models import storage
 from specjax_models.versions import named_leaves
 
 FORMAT_VERSION = 1
@@ -23,13 +23,11 @@ _PREFIX = "specjax-training"
 
 def claim(path: str | os.PathLike[str]) -> Path:
     """The folder must be new, empty or a run's, so that nothing of a user's is overwritten."""
-    folder = Path(path).expanduser().resolve()
-    if folder.is_file():
+    folder = storage.absolute(path)
+    if storage.is_file(folder):
         raise ValueError(f"{folder} is a file, and a run needs a folder")
-    folder.mkdir(parents=True, exist_ok=True)
-    if not (folder / RECORD).exists():
-        names = {f.name for f in folder.iterdir()} - {RECORD}  # another host may just have begun
-        if found := sorted(name for name in names if not name.startswith(".")):
+    if RECORD not in (names := storage.names(folder)):
+        if found := [name for name in names if not name.startswith(".")]:
             raise ValueError(f"{folder} holds {found[0]!r} and no training run; give a new folder")
         _write(folder, {})
     _read(folder)
@@ -38,7 +36,7 @@ def claim(path: str | os.PathLike[str]) -> Path:
 
 def require_same(folder: Path, settings: Mapping[str, Any]) -> None:
     """Refuses settings that differ from those of the folder's checkpoints or of its result."""
-    if not (has_result(folder) or _has_checkpoint(folder)):
+    if not has_result(folder) and checkpoints.newest(folder / CHECKPOINTS, _PREFIX) is None:
         return
     saved = _read(folder).get("settings") or {}
     for name, value in json.loads(json.dumps(settings)).items():
@@ -52,8 +50,8 @@ def require_same(folder: Path, settings: Mapping[str, Any]) -> None:
 
 
 def record(folder: Path, settings: Mapping[str, Any], scores: Any = None) -> None:
-    """`scores` are those of a run that has finished."""
-    _write(folder, {"settings": settings, "scores": scores})
+    """Notes the settings, and the `scores` of a run that has finished. Every host must call it."""
+    on_first_host(lambda: _write(folder, {"settings": settings, "scores": scores}))
 
 
 def final_scores(folder: Path) -> Any:
@@ -61,48 +59,33 @@ def final_scores(folder: Path) -> Any:
 
 
 def has_result(folder: Path) -> bool:
-    return (folder / "config.json").exists() or (folder / "model.safetensors").exists()
+    return not {"config.json", "model.safetensors"}.isdisjoint(storage.names(folder))
 
 
 def save(folder: Path, step: int, state: Any, history: Any) -> None:
     """An interrupted save leaves the one before it whole."""
-    import orbax.checkpoint as ocp
-
     arrays = {name: np.asarray(leaf) for name, leaf in named_leaves(state).items()}
-    header = {"history": history, "digests": {k: array_digest(x) for k, x in arrays.items()}}
-    items = {"header": ocp.args.JsonSave(header), "arrays": ocp.args.PyTreeSave(arrays)}
-    (folder / CHECKPOINTS).mkdir(exist_ok=True)
-    with manager_for(folder / CHECKPOINTS, _PREFIX) as manager:
-        manager.save(step, args=ocp.args.Composite(**items), force=True)
+    checkpoints.write(folder / CHECKPOINTS, _PREFIX, {"history": history}, arrays, step)
 
 
 def restore(folder: Path, like: Any) -> tuple[Any, Any] | None:
     """The newest state and its history, if there is one."""
-    import orbax.checkpoint as ocp
-
-    if not _has_checkpoint(folder):  # an empty folder may be a quicker host's, about to save
+    if (step := checkpoints.newest(folder / CHECKPOINTS, _PREFIX)) is None:
         return None
-    remedy = f"; delete {CHECKPOINTS}/ to start again"
-    with blaming(folder, remedy), manager_for(folder / CHECKPOINTS, _PREFIX) as manager:
-        if (step := manager.latest_step()) is None:
-            return None
-        items = {"header": ocp.args.JsonRestore(), "arrays": ocp.args.PyTreeRestore()}
-        found = manager.restore(step, args=ocp.args.Composite(**items))
-        arrays, header = found["arrays"], found["header"]
-        for name, digest in header["digests"].items():
-            if array_digest(arrays[name]) != digest:
-                raise ValueError(f"{name} does not match its digest")
+    with (
+        checkpoints.local_step(folder / CHECKPOINTS, _PREFIX, step) as local,
+        checkpoints.blaming(folder, f"; delete {CHECKPOINTS}/ to start again"),
+    ):
+        header = checkpoints.read_header(local)
+        arrays = checkpoints.read_arrays(local, header)
         leaves = [arrays[name] for name in named_leaves(like)]
         return jax.tree.unflatten(jax.tree.structure(like), leaves), header["history"]
 
 
-def _has_checkpoint(folder: Path) -> bool:
-    return any((folder / CHECKPOINTS).glob(f"{_PREFIX}_*"))
-
-
 def _read(folder: Path) -> dict[str, Any]:
-    with blaming(folder):
-        record = json.loads((folder / RECORD).read_bytes())
+    content = storage.read(folder / RECORD)
+    with checkpoints.blaming(folder):
+        record = json.loads(content)
         version = record["format_version"]
     if version != FORMAT_VERSION:
         raise SaveError(
@@ -114,4 +97,4 @@ def _read(folder: Path) -> dict[str, Any]:
 
 def _write(folder: Path, record: Mapping[str, Any]) -> None:
     text = json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2)
-    write_whole(folder / RECORD, f"{text}\n".encode())
+    storage.write(folder, {RECORD: f"{text}\n".encode()})

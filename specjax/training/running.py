@@ -18,13 +18,14 @@ from specjax.decoder import checked_target
 from specjax.describing import describe
 from specjax.display import bar, say
 from specjax.drafters.base import weight_bytes
+from specjax.hosts import on_first_host
 from specjax.loading import load
 from specjax.training import folders, trainees
 from specjax.training.losses import Loss, loss_for
 from specjax.training.steps import TrainState, annotate, evaluate, init, train_step
 from specjax.training.texts import Texts, checked_length
 from specjax.training.trainees import Trainee
-from specjax_models import Model
+from specjax_models import Model, storage
 from specjax_models.identity import identify, text_digest, tree_digest
 from specjax_models.placement import Placement, to_host
 
@@ -79,6 +80,7 @@ def train(
     Args:
         target: It stays frozen. None trains a language model on the text alone.
         texts: From `read` or `sample`, or token ids. The last 5% of the rows are held out.
+        folder: A local one, or a URL such as "gs://bucket/run".
         learning_rate: AdamW's peak, between a short warm-up and a cosine decay.
         loss: As in `train_step`.
         save_every: The steps between checkpoints, at each of which it is scored.
@@ -88,6 +90,7 @@ def train(
     on = placement_for(mesh, target, settings["batch_size"])
     loss = loss_for(loss, has_target=target is not None)
     run = _Run(settings, loss, target, on, save_every, progress)
+    folder = storage.absolute(folder)
     with on.entered():
         scores = run.complete(drafter, texts, folder)
     saved = load(folder, mesh=on.mesh, replicate=True, progress=False)
@@ -130,7 +133,11 @@ class _Run:
             return [Score(**each) for each in history]
         folders.record(folder, record)
         state, scores = self._fit(state, own, held_out, folder)
-        trainees.save(folder, state.drafter, {"trained_for": made_for})
+        save = functools.partial(trainees.save, folder, state.drafter, {"trained_for": made_for})
+        if storage.is_url(folder):  # a file that is replaced there fails those who are reading it
+            on_first_host(save)
+        else:  # on a network disk, a host may be slow to see the files of another
+            save()
         folders.record(folder, record, list(map(vars, scores)))
         return scores
 
@@ -234,7 +241,8 @@ def _optimizer(peak: float, steps: int) -> optax.GradientTransformation:
 def _provenance(target: Model) -> dict[str, Any]:
     """Of a folder only the last part of its path, since the result may be published."""
     name = target.card.name
-    name = Path(name).resolve().name if Path(name).expanduser().is_dir() else name
+    if storage.is_url(name) or Path(name).expanduser().is_dir():
+        name = Path(name).resolve().name
     return {"name": name, **vars(identify(target)), "dtype": target.card.dtype}
 
 

@@ -16,8 +16,7 @@ from specjax.generation import generate
 from specjax.prompts import Prompt, encode_all
 from specjax.training import folders
 from specjax.training.texts import DEFAULT_LENGTH, Texts, checked_length
-from specjax_models import Model
-from specjax_models.export import write_whole
+from specjax_models import Model, storage
 from specjax_models.identity import identify, text_digest
 
 _LOT, _ROWS = 128, 16  # the samples in one file, and those in flight
@@ -66,9 +65,8 @@ def sample(
         results = generate(target, some, max_new_tokens=budgets, seed=seeds, **options)  # type: ignore[arg-type]
         texts = Texts.padded(((some[i // n], r.tokens) for i, r in enumerate(results)), length)
         if path:
-            path.parent.mkdir(exist_ok=True)
             arrays = {name: x for name, x in vars(texts).items() if x is not None}
-            write_whole(path, safetensors.numpy.save(arrays))
+            storage.write(path.parent, {path.name: safetensors.numpy.save(arrays)})
         return texts
 
     lots = []
@@ -82,6 +80,6 @@ def sample(
 def _stored(path: Path) -> Texts | None:
     """What is missing or damaged is sampled again."""
     try:
-        return Texts(**safetensors.numpy.load_file(path))  # type: ignore[arg-type]
-    except (OSError, TypeError, safetensors.SafetensorError):
+        return Texts(**safetensors.numpy.load(storage.read(path)))  # type: ignore[arg-type]
+    except (FileNotFoundError, TypeError, safetensors.SafetensorError):
         return None
