@@ -1,7 +1,6 @@
 """How a prompt goes through the checkpoint's chat template."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -82,14 +81,8 @@ class ChatOptions:
 
     def encode(self, prompt: ChatPrompt, tokenizer: Tokenizer, *, finished: bool) -> list[int]:
         """Returns the ids of a conversation. A `finished` one opens no turn for the assistant."""
-        keywords = self._keywords(prompt)
         messages = [_with_text_content(message) for message in prompt.messages]
-        tokens = tokenizer.encode_chat(messages, finished=finished, **keywords)
-        if prompt.tools or self.tools:
-            templates = f"{tokenizer.chat_template} {keywords.get('chat_template')}"
-            if "tools" not in templates:
-                warnings.warn("the chat template has no place for tools", stacklevel=1)
-        return tokens
+        return tokenizer.encode_chat(messages, finished=finished, **self._keywords(prompt))
 
     def _keywords(self, prompt: ChatPrompt) -> dict[str, Any]:
         """Returns the template's variables. A record's own win over those of the call."""

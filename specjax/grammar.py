@@ -29,7 +29,9 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator"
 
 
 @functools.lru_cache(maxsize=256)
-def source(card: Card, json_schema: str | None, regex: str | None) -> bytes:
+def source(
+    card: Card, json_schema: str | None, regex: str | None, starts_text: bool = True
+) -> bytes:
     """A grammar that is known to compile."""
     name = "json_schema" if json_schema else "regex"
     if json_schema and regex:
@@ -45,7 +47,7 @@ def source(card: Card, json_schema: str | None, regex: str | None) -> bytes:
         raise ValueError("regex is not valid: it ends in a lone backslash")
     else:
         text = f"{_PREAMBLE}/{_llguidance().regex_to_lark(regex, '')}/"
-    grammar = Grammar(card, text)
+    grammar = Grammar(card, text, starts_text)
     if grammar.error:  # the numbered lines of its message list the grammar built here
         cause = " ".join(re.sub(r"(?m)^ *\d+ \|.*|^at \d+\(\d+\): ", "", grammar.error).split())
         raise ValueError(f"{name} is not valid or not supported: {cause:.400}")

@@ -28,8 +28,9 @@ def load(
     `specjax train`, or be a published EAGLE, EAGLE-3, Medusa or DFlash.
 
     Args:
-        source: A Hugging Face Hub id, or a folder with config.json, weights in safetensors and,
-            for a model, a tokenizer. Nothing is unpickled, and no code of the checkpoint's runs.
+        source: A Hugging Face Hub id, or a folder or a bucket's URL with config.json, weights in
+            safetensors and, for a model, a tokenizer. Nothing is unpickled, and no code of the
+            checkpoint's runs.
         dtype: The weights' type, "bfloat16" or "float32". The default is the checkpoint's, with
             float16 widened to float32.
         quantize: "int8" stores matrices in 8 bits. That leaves the output untouched for a draft,

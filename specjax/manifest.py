@@ -198,8 +198,9 @@ def _software() -> tuple[str, ...]:
         except importlib.metadata.PackageNotFoundError:  # a checkout on the path
             return "unknown"
 
-    packages = ("specjax", "jax", "jaxlib", "flax", "tokenizers", "transformers")
+    packages = ("specjax", "jax", "jaxlib", "flax", "tokenizers")
     return (
         *(f"{name} {version(name)}" for name in packages),
         f"python {platform.python_version()}",
+        f"transformers {version('transformers')}",
     )

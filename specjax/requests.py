@@ -109,5 +109,5 @@ def _for_the_device(
         fields["stop_token_ids"] = tuple(sorted(end_ids)) or None
         fields["stop_bytes"] = tuple(text.encode()[::-1] for text in stop or ()) or None
     if json_schema or regex:
-        fields["grammar"] = grammars.source(card, json_schema, regex)
+        fields["grammar"] = grammars.source(card, json_schema, regex, not fields["continues_text"])
     return fields

@@ -17,8 +17,9 @@ from specjax.requests import Request
 from specjax.settings import OPTIONAL
 from specjax.start import lay_out, start
 from specjax.state import State
-from specjax_models import storage
+from specjax_models import Card, storage
 from specjax_models.cache import with_copies, without_copies
+from specjax_models.loading import with_tokenizer_eos
 from specjax_models.placement import to_host
 from specjax_models.spreading import sent
 
@@ -70,8 +71,9 @@ def resume(path: str | os.PathLike[str], decoder: Decoder) -> State:
                     f"the state in {folder} has format version {version!r:.20}, and this specjax "
                     f"reads version {FORMAT_VERSION}"
                 )
-            manifests, k = list(map(Manifest.from_dict, header["manifests"])), header["k"]
-            first = manifests[0]
+            stored = map(Manifest.from_dict, header["manifests"])
+            manifests = [_upgraded(manifest, decoder.target.card) for manifest in stored]
+            first, k = manifests[0], header["k"]
 
         first.require(dataclasses.replace(first, **fields))
         if k != decoder.k:
@@ -88,6 +90,20 @@ def resume(path: str | os.PathLike[str], decoder: Decoder) -> State:
     for saved, found in zip(manifests, Manifest.of(decoder, state), strict=True):
         saved.require(found)
     return state
+
+
+def _upgraded(saved: Manifest, card: Card) -> Manifest:
+    """Returns a manifest of specjax 0.1 with the tokens and EOS ids that its checkpoint has now.
+
+    That version read tokenizers without transformers, and did not stop at the tokenizer's EOS.
+    """
+    if any(package.startswith("transformers ") for package in saved.software):
+        return saved
+    if card.tokenizer.has_mapping(saved.token_mapping):
+        saved = dataclasses.replace(saved, token_mapping=card.tokenizer.mapping_digest)
+    if with_tokenizer_eos(saved.eos_ids, card.tokenizer, card.vocab_size) == card.eos_ids:
+        saved = dataclasses.replace(saved, eos_ids=card.eos_ids)
+    return saved
 
 
 def _assemble(decoder: Decoder, arrays: dict[str, Any], batch: int, capacity: int) -> State:

@@ -61,11 +61,13 @@ SIGNATURES = {
     sj.generate: "(target, prompts, *, draft=None, k=None, tree=None, rule='token', "
     "layout='replay_frontier', "
     "processors=(), draft_processors=None, max_new_tokens=128, temperature=0.0, seed=0, "
-    "n=1, chat=True, logprobs=False, batch_size=8, profile=False, progress=True, **sampling)",
+    "n=1, chat=True, chat_template_kwargs=None, tools=None, "
+    "logprobs=False, batch_size=8, profile=False, progress=True, **sampling)",
     sj.stream: "(target, prompt, *, draft=None, k=None, tree=None, rule='token', "
     "layout='replay_frontier', "
     "processors=(), draft_processors=None, max_new_tokens=128, temperature=0.0, seed=0, "
-    "chat=True, logprobs=False, profile=False, **sampling)",
+    "chat=True, chat_template_kwargs=None, tools=None, "
+    "logprobs=False, profile=False, **sampling)",
     sj.from_function: "(apply, params, *, vocab_size, tokenizer=None, eos_ids=None, "
     "context_length=None, cache=None, extend=None, head=None, embed=None, name='function', "
     "version=None)",
@@ -73,9 +75,11 @@ SIGNATURES = {
     sj.rollout: "(target, prompts, *, draft=None, k=None, tree=None, rule='token', "
     "layout='replay_frontier', "
     "processors=(), draft_processors=None, max_new_tokens=128, temperature=0.0, seed=0, "
-    "n=1, chat=True, batch_size=None, pad_to=None, **sampling)",
+    "n=1, chat=True, chat_template_kwargs=None, tools=None, "
+    "batch_size=None, pad_to=None, **sampling)",
     sj.admit: "(decoder, state, row, prompt, key, *, max_new_tokens=128, temperature=0.0, "
-    "chat=True, **sampling)",
+    "chat=True, "
+    "chat_template_kwargs=None, tools=None, **sampling)",
     sj.Decoder: "(target, *, draft=None, k=None, tree=None, rule='token', "
     "layout='replay_frontier', "
     "processors=(), draft_processors=None)",
@@ -92,7 +96,7 @@ SIGNATURES = {
     sj.LogitsProcessor.process: "(self, state, logits)",
     sj.LogitsProcessor.advance: "(self, state, token)",
     sj.init: "(decoder, prompts, key, *, max_new_tokens=128, temperature=0.0, chat=True, "
-    "**sampling)",
+    "chat_template_kwargs=None, tools=None, **sampling)",
     sj.step: "(decoder, state)",
     sj.Draft: "(tokens, count, logits=None, parents=None, probes=None, cache=None)",
     sj.Decision: "(accepted, token, draws, path=None, from_residual=None, chances=None, "
@@ -128,7 +132,7 @@ SIGNATURES = {
     "learning_rate=0.003, loss=None, seed=0, save_every=100, mesh=None, progress=True)",
     sj.training.read: "(corpus, model, *, length=128)",
     sj.training.sample: "(target, prompts, *, length=128, n=1, temperature=1.0, seed=0, chat=True, "
-    "folder=None, progress=True)",
+    "chat_template_kwargs=None, tools=None, folder=None, progress=True)",
     sj.training.language_model: "(like=None, *, layers=4, width=128, mlp_width=None, "
     "context_length=1024, seed=0)",
     sj.rules.Lenient: "(lenience=0.5)",
@@ -147,19 +151,21 @@ SIGNATURES = {
     sj.ledger.Costs.of: "(results, plain)",
     sj.ledger.Estimate.ledger: "(self, k, costs=None)",
     sj.ledger.estimate: "(target, prompts, *, draft, max_new_tokens=128, temperature=0.0, seed=0, "
-    "chat=True, batch_size=8, progress=True, **sampling)",
+    "chat=True, chat_template_kwargs=None, tools=None, "
+    "batch_size=8, progress=True, **sampling)",
     sj.ledger.measure_costs: "(target, prompts, *, draft, k=8, rule='token', temperature=0.0, "
-    "batch_size=1, repeats=5, chat=True, progress=True, **sampling)",
+    "batch_size=1, repeats=5, chat=True, chat_template_kwargs=None, tools=None, "
+    "progress=True, **sampling)",
     sj.bench: "(target, prompts=None, *, draft=None, tree=None, rule='token', methods=None, "
     "k=None, batch_size=1, temperature=0.0, context=None, max_new_tokens=128, repeats=3, "
-    "limit=None, scorer=None, folder=None, processors=(), seed=0, chat=True, progress=True, "
-    "**sampling)",
+    "limit=None, scorer=None, folder=None, processors=(), seed=0, chat=True, "
+    "chat_template_kwargs=None, tools=None, progress=True, **sampling)",
     sj.benchmark.Question: "(prompt, *, category='other', follow_ups=(), reference=None)",
-    sj.benchmark.read_questions: "(path=None, *, limit=None)",
+    sj.benchmark.read_questions: "(path=None, *, limit=None, prompt_key=None)",
 }
 FIELDS = {
-    sj.Result: "text tokens finish_reason exact drafter version logprobs sampling_logprobs stats "
-    "trace manifest",
+    sj.Result: "text tokens finish_reason stop_reason exact drafter version logprobs "
+    "sampling_logprobs stats trace manifest",
     sj.Rollouts: "tokens mask logprobs sampling_logprobs length prompt_length stopped rounds "
     "proposed tested accepted stamp exact card",
     sj.Slots: "positions mask index",
@@ -208,7 +214,7 @@ def test_the_public_signatures_and_fields():
     ("folder", "forbidden"),
     [
         ("pallas_kernels", {"specjax", "specjax_models", "torch", "transformers", "pickle"}),
-        ("models", {"specjax", "torch", "transformers", "pickle"}),
+        ("models", {"specjax", "torch", "pickle"}),
         ("specjax", {"torch", "transformers", "pickle"}),
         ("experiments", {"specjax_models", "tests"}),
     ],

@@ -68,7 +68,13 @@ def main(summary: str, exhibits: Sequence[Exhibit], argv: Sequence[str] | None =
     add, modes = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
     modes("--quick", dest="mode", action="store_const", const=QUICK, help="(the default)")
     modes("--full", dest="mode", action="store_const", const=FULL, help="larger models, more text")
-    add("--out", type=Path, default=Path("figures"), metavar="FOLDER", help="(default figures)")
+    add(
+        "--out",
+        type=_local_folder,
+        default=Path("figures"),
+        metavar="FOLDER",
+        help="(default figures)",
+    )
     add(
         "--only",
         nargs="+",
@@ -112,3 +118,9 @@ def _value(cell: str) -> Any:
         return float(cell) if cell else None
     except ValueError:
         return cell.removeprefix("'")
+
+
+def _local_folder(text: str) -> Path:
+    if "://" in text:
+        raise argparse.ArgumentTypeError(f"{text} is a URL; give a local folder")
+    return Path(text)

@@ -31,6 +31,7 @@ _SMALL_FILES = [
     "merges.txt",
     "chat_template.jinja",
     "chat_template.json",
+    "processor_config.json",
     "additional_chat_templates/*.jinja",
 ]
 _NOT_A_FOLDER = "this is a file; give the folder that holds config.json"
@@ -77,6 +78,13 @@ class Files:
         """Returns whether the file is in the folder or the bucket, or has come from the hub."""
         in_bucket = self._bucket is not None and filename in self._bucket.names
         return in_bucket or (self._folder / filename).is_file()
+
+    def offers(self, filename: str) -> bool:
+        """Returns whether the checkpoint has the file, even if it is still to be downloaded."""
+        if self._hub_id and not self.has(filename):
+            with contextlib.suppress(errors.HTTPError, OSError):  # offline, the disk has the say
+                return hub.file_exists(self._hub_id, filename, revision=self._folder.name)
+        return self.has(filename)
 
     def weights(self, filename: str) -> Path:
         if Path(filename).name != filename:

@@ -120,7 +120,7 @@ class Plan:
             raise CheckpointError(f"unsupported architecture {kind!r}; {supported} are supported")
         family = FAMILIES[kind]
         config = Config({**family.defaults, **fields})
-        config.refuse("quantization_config", "per_layer_config")
+        config.refuse("quantization_config", "per_layer_config", "transformers_weights")
         config.choice("is_causal", True, [True])
         a = family.architecture(config)
         # Later sources win, and a null defers to the earlier ones.

@@ -41,7 +41,7 @@ class Tensors:
         shards = files.json(_INDEX).get("weight_map", {})
         if not isinstance(shards, dict) or not all(isinstance(s, str) for s in shards.values()):
             raise CheckpointError(f"the weight_map of {_INDEX} does not map tensors to files")
-        if not shards or files.has(single):
+        if not shards or files.offers(single):
             with _open(files.weights(single)) as file:
                 shards = dict.fromkeys(file.keys(), single)
         paths = {shard: files.weights(shard) for shard in sorted(set(shards.values()))}

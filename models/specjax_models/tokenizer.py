@@ -7,6 +7,7 @@ import functools
 import hashlib
 import json
 import re
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -86,11 +87,15 @@ class Tokenizer:
         keywords = {**self._template_tokens, "add_generation_prompt": opens_turn, **keywords}
         _require_unicode(json.dumps([messages, keywords], ensure_ascii=False, default=str))
         try:
-            return self._wrapped.apply_chat_template(
+            tokens = self._wrapped.apply_chat_template(
                 messages, return_dict=False, tokenizer_kwargs={"verbose": False}, **keywords
             )
         except Exception as error:  # a template's expressions can raise anything
             raise ValueError(f"the chat template failed: {error}") from error
+        tools, name = keywords.get("tools"), keywords.get("chat_template")
+        if tools and "tools" not in self._wrapped.get_chat_template(name, tools):
+            warnings.warn("the chat template has no place for tools", stacklevel=1)
+        return tokens
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The text of these ids, without special tokens and ids that have no text."""

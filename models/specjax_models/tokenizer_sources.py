@@ -14,6 +14,7 @@ from typing import Any
 
 import tokenizers
 
+from specjax_models import storage
 from specjax_models.files import CheckpointError, Files
 from specjax_models.tokenizer import NoTokenizer, Tokenizer
 
@@ -102,7 +103,7 @@ def read_tokenizer(files: Files, name: str = "") -> Tokenizer:
 
 
 def _from_path(source: str | os.PathLike[str]) -> Tokenizer:
-    if (path := Path(source).expanduser()).is_file():
+    if storage.is_file(path := storage.locate(source)):
         return from_definition(Files(path.parent).json(path.name))
     if path.suffix == ".json":
         raise CheckpointError("no such file")

@@ -84,7 +84,10 @@ class Logbook:
             header = json.dumps({"format_version": FORMAT_VERSION, "plan": plan})
             storage.write(folder, {LOG: f"{header}\n".encode()})
             return
-        before.setdefault("code", plan.get("code"))  # older logs have no record of it
+        # The logs of specjax 0.1 record neither the code nor the version of transformers.
+        before.setdefault("code", plan["code"])
+        if before.get("software") == [s for s in plan["software"] if "transformers" not in s]:
+            before["software"] = plan["software"]
         if differing := [name for name in plan if before.get(name) != plan[name]]:
             raise ValueError(
                 f"{folder} holds a benchmark that differs in its {', '.join(differing)}. Resume it "

@@ -42,6 +42,8 @@ class Question:
     reference: Any = None
 
     def __post_init__(self) -> None:
+        if isinstance(stored := vars(self)["prompt"], dict) and "prompt" in stored:  # from JSON
+            vars(self)["prompt"] = ChatPrompt(**stored)
         if not isinstance(self.category, str):
             raise TypeError(f"category must be a string, not {self.category!r:.60}")
         if not (is_list(self.follow_ups) and all(isinstance(t, str) for t in self.follow_ups)):

@@ -15,7 +15,9 @@ from specjax.benchmark.questions import Questions, limited, questions_from
 from specjax.benchmark.records import Sample, Setting
 from specjax.benchmark.result import Benchmark
 from specjax.benchmark.timing import timed
+from specjax.chat import ChatOptions, TemplateKwargs, Tools
 from specjax.decoder import Decoder, checked_target
+from specjax.describing import describe
 from specjax.display import bar, say
 from specjax.drafters.choosing import DraftLike
 from specjax.manifest import decoder_fields
@@ -48,6 +50,8 @@ def bench(
     processors: Sequence[LogitsProcessor] = (),
     seed: int = 0,
     chat: bool = True,
+    chat_template_kwargs: TemplateKwargs = None,
+    tools: Tools = None,
     progress: bool = True,
     **sampling: Unpack[Sampling],
 ) -> Benchmark:
@@ -85,7 +89,8 @@ def bench(
     options = {"max_new_tokens": integer("max_new_tokens", max_new_tokens, minimum=1)}
     options |= {"seed": integer("seed", seed), **known("bench", sampling)}
     questions = limited(questions_from(prompts), limit)
-    paper = plan.Paper.of(card, questions, [length for *_, length in points], options, chat)
+    template = ChatOptions(chat, chat_template_kwargs, tools)
+    paper = plan.Paper.of(card, questions, [length for *_, length in points], options, template)
 
     settings, noted = list(decoders), _noted(target, paper, decoders, repeats)
     if folder is not None:
@@ -137,8 +142,9 @@ def _noted(
     sampling = {name: repr(value) for name, value in paper.options.items() if value is not None}
     counts = {"max_new_tokens": paper.options["max_new_tokens"], "seed": first.seed}
     turns = [[q.category, q.follow_ups] for q in paper.questions]
+    template = {name: describe(x) for name, x in vars(paper.chat).items() if x is not None}
     return {
-        "options": sampling | counts | {"repeats": repeats, "chat": paper.chat},
+        "options": sampling | counts | template | {"repeats": repeats, "chat": paper.chat.chat},
         "hardware": machine.hardware(target),
         "software": list(decoder_fields(Decoder(target))["software"]),
         "settings": list(map(dataclasses.asdict, decoders)),

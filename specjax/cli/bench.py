@@ -12,7 +12,7 @@ from specjax.arguments import integer
 from specjax.benchmark import bench, plan, read_questions
 from specjax.benchmark.logbook import FolderForPlan, local_folder
 from specjax.benchmark.result import REPORT
-from specjax.cli import methods, models, plug_ins, sampling, terminal
+from specjax.cli import methods, models, plug_ins, prompting, sampling, terminal
 from specjax.controllers import Controller
 from specjax.drafters.choosing import NAMES, is_name
 from specjax.rules import RULES, AcceptanceRule
@@ -50,9 +50,9 @@ def add_command(commands: Any) -> None:
     for name in "max_new_tokens", "repeats", "seed":
         flag, default = f"--{name.replace('_', '-')}", defaults[name]
         add(flag, metavar="N", type=int, default=default, help=f"(default {default})")
-    add("--no-chat", action="store_true", help="skip the checkpoint's chat template")
     add("--scorer", metavar="MODULE:NAME", help="a function from an Answer to its quality")
     add("--out", metavar="FOLDER", help=f"(default: one in {FOLDER}/ for this very run)")
+    prompting.add_flags(parser)
     sampling.add_flags(parser)
 
 
@@ -67,10 +67,10 @@ def run(a: argparse.Namespace) -> int:
     options: dict[str, Any] = {
         n: integer(n, getattr(a, n), minimum=1) for n in ("max_new_tokens", "repeats")
     }
-    options |= {"seed": a.seed, "chat": not a.no_chat, **sampling.keywords(a), **sweeps}
+    options |= {"seed": a.seed, **prompting.keywords(a), **sampling.keywords(a), **sweeps}
     options["k"] = _values("--k", a.k, _k) or None
     options["scorer"] = a.scorer and plug_ins.function(a.scorer)
-    questions = read_questions(a.prompts, limit=a.limit)
+    questions = read_questions(a.prompts, limit=a.limit, prompt_key=a.prompt_key)
     folder = local_folder(a.out) if a.out else _default_folder(a)
     rules = {text: _rule(text) for text in a.rule or ["token"]}
     trees = {text: None if text == "none" else methods.tree(text) for text in a.tree or ["none"]}

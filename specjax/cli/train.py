@@ -1,6 +1,7 @@
 """`specjax train`."""
 
 import argparse
+import functools
 import sys
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,8 @@ import numpy as np
 
 from specjax import training
 from specjax.arguments import integer
-from specjax.cli import devices, terminal
+from specjax.chat import ChatOptions
+from specjax.cli import devices, prompting, terminal
 from specjax.cli.corpus_file import read_corpus
 from specjax.drafters import KINDS
 from specjax.loading import load
@@ -59,7 +61,7 @@ def add_command(commands: Any) -> None:
     add("--sample", action="store_true", help="have the target continue openings from the corpus")
     add("--n", type=int, metavar="N", help="the target's samples of each prompt (default 1)")
     add("--temperature", type=float, metavar="T", help="of those samples (default 1)")
-    add("--no-chat", action="store_true", help="skip the chat template for --prompts")
+    prompting.add_flags(parser)
     add("--loss", choices=training.LOSSES, metavar="NAME", help="%(choices)s")
     setting("--steps", int, "updates")
     setting("--batch-size", int, "rows in each")
@@ -85,7 +87,9 @@ def run(a: argparse.Namespace) -> int:
     shape, mesh = _check_flags(a), devices.mesh(a.mesh)
     placement_for(mesh, None, a.batch_size)
     storage.locate(a.out)  # which refuses a URL that cannot be used
-    given = read_prompts(a.prompts) if a.prompts else [t for f in a.corpus for t in read_corpus(f)]
+    template = ChatOptions(**prompting.keywords(a))
+    given: list[Any] = [text for file in a.corpus or () for text in read_corpus(file)]
+    given = read_prompts(a.prompts, a.prompt_key) if a.prompts else given
     target = None if a.target is None else loading.load(a.target, mesh=mesh)
     trainee = _trainee(a, target, shape | {"seed": a.seed})
     trainees.require_fit(trainees.prepared(trainee), target)
@@ -93,8 +97,10 @@ def run(a: argparse.Namespace) -> int:
         if isinstance(model, Model):
             checked_length(a.length, model.card)
     known = {"kind": a.what} if a.vocabulary else trainees.shape(trainee)
-    folders.require_same(folders.claim(a.out), known | recorded)
-    texts = _texts(a, given, target or trainee)
+    folders.require_same(
+        folders.claim(a.out), known | recorded, trainees.tokenizer(trainee, target)
+    )
+    texts = _texts(a, given, target or trainee, template)
     if a.vocabulary:
         reduced = {"vocabulary": texts.commonest(a.vocabulary), "seed": a.seed}
         trainee = _trainee(a, target, shape | reduced)
@@ -141,10 +147,10 @@ def _trainee(a: argparse.Namespace, target: Any, shape: dict[str, Any]) -> Any:
         raise CheckpointError(f"{error} (WHAT may also be {_NEW})") from error
 
 
-def _texts(a: argparse.Namespace, given: list[Any], model: Model) -> Texts:
+def _texts(a: argparse.Namespace, given: list[Any], model: Model, template: ChatOptions) -> Texts:
     if a.prompts is None:
-        chat = model.card.tokenizer.encode_chat
-        corpus = [text if isinstance(text, str) else chat(text, finished=True) for text in given]
+        chat = functools.partial(template.encode, tokenizer=model.card.tokenizer, finished=True)
+        corpus = [text if isinstance(text, str) else chat(text) for text in given]
         texts = training.read(corpus, model, length=a.length)
         if not a.sample:
             return texts
@@ -153,4 +159,4 @@ def _texts(a: argparse.Namespace, given: list[Any], model: Model) -> Texts:
         given = texts.tokens[rows, : max(1, a.length // _OPENING)].tolist()
     chosen = {name: getattr(a, name) for name in ("n", "temperature", "length", "seed")}
     options = {name: value for name, value in chosen.items() if value is not None}
-    return training.sample(model, given, chat=not a.no_chat, folder=a.out, **options)
+    return training.sample(model, given, folder=a.out, **vars(template), **options)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from specjax import checkpoints
 from specjax.errors import SaveError
 from specjax.hosts import on_first_host
 from specjax_models import storage
+from specjax_models.tokenizer import Tokenizer
 from specjax_models.versions import named_leaves
 
 FORMAT_VERSION = 1
@@ -34,12 +36,12 @@ def claim(path: str | os.PathLike[str]) -> Path:
     return folder
 
 
-def require_same(folder: Path, settings: Mapping[str, Any]) -> None:
+def require_same(folder: Path, settings: Mapping[str, Any], tokenizer: Tokenizer) -> None:
     """Refuses settings that differ from those of the folder's checkpoints or of its result."""
     if not has_result(folder) and checkpoints.newest(folder / CHECKPOINTS, _PREFIX) is None:
         return
-    saved = _read(folder).get("settings") or {}
-    for name, value in json.loads(json.dumps(settings)).items():
+    saved = _upgraded_settings(folder, settings, tokenizer)
+    for name, value in _as_stored(settings).items():
         if (before := saved.get(name)) != value:
             how = f"its {name} is {before!r:.60}, not {value!r:.60}"
             how = f"it has another {name.removesuffix('_digest')}" if "digest" in name else how
@@ -49,9 +51,38 @@ def require_same(folder: Path, settings: Mapping[str, Any]) -> None:
             )
 
 
+def _upgraded_settings(
+    folder: Path, settings: Mapping[str, Any], tokenizer: Tokenizer
+) -> dict[str, Any]:
+    """Returns a run's settings, without the differences that come from how text is now encoded.
+
+    Runs that do not name what encoded their text are from specjax 0.1, which did that itself.
+    """
+    stored = _read(folder)
+    saved = dict(stored.get("settings") or {})
+    if "token_mapping" in saved and tokenizer.has_mapping(str(saved["token_mapping"])):
+        saved["token_mapping"] = settings.get("token_mapping")
+    is_unfinished = "encoded_by" not in stored and not stored.get("scores")
+    digest = settings.get("text_digest")
+    if is_unfinished and digest not in (None, saved.get("text_digest")):
+        saved["text_digest"] = digest
+        if all(saved.get(name) == value for name, value in _as_stored(settings).items()):
+            warnings.warn(
+                f"the run in {folder} began on other tokens, since an earlier specjax encoded its "
+                "text otherwise or the text has changed; it goes on with these",
+                stacklevel=1,
+            )
+    return saved
+
+
+def _as_stored(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return json.loads(json.dumps(settings))
+
+
 def record(folder: Path, settings: Mapping[str, Any], scores: Any = None) -> None:
     """Notes the settings, and the `scores` of a run that has finished. Every host must call it."""
-    on_first_host(lambda: _write(folder, {"settings": settings, "scores": scores}))
+    fields = {"settings": settings, "scores": scores, "encoded_by": "transformers"}
+    on_first_host(lambda: _write(folder, fields))
 
 
 def final_scores(folder: Path) -> Any:

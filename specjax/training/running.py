@@ -127,7 +127,8 @@ class _Run:
             "start_digest": tree_digest(state.drafter.params),
             "text_digest": tree_digest(texts),
         }
-        folders.require_same(folder := folders.claim(path), record)
+        folder = folders.claim(path)
+        folders.require_same(folder, record, trainees.tokenizer(drafter, self.target))
         if history := folders.final_scores(folder):
             say(f"{folder} is finished already", show=self.progress)
             return [Score(**each) for each in history]

@@ -10,6 +10,7 @@ import numpy as np
 import safetensors.numpy
 
 from specjax.arguments import integer
+from specjax.chat import ChatOptions, TemplateKwargs, Tools
 from specjax.decoder import checked_target
 from specjax.display import bar
 from specjax.generation import generate
@@ -31,6 +32,8 @@ def sample(
     temperature: float = 1.0,
     seed: int = 0,
     chat: bool = True,
+    chat_template_kwargs: TemplateKwargs = None,
+    tools: Tools = None,
     folder: str | os.PathLike[str] | None = None,
     progress: bool = True,
 ) -> Texts:
@@ -42,7 +45,7 @@ def sample(
     """
     card, n = checked_target(target).card, integer("n", n, minimum=1)
     length, seed = checked_length(length, card), integer("seed", seed, maximum=2**32 - 1)
-    encoded = encode_all(card, prompts, chat=chat)
+    encoded = encode_all(card, prompts, chat=ChatOptions(chat, chat_template_kwargs, tools))
     fitting = [tokens for tokens in encoded if len(tokens) < length]
     if not fitting:
         raise ValueError(f"no prompt is shorter than the {length} tokens of a row")

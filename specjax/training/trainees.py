@@ -18,6 +18,7 @@ from specjax.training.texts import Texts
 from specjax_models import LAST, Card, Model, backends, export, fresh
 from specjax_models.byte_tokens import byte_tokenizer
 from specjax_models.identity import tree_digest
+from specjax_models.tokenizer import Tokenizer
 from specjax_models.transformer import Transformer
 
 #: A model needs `params`, `with_params` and `forward`, as those of `load` and `from_function` have.
@@ -100,6 +101,12 @@ def shape(trainee: Trainee) -> dict[str, Any]:
         **trainee.card.config,
         "token_mapping": trainee.card.tokenizer.mapping_digest,
     }
+
+
+def tokenizer(trainee: Trainee, target: Model | None) -> Tokenizer:
+    """Returns the tokenizer whose mapping `shape` records. A learned drafter has its target's."""
+    model: Any = target if isinstance(trainee, Learned) else trainee
+    return model.card.tokenizer
 
 
 def with_params(trainee: Trainee, params: Any, step: Array) -> Trainee:

@@ -151,3 +151,30 @@ def test_the_command_writes_results_as_they_come_and_keeps_them_when_interrupted
         (0, "y", 2),
         (2, "wxy", 4),
     ]
+
+
+def test_ctrl_c_keeps_the_results_that_had_finished(counter, monkeypatch):
+    collect = sj.scheduling.Run._collect
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def collect_once(run, infos):
+        monkeypatch.setattr(sj.scheduling.Run, "_advance", interrupt)
+        return collect(run, infos)
+
+    monkeypatch.setattr(sj.scheduling.Run, "_collect", collect_once)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        sj.generate(counter, [[0], [1]], max_new_tokens=[9, 2])
+    assert [result and result.tokens for result in caught.value.results] == [None, [2, 3]]
+
+
+def test_no_seed_gives_fresh_samples_that_the_manifest_can_repeat(tiny):
+    def sample(seed):
+        return sj.generate(tiny(), ["a", "b"], temperature=9.0, max_new_tokens=12, seed=seed)
+
+    first, second, mixed = sample(None), sample(None), sample([None, 3])
+    assert first[0].tokens != second[0].tokens and mixed[1].manifest.seed == 3
+    stored = sj.Manifest.from_dict(first[1].manifest.to_dict())
+    assert sample(stored.seed) == first
+    assert sample([result.manifest.seed for result in mixed]) == mixed

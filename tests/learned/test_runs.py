@@ -14,6 +14,7 @@ import pytest
 
 import specjax as sj
 from specjax import cli, training
+from specjax.chat import ChatPrompt
 from specjax.cli.corpus_file import read_corpus
 from specjax.drafters import KINDS
 from specjax.training import trainees
@@ -187,7 +188,7 @@ def test_the_changing_policy_compiles_nothing_after_its_first_update(corpus, tmp
     [
         ("a.md", "```py\r\na\r\n```\r\n", ["```py\na\n```\n"]),
         ("a.jsonl", '\ufeff{"Text": "a", "id": 1}\n{"text": ""}\n"b"\n', ["a", "b"]),
-        ("a.json", '[{"messages": [{"role": "User", "content": "a"}]}]', [[USER]]),
+        ("a.json", '[{"messages": [{"role": "User", "content": "a"}]}]', [ChatPrompt([USER])]),
         ("a.jsonl", '"a"\n{"prompt": "a", "completion": "b"}', 'line 2: .* needs a "text"'),
         ("a.txt", " \n", "holds no text"),
     ],

@@ -134,6 +134,7 @@ def test_a_template_is_found_in_any_file(tmp_path, stem):
     assert read(tmp_path).encode_chat(HELLO) == list('"<é>"'.encode())
 
 
+@pytest.mark.filterwarnings("ignore:the chat template has no place for tools")
 def test_named_templates_are_chosen_by_the_tools_or_by_name_and_are_saved(tmp_path):
     named = [{"name": name, "template": name[0]} for name in ("tool_use", "default", "rag")]
     listed = read(write(tmp_path / "listed", llama(), tokenizer_config={"chat_template": named}))

@@ -45,12 +45,8 @@ def test_a_mesh_gives_the_scores_of_one_device(spread, tmp_path, monkeypatch, ki
     assert all(len(array.devices()) == 4 for array in together.drafter.params.values())
 
 
-def test_a_host_does_not_restore_from_a_folder_that_a_quicker_one_has_just_made(
-    tmp_path, monkeypatch
-):
-    """Orbax's manager waits for all hosts, so either all of them open one or none does."""
+def test_a_host_does_not_restore_from_a_folder_that_a_quicker_one_has_just_made(tmp_path):
     (tmp_path / folders.CHECKPOINTS).mkdir()
-    monkeypatch.setattr(folders, "manager_for", lambda *_: pytest.fail("it opened a manager"))
     assert folders.restore(tmp_path, None) is None
 
 

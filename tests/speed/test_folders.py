@@ -168,3 +168,16 @@ def test_an_installed_plug_in_counts_by_its_version(write, tmp_path, monkeypatch
 
     monkeypatch.syspath_prepend(tmp_path / "site-packages")
     assert digest(1) == digest(1) != digest(2)
+
+
+def test_a_log_without_the_code_or_the_version_of_transformers_goes_on(untimed, tiny, tmp_path):
+    def run():
+        return untimed(sj.bench, tiny(), ["a"], draft="lookup", folder=tmp_path)[1]
+
+    run()
+    header, *samples = (log := tmp_path / "samples.jsonl").read_text().splitlines(keepends=True)
+    plan = (header := json.loads(header))["plan"]
+    del plan["code"]
+    plan["software"] = [each for each in plan["software"] if "transformers" not in each]
+    log.write_text("".join([json.dumps(header), "\n", *samples]))
+    assert run() == 1
