@@ -61,7 +61,8 @@ def entry_of(given: Any, key: str | None = None) -> Entry:
     record = Record(list(given.items())) if isinstance(given, dict) else given
     if not isinstance(record, Record):
         raise ValueError(f"a record needs to be a string or an object, not {given!r:.40}")
-    if record.get(key or "prompt") is None and isinstance(body := record.get("body"), dict):
+    has_prompt = any(record.get(name) is not None for name in ([key] if key else _PROMPT_KEYS[0]))
+    if not has_prompt and isinstance(body := record.get("body"), dict):
         record = Record([*record.fields, *body.items()])  # a request of OpenAI's batch API
     name = key or _prompt_key(record)
     value, later_turns = record.get(name), []
