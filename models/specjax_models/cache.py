@@ -44,12 +44,20 @@ class KVCache(struct.PyTreeNode):
         keys: Float[Array, "batch width kv_heads dim"],
         values: Float[Array, "batch width kv_heads dim"],
     ) -> Self:
-        """Stores one layer's keys and values for a block, past the committed length."""
+        """Stores one layer's keys and values for a block, past the committed length.
+
+        A value that is not finite is stored as zero, and its key as NaN. Attention masks a hidden
+        slot's score, but multiplies its value by zero, which leaves NaN. This way the fault reaches
+        exactly the queries that see the slot.
+        """
+        keys, values = keys.astype(self.keys.dtype), values.astype(self.values.dtype)
+        is_finite = jnp.isfinite(values)
+        keys, values = jnp.where(is_finite, keys, jnp.nan), jnp.where(is_finite, values, 0)
         rows, slots = self._provisional(block.tokens.shape[1])
         at = (rows, layer, slice(None), jnp.where(block.live, slots, self.keys.shape[3]))
         return self.replace(
-            keys=self.keys.at[at].set(keys.astype(self.keys.dtype), mode="drop"),
-            values=self.values.at[at].set(values.astype(self.values.dtype), mode="drop"),
+            keys=self.keys.at[at].set(keys, mode="drop"),
+            values=self.values.at[at].set(values, mode="drop"),
         )
 
     def compact(self, path: Int[Array, "batch depth"]) -> Self:

@@ -47,11 +47,15 @@ class Block(struct.PyTreeNode):
     Token `i` sits at position `cache.length + depth[i]` and takes slot `cache.length + i`. It
     sees the committed slots, and token `j` of the block where `visible[i, j]`. A token that does
     not see itself is padding: it is not stored, and its results mean nothing.
+
+    `is_text` says that every token will be committed, as in a prefill. A model then need not keep
+    one token's NaN from the tokens before it.
     """
 
     tokens: Int[Array, "batch width"]
     depth: Int[Array, "batch width"]
     visible: Bool[Array, "batch width width"]
+    is_text: bool = struct.field(pytree_node=False, default=False, kw_only=True)
 
     @classmethod
     def chain(cls, tokens: Int[Array, "batch width"], count: Int[Array, " batch"]) -> Self:
@@ -199,7 +203,8 @@ def read_aloud(
     def chunk(carry: tuple[Cache, _Reader]) -> tuple[Cache, _Reader]:
         cache, listener = carry
         start, stop = cache.length, jnp.minimum(cache.length + width, end)
-        _, states, extended = tap(model, cache, Block.window(text, start, end, width), wanted)
+        block = Block.window(text, start, end, width).replace(is_text=True)
+        _, states, extended = tap(model, cache, block, wanted)
         return model.commit(extended, stop), listen(listener, start, stop - start, states)
 
     return lax.while_loop(lambda carry: jnp.any(carry[0].length < end), chunk, (cache, listener))

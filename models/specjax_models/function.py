@@ -15,6 +15,7 @@ from specjax_models.backends import Backend
 from specjax_models.card import Card
 from specjax_models.contract import Block
 from specjax_models.recompute import recompute
+from specjax_models.rescoring import score_with_retries
 from specjax_models.sharding import replicated
 from specjax_models.slots import SlotCache, Slots
 from specjax_models.versions import Stamp, Version, named_leaves, require_alike, stamped, version_of
@@ -70,15 +71,10 @@ class FunctionModel(struct.PyTreeNode):
     def extend(
         self, cache: SlotCache, block: Block
     ) -> tuple[Float[Array, "batch width features"], SlotCache]:
-        block, context = block.replace(tokens=self._known(block.tokens)), self.card.context_length
-        slots = Slots.of(block, cache.length, cache.capacity, context)
-        if (extend := self.functions.extend) is None:
-            features = recompute(self._apply, cache.buffers[:, :context], cache.length, block)
-            buffers = slots.write(cache.buffers, block.tokens)
-        else:
-            own = jax.tree.map(lambda leaf: leaf, cache.buffers)  # it may assign to a dict
-            features, buffers = extend(self.params, own, block.tokens, slots)
-        return replicated(features), cache.replace(buffers=buffers)
+        block = block.replace(tokens=self._known(block.tokens))
+        if self.functions.extend is None or block.is_text:
+            return self._score(cache, block)
+        return score_with_retries(self._score, cache, block)
 
     def embed(self, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows features"]:
         if self.functions.embed is None:
@@ -102,6 +98,19 @@ class FunctionModel(struct.PyTreeNode):
         path: Int[Array, "batch _"] | None = None,
     ) -> SlotCache:
         return (cache if path is None else cache.compact(path)).replace(length=length)
+
+    def _score(
+        self, cache: SlotCache, block: Block
+    ) -> tuple[Float[Array, "batch width features"], SlotCache]:
+        context = self.card.context_length
+        slots = Slots.of(block, cache.length, cache.capacity, context)
+        if (extend := self.functions.extend) is None:
+            features = recompute(self._apply, cache.buffers[:, :context], cache.length, block)
+            buffers = slots.write(cache.buffers, block.tokens)
+        else:
+            own = jax.tree.map(lambda leaf: leaf, cache.buffers)  # it may assign to a dict
+            features, buffers = extend(self.params, own, block.tokens, slots)
+        return replicated(features), cache.replace(buffers=buffers)
 
     def _apply(self, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length features"]:
         return replicated(self.functions.apply(self.params, tokens))

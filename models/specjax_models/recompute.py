@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax_models.contract import Block
+from specjax_models.rescoring import has_nan
 
 _Carry = tuple[Float[Array, "batch width outputs"], Bool[Array, "batch width"]]
 
@@ -19,6 +20,9 @@ def recompute(
     block: Block,
 ) -> Float[Array, "batch width outputs"]:
     """The block's outputs after `text[:length]`: one pass for a chain, and one a leaf for a tree.
+
+    A NaN may have leaked back from a later token, since a mask's zero does not silence it. So a
+    token whose outputs hold NaN waits for a pass in which it is the last.
 
     The compiler drops the loop where nothing reads its result, so a prefill costs no pass.
     """
@@ -32,7 +36,8 @@ def recompute(
         branch = block.visible[rows[:, 0], leaf]
         at = rows, jnp.where(branch, positions, end)
         found = apply(committed.at[at].set(block.tokens, mode="drop"))[rows, positions]
-        return jnp.where((branch & waiting)[:, :, None], found, outputs), waiting & ~branch
+        is_final = branch & (~has_nan(found) | jax.nn.one_hot(leaf, width, dtype=bool))
+        return jnp.where((branch & waiting)[:, :, None], found, outputs), waiting & ~is_final
 
     like = jax.eval_shape(apply, text)
     first = jnp.zeros((batch, width, like.shape[2]), like.dtype), block.live

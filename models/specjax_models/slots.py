@@ -73,6 +73,15 @@ class SlotCache(struct.PyTreeNode):
         moved = [_move(x, source, front, axis=a) for x, a in zip(leaves, self.axes, strict=True)]
         return self.replace(buffers=jax.tree.unflatten(structure, moved))
 
+    def cleared(self, rows: Bool[Array, " batch"], keep: Bool[Array, "batch width"]) -> Self:
+        """Returns the cache with the uncommitted slots of `rows` zeroed, except those to `keep`."""
+        offset, width = jnp.arange(self.capacity)[None, :] - self.length[:, None], keep.shape[1]
+        kept = jnp.take_along_axis(keep, offset.clip(0, width - 1), axis=1) & (offset < width)
+        unwanted = rows[:, None] & (offset >= 0) & ~kept
+        leaves, structure = jax.tree.flatten(self.buffers)
+        zeroed = [_zero(x, unwanted, axis=a) for x, a in zip(leaves, self.axes, strict=True)]
+        return self.replace(buffers=jax.tree.unflatten(structure, zeroed))
+
 
 def slot_axes(cache: Callable[[int, int], Any]) -> tuple[int, ...]:
     """For each leaf of `cache(batch, capacity)`, the axis that follows the capacity."""
@@ -107,3 +116,9 @@ def _put(buffer: Array, index: Int[Array, "batch n"], new: Array, *, axis: int) 
 @keeping_sharding
 def _move(buffer: Array, source: Array, destination: Array, *, axis: int) -> Array:
     return buffer.at[_at(destination, axis)].set(buffer[_at(source, axis)], mode="drop")
+
+
+@keeping_sharding
+def _zero(buffer: Array, slots: Bool[Array, "batch capacity"], *, axis: int) -> Array:
+    others = [i for i in range(1, buffer.ndim) if i != axis]
+    return jnp.where(jnp.expand_dims(slots, others), jnp.zeros((), buffer.dtype), buffer)

@@ -24,7 +24,8 @@ def verification_attention(
     Every query sees the first `lengths[b]` slots. The `span` slots after them hold provisional
     tokens, the block's own included, and query `i` sees slot `lengths[b] + j` where
     `visible[b, i, j]`: a triangle for a chain, the ancestors for a tree. Slots past the last
-    visible one may hold anything, NaN included. A query that sees nothing gives zeros.
+    visible one may hold anything, NaN included. Before it, a key may hold anything and reaches only
+    the queries that see it, but values must be finite. A query that sees nothing gives zeros.
 
     With `starts`, query `i` skips the committed slots before `starts[b, i]`, as under a sliding
     window, and those that all of a row's queries skip may hold anything too. `bias` is added to
