@@ -70,6 +70,12 @@ class Cut:
         return tuple(max(self.unit, part // self.row_shards) for part in self.parts)
 
     @property
+    def copies(self) -> tuple[int, ...]:
+        """Returns, for each part, how many neighbouring shards hold the same rows of it."""
+        pairs = zip(self.shares, self.parts, strict=True)
+        return tuple(share * self.row_shards // part for share, part in pairs)
+
+    @property
     def axes(self) -> tuple[str | None, str | None]:
         """Of the mesh, for the rows and the columns."""
         return MODEL if self.row_shards > 1 else None, MODEL if self.column_shards > 1 else None

@@ -17,6 +17,7 @@ from specjax_models.backends import Backend
 from specjax_models.cuts import Cut
 from specjax_models.native import ops
 from specjax_models.placement import MODEL
+from specjax_models.tying import tied
 
 Layer = Int[Array, ""] | int
 
@@ -65,12 +66,13 @@ class Linear(nnx.Module):
         y = jnp.einsum(
             "...i,oi->...o",
             x.astype(dtype),
-            weight[layer].astype(dtype),
+            tied(weight[layer].astype(dtype), self.cut),
             precision="highest" if dtype == jnp.float32 else None,
             preferred_element_type=jnp.float32,
         )
         y = jax.lax.psum(y, MODEL) if self.cut.column_shards > 1 else y
-        return _affine(y, self.scale, self.bias, layer)
+        vectors = (self.scale, self.bias)
+        return _affine(y, *(None if v is None else tied(v[layer], self.cut) for v in vectors))
 
     def apart(self, y: Float[Array, "*rows outputs"]) -> list[Float[Array, "*rows _"]]:
         """Its outputs as the parts that they were asked for as."""
@@ -149,7 +151,7 @@ class Norm(nnx.Module):
         if self.bias is not None:
             x = x - x.mean(axis=-1, keepdims=True)
         x = x * jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + self.epsilon)
-        return _affine(x, self.scale, self.bias, layer)
+        return _affine(x, self.scale[layer], None if self.bias is None else self.bias[layer])
 
 
 def feed_forward(
@@ -190,9 +192,9 @@ def _value(parameter: nnx.Param | None) -> Array | None:
     return None if parameter is None else parameter.get_value()
 
 
-def _affine(x: Array, scale: nnx.Param | None, bias: nnx.Param | None, layer: Layer) -> Array:
+def _affine(x: Array, scale: Array | None, bias: Array | None) -> Array:
     if scale is not None:
-        x = x * jnp.broadcast_to(scale[layer], x.shape)
+        x = x * jnp.broadcast_to(scale, x.shape)
     if bias is not None:
-        x = x + jnp.broadcast_to(bias[layer], x.shape)
+        x = x + jnp.broadcast_to(bias, x.shape)
     return x
