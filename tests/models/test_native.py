@@ -1,9 +1,11 @@
 import functools
 import os
 import platform
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -202,21 +204,39 @@ def test_a_variant_that_the_cpu_lacks_is_refused():
         build.register(build.Variant("future", 64, ("avx2048",)))
 
 
-def test_a_damaged_library_is_rebuilt_and_a_good_one_is_kept(tmp_path, monkeypatch):
-    built = []
-    good = build._open(WIDE)._name
-
-    def fake_compile(variant, path):
-        built.append(path)
-        path.unlink(missing_ok=True)
-        path.symlink_to(good) if len(built) > 1 else path.write_text("half a library")
-
+@pytest.fixture
+def builds(tmp_path, monkeypatch):
+    """The paths that are built, with an empty cache and a compiler that copies a good library."""
+    paths, good = [], build._open(WIDE)._name
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(build, "compile_library", fake_compile)
-    for _ in range(3):
-        assert build._open(WIDE).specjax_matmul
-    # The first build does not load, so a temporary folder serves. Then the cache is mended.
-    assert [tmp_path in path.parents for path in built] == [True, False, True]
+    monkeypatch.setattr(build, "compile_library", lambda _, to: paths.append(shutil.copy(good, to)))
+    return paths
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda whole: whole[: len(whole) // 2],
+        lambda whole: whole[:-1],
+        lambda whole: b"",
+        lambda whole: whole[:8192].ljust(len(whole), b"\0"),
+    ],
+    ids=["half", "one byte short", "empty", "zeroed"],
+)
+def test_a_damaged_library_is_rebuilt_and_a_good_one_is_kept(builds, monkeypatch, damage):
+    """Nothing is really loaded, since a damaged library would kill the tests with SIGBUS."""
+    monkeypatch.setattr(build.ctypes, "CDLL", lambda path: Path(path).read_bytes())
+    whole = build._open(WIDE)
+    (library,) = machine.cache_folder().iterdir()
+    library.write_bytes(damage(whole))
+    assert build._open(WIDE) == build._open(WIDE) == whole
+    assert len(builds) == 2 and [*machine.cache_folder().iterdir()] == [library]
+
+
+def test_a_cache_that_cannot_be_written_costs_only_a_build(builds, tmp_path):
+    machine.cache_folder().write_text("a file, where the folder should be")
+    assert build._open(WIDE).specjax_matmul
+    assert [tmp_path in path.parents for path in builds] == [False]
 
 
 def test_without_a_compiler_auto_warns_once_and_native_raises(folder, tmp_path):

@@ -1,8 +1,10 @@
 """Compiles a variant of the kernels, keeps it in the user's cache, and registers it with XLA."""
 
+import contextlib
 import ctypes
 import dataclasses
 import functools
+import glob
 import hashlib
 import os
 import platform
@@ -80,37 +82,49 @@ def register(variant: Variant) -> None:
 
 
 def compile_library(variant: Variant, path: Path) -> None:
-    """Builds the shared library at `path`, which appears whole or not at all."""
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        built = Path(scratch) / path.name
-        command = [*_compiler(), *_flags(variant), f"-I{jax.ffi.include_dir()}", "-shared"]
-        done = subprocess.run(
-            [*command, _SOURCE, "-o", built], capture_output=True, text=True, errors="replace"
-        )
-        if done.returncode:
-            errors = [line for line in done.stderr.splitlines() if "error" in line]
-            cause = errors[0] if errors else f"exit status {done.returncode}"
-            raise BuildError(f"{command[0]} failed: {cause}")
-        built.replace(path)
+    """Builds the shared library at `path`."""
+    command = [*_compiler(), *_flags(variant), f"-I{jax.ffi.include_dir()}", "-shared"]
+    done = subprocess.run(
+        [*command, _SOURCE, "-o", path], capture_output=True, text=True, errors="replace"
+    )
+    if done.returncode:
+        errors = [line for line in done.stderr.splitlines() if "error" in line]
+        cause = errors[0] if errors else f"exit status {done.returncode}"
+        raise BuildError(f"{command[0]} failed: {cause}")
 
 
 def _open(variant: Variant) -> ctypes.CDLL:
     sources = [path.read_bytes() for path in (_SOURCE, *sorted(_SOURCE.parent.glob("*.h")))]
     key = (sources, _flags(variant), jaxlib.__version__, platform.system(), platform.machine())
-    name = f"{variant.name}-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.so"
-    folder = machine.cache_folder()
-    try:
-        return ctypes.CDLL(str(folder / name))
-    except OSError:  # not built yet, or not loadable here
-        pass
+    stem, folder = f"{variant.name}-{_digest(repr(key).encode())}", machine.cache_folder()
+    # Loading a damaged library can kill the process, so each name holds a digest of the bytes.
+    for path in map(folder.joinpath, sorted(glob.glob(f"{stem}-*.so", root_dir=folder))):
+        with contextlib.suppress(OSError):  # it is unreadable, or not loadable here
+            if path.name == _file_name(stem, path):
+                return ctypes.CDLL(str(path))
+            path.unlink()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        compile_library(variant, folder / name)
-        return ctypes.CDLL(str(folder / name))
+        return _build(variant, folder, stem)
     except OSError:  # a read-only home folder costs a build per process, not the kernels
         with tempfile.TemporaryDirectory() as scratch:
-            compile_library(variant, Path(scratch) / name)
-            return ctypes.CDLL(str(Path(scratch) / name))
+            return _build(variant, Path(scratch), stem)
+
+
+def _build(variant: Variant, folder: Path, stem: str) -> ctypes.CDLL:
+    """Compiles the library into `folder`, where it appears whole or not at all, and loads it."""
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        compile_library(variant, built := Path(scratch) / f"{stem}.so")
+        path = built.replace(folder / _file_name(stem, built))
+    return ctypes.CDLL(str(path))
+
+
+def _file_name(stem: str, library: Path) -> str:
+    return f"{stem}-{_digest(library.read_bytes())}.so"
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def _flags(variant: Variant) -> list[str]:
