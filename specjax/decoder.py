@@ -26,6 +26,7 @@ from specjax.state import State, Status
 from specjax_models import Model
 from specjax_models.backends import Backend
 from specjax_models.contract import States
+from specjax_models.forking import require_unforked
 from specjax_models.versions import stamp_of
 
 _PARTS = (
@@ -211,6 +212,7 @@ class Decoder:
         return state.replace(processors=self.target_policy(state).after(tokens).states)
 
     def tree_flatten(self) -> tuple[list[Any], tuple[Extent, type]]:
+        require_unforked()  # no other Python runs when a compiled `step` is called
         # The class tells apart two targets that jax 0.10 would not: see `Part`.
         return [getattr(self, name) for name in _PARTS], (self.extent, type(self.target))
 
@@ -222,12 +224,14 @@ class Decoder:
 
 
 def checked_decoder(decoder: Decoder) -> Decoder:
+    require_unforked()
     if isinstance(decoder, Decoder):
         return decoder
     raise TypeError(f"decoder must be a Decoder, not a {type(decoder).__name__}")
 
 
 def checked_target(target: Model) -> Model:
+    require_unforked()
     if isinstance(target, Model):
         return target
     raise TypeError(

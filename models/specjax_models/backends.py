@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 import specjax_kernels
 from specjax_kernels import trial
+from specjax_models.forking import require_unforked
 from specjax_models.native import build, machine, ops
 from specjax_models.placement import Placement
 
@@ -84,6 +85,7 @@ class Backend:
 
 def choose(name: str, placement: Placement = _NOWHERE) -> Backend:
     """The back end for one of `NAMES`, or an error. Only "auto" settles for a slower one."""
+    require_unforked()
     mesh = placement.mesh
     platform = _platform(None if mesh is None else mesh.devices.flat[0])
     if name == "auto" and platform in _PALLAS:

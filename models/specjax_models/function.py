@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 from specjax_models.backends import Backend
 from specjax_models.card import Card
 from specjax_models.contract import Block
+from specjax_models.forking import require_unforked
 from specjax_models.recompute import recompute
 from specjax_models.rescoring import score_with_retries
 from specjax_models.sharding import replicated
@@ -62,6 +63,7 @@ class FunctionModel(struct.PyTreeNode):
 
     def forward(self, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length vocab"]:
         """One plain pass without a cache, which `jax.grad` can differentiate."""
+        require_unforked()
         return self._head(self.functions.apply(self.params, tokens))
 
     def empty_cache(self, batch: int, capacity: int) -> SlotCache:
@@ -127,6 +129,7 @@ class FunctionModel(struct.PyTreeNode):
 
 def on_device(params: Any) -> Any:
     """The same JAX arrays in new containers, which a later update in place does not reach."""
+    require_unforked()
     for name, leaf in named_leaves(params).items():
         if not isinstance(leaf, jax.Array | np.ndarray | np.number | np.bool_ | int | float):
             raise TypeError(

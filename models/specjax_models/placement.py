@@ -9,6 +9,8 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from specjax_models.forking import require_unforked
+
 DATA, MODEL = "data", "model"
 
 _Tree = TypeVar("_Tree")
@@ -26,6 +28,7 @@ class Placement:
     @classmethod
     def on(cls, mesh: Mesh | None, *, replicate: bool = True) -> Self:
         """The mesh's axes become Auto ones, whatever they were."""
+        require_unforked()
         if mesh is None:
             return cls()
         if not isinstance(mesh, Mesh):
@@ -91,6 +94,7 @@ class Placement:
 
     def entered(self) -> contextlib.AbstractContextManager[Any]:
         """For the host's own work, in place of any mesh that the caller has set."""
+        require_unforked()
         return contextlib.nullcontext() if self.mesh is None else jax.set_mesh(self.mesh)
 
     def require_context(self) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 from jax.sharding import PartitionSpec as P
 
 from specjax_models.cache import KVCache
+from specjax_models.forking import require_unforked
 from specjax_models.layers import Linear
 from specjax_models.placement import MODEL, Placement, is_per_device
 
@@ -28,6 +29,7 @@ def per_device(function: _Function) -> _Function:
 
     @functools.wraps(function)
     def spread(owner: Any, *rows: Any, **named: Any) -> Any:
+        require_unforked()
         placement: Placement = owner.backend.placement
         if placement.mesh is None or is_per_device():
             return function(owner, *rows, **named)
