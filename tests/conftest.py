@@ -11,6 +11,7 @@ import specjax as sj
 from specjax.code_space import make_room
 from specjax_models.native import machine
 from tests import checkpoints
+from tests.compiling import own_programs
 
 # A stray broadcast is an error in the tests.
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -77,6 +78,13 @@ def native_kernels_run_on_the_cpu(request, monkeypatch):
         monkeypatch.setenv("JAX_PLATFORMS", "cpu")
         jax.config.update("jax_default_device", "cpu")
         request.addfinalizer(lambda: jax.config.update("jax_default_device", None))
+
+
+@pytest.fixture
+def compilations():
+    """`with compilations() as events` lists what is compiled. The test has programs of its own."""
+    with own_programs() as count:
+        yield count
 
 
 @pytest.fixture(scope="session")

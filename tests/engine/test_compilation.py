@@ -1,6 +1,6 @@
 """Costs that no test of values can see: compilations, host round trips and copies."""
 
-import contextlib
+import functools
 
 import jax
 import numpy as np
@@ -9,25 +9,11 @@ import pytest
 import specjax as sj
 from specjax import code_space, scheduling
 from tests.checkpoints import llama, write
+from tests.compiling import own_programs
 from tests.plug_ins import Penalty
 
 
-@contextlib.contextmanager
-def compilations():
-    events = []
-
-    def listen(event, duration, **_):
-        if event.endswith(("backend_compile_duration", "jaxpr_to_mlir_module_duration")):
-            events.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield events
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
-
-
-def test_new_prompts_seeds_temperatures_budgets_and_weights_compile_nothing(tiny):
+def test_new_prompts_seeds_temperatures_budgets_and_weights_compile_nothing(tiny, compilations):
     target, draft, other = tiny(), tiny(noise=0.05), tiny(seed=9)
     with compilations() as events:
         sj.generate(target, ["a", "b"], draft=draft, k=6, max_new_tokens=5)
@@ -47,6 +33,19 @@ def test_new_prompts_seeds_temperatures_budgets_and_weights_compile_nothing(tiny
             usual = {"target": target, "prompts": ["a", "b"], "draft": draft, "max_new_tokens": 5}
             sj.generate(**usual | {"k": 6} | options)
     assert events == []
+
+
+def test_a_count_depends_neither_on_earlier_programs_nor_on_the_room_left(monkeypatch):
+    double, dropped = jax.jit(lambda x: 2 * x), []
+    double(1)
+    monkeypatch.setattr(code_space, "_FULL", 0)
+    monkeypatch.setattr(jax, "clear_caches", lambda: dropped.append(None))  # others need them
+    with own_programs() as compilations:
+        before = len(dropped)
+        with compilations() as events:
+            double(1)
+        code_space.make_room()
+    assert events and len(dropped) == before == code_space._USED.exists()
 
 
 @pytest.mark.parametrize("base", [sj.rules.TokenRule, sj.drafters.Lookup, sj.Controller, Penalty])
@@ -72,7 +71,7 @@ def test_compiled_programs_are_dropped_before_the_system_runs_out_of_mappings(
     assert mappings(4) <= used[-1]
 
 
-def test_only_text_that_outgrows_the_cache_compiles_and_only_once(table):
+def test_only_text_that_outgrows_the_cache_compiles_and_only_once(table, compilations):
     model = table([[0, 1, 0], [0, 1, 0], [0, 0, 1]], eos_token_id=1, max_position_embeddings=10**5)
 
     def run(prompt, budget):
@@ -121,6 +120,27 @@ def test_the_loop_copies_neither_the_cache_nor_the_weights(tmp_path, method):
     assert state.cache.keys.nbytes < model.embedding.weight.nbytes
     assert memory.temp_size_in_bytes < state.cache.keys.nbytes
     assert memory.alias_size_in_bytes >= 2 * state.cache.keys.nbytes
+
+
+def test_a_function_that_may_be_scored_again_keeps_its_cache_in_place():
+    """The loop of `rescoring` must cost no second copy of a buffer."""
+
+    def extend(params, cache, tokens, slots):
+        cache = slots.write(cache, params[tokens])
+        return slots.mask.astype(cache.dtype) @ cache, cache
+
+    model = sj.from_function(
+        lambda params, tokens: params[tokens].cumsum(axis=1),
+        np.eye(256, dtype=np.float32),
+        vocab_size=256,
+        cache=lambda batch, capacity: jax.numpy.zeros((batch, capacity, 256)),
+        extend=extend,
+    )
+    decoder = sj.Decoder(model, draft="lookup", k=4)
+    start = functools.partial(sj.init, decoder, [1], max_new_tokens=4000)
+    state = jax.eval_shape(start, jax.random.key(0))
+    program = scheduling.loop.lower(decoder, state, np.int32(1), np.int32(0)).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 4 * state.cache.buffers.size
 
 
 @pytest.mark.parametrize(

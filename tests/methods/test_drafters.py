@@ -11,7 +11,6 @@ import specjax as sj
 from specjax import round as stages
 from specjax.drafters import Bigram, Lookahead, Lookup, Suffix, Unigram
 from tests.checkpoints import counting, llama, random_tensors, write
-from tests.engine.test_compilation import compilations
 from tests.methods.one_round import constant
 
 TOY = constant([0.25] * 4)
@@ -89,7 +88,7 @@ def test_the_suffix_drafter_finds_one_match_in_a_large_corpus():
     assert found == [text[end : end + 5] for text, end in places]
 
 
-def test_a_corpus_grows_without_compiling_and_forgets_the_oldest(tiny):
+def test_a_corpus_grows_without_compiling_and_forgets_the_oldest(tiny, compilations):
     def run(drafter):
         return sj.generate(tiny(), "hi", draft=drafter, k=4, max_new_tokens=30)[0]
 

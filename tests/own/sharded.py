@@ -9,7 +9,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import specjax as sj
-from tests.engine.test_compilation import compilations
+from tests.compiling import own_programs
 from tests.own import networks
 from tests.own.networks import PROMPTS, SIZES, greedy, weights
 
@@ -17,7 +17,7 @@ SPECS = {"embed": P(), "place": P(), "head": P(None, "model")}
 SPECS |= dict.fromkeys("qkv", P(None, "model", None))
 
 
-def main(axes):
+def main(axes, compilations):
     mesh = jax.make_mesh((2, 2), ("data", "model"), axis_types=(AxisType[axes],) * 2)
     expected, later = ([greedy(p, 8, weights(seed)) for p in PROMPTS] for seed in (0, 1))
 
@@ -70,4 +70,5 @@ if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 4)
     jax.config.update("jax_disable_most_optimizations", True)
-    main(sys.argv[1])
+    with own_programs() as compilations:
+        main(sys.argv[1], compilations)

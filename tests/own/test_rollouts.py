@@ -8,7 +8,6 @@ import pytest
 from scipy.special import log_softmax
 
 import specjax as sj
-from tests.engine.test_compilation import compilations
 from tests.own.networks import PROMPTS, cached, logits_after, weights
 
 OPTIONS = {"max_new_tokens": [9, 0, 12], "temperature": 0.7, "seed": 5, "n": [2, 1, 3]}
@@ -63,7 +62,7 @@ def test_the_arrays_are_padded_aligned_and_on_the_device():
             np.testing.assert_allclose(found[row], expected, atol=1e-5)
 
 
-def test_new_prompts_and_versions_compile_nothing_nor_does_a_function_of_the_rollouts():
+def test_new_prompts_and_versions_compile_nothing_nor_does_a_function_of_the_rollouts(compilations):
     total = jax.jit(lambda rollouts: rollouts.logprobs.sum())
     total(roll())
     target = cached(eos_ids=7)

@@ -7,7 +7,6 @@ import pytest
 import specjax as sj
 from specjax.state import Status
 from specjax_models import identity
-from tests.engine.test_compilation import compilations
 from tests.own.networks import PROMPTS, cached, greedy, weights
 
 KEY = jax.random.key(0)
@@ -28,7 +27,7 @@ def midway():
     return sj.step(decoder(), sj.init(decoder(), PROMPTS, KEY, max_new_tokens=9))[0]
 
 
-def test_new_weights_are_not_compiled_for_copied_read_or_donated(monkeypatch):
+def test_new_weights_are_not_compiled_for_copied_read_or_donated(monkeypatch, compilations):
     def forbidden(array):
         raise AssertionError("the weights were read")
 
@@ -50,7 +49,7 @@ def test_new_weights_are_not_compiled_for_copied_read_or_donated(monkeypatch):
 
 
 @pytest.mark.thorough
-def test_a_loaded_model_takes_new_weights_and_they_reach_early_exit(tiny):
+def test_a_loaded_model_takes_new_weights_and_they_reach_early_exit(tiny, compilations):
     old, other = tiny(), tiny(seed=9)
     options = {"prompts": "hi", "draft": "early-exit:1", "k": 4}
     options |= {"max_new_tokens": 24, "temperature": 1}

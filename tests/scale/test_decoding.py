@@ -10,11 +10,12 @@ import specjax as sj
 from specjax import scheduling
 from specjax.cli import main
 from tests.checkpoints import llama
-from tests.engine.test_compilation import compilations
 from tests.methods import catalogue
 from tests.scale.meshes import PROMPTS, SHAPES, largest_exchange, mesh_of, shapes_in
 
 thorough = functools.partial(pytest.param, marks=pytest.mark.thorough)
+
+HOT = {"k": 3, "temperature": [1.0, 0.0, 0.7, 1.5, 1.0]}
 
 
 def decode(target, prompts=PROMPTS, **options):
@@ -27,16 +28,20 @@ def greedy(spread):
     return decode(spread(None))
 
 
+@pytest.fixture(scope="module")
+def sampled(spread):
+    return decode(spread(None), draft=spread(None, noise=0.1), **HOT)
+
+
 @pytest.mark.parametrize("shape", SHAPES)
-def test_a_mesh_gives_the_tokens_of_one_device(spread, greedy, shape):
+def test_a_mesh_gives_the_tokens_of_one_device(spread, greedy, sampled, shape, compilations):
     """Rows are refilled, three of them do not fill the replicas, and some rows sample."""
     target, draft = spread(shape), spread(shape, noise=0.1, replicate=True)
     assert decode(target, draft=draft, k=3) == greedy
-    hot = {"k": 3, "temperature": [1.0, 0.0, 0.7, 1.5, 1.0]}
     with compilations() as events:
-        sampled = decode(target, draft=draft, **hot)
+        found = decode(target, draft=draft, **HOT)
     assert events == []
-    assert sampled == decode(spread(None), draft=spread(None, noise=0.1), **hot) != greedy
+    assert found == sampled != greedy
 
 
 @pytest.mark.parametrize("shape", [thorough("1x4"), thorough("2x2"), thorough("4x1")])
