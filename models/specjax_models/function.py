@@ -14,7 +14,9 @@ from jaxtyping import Array, Bool, Float, Int
 from specjax_models.backends import Backend
 from specjax_models.card import Card
 from specjax_models.contract import Block
+from specjax_models.forking import require_unforked
 from specjax_models.recompute import recompute
+from specjax_models.rescoring import score_with_retries
 from specjax_models.sharding import replicated
 from specjax_models.slots import SlotCache, Slots
 from specjax_models.versions import Stamp, Version, named_leaves, require_alike, stamped, version_of
@@ -61,6 +63,7 @@ class FunctionModel(struct.PyTreeNode):
 
     def forward(self, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length vocab"]:
         """One plain pass without a cache, which `jax.grad` can differentiate."""
+        require_unforked()
         return self._head(self.functions.apply(self.params, tokens))
 
     def empty_cache(self, batch: int, capacity: int) -> SlotCache:
@@ -70,15 +73,10 @@ class FunctionModel(struct.PyTreeNode):
     def extend(
         self, cache: SlotCache, block: Block
     ) -> tuple[Float[Array, "batch width features"], SlotCache]:
-        block, context = block.replace(tokens=self._known(block.tokens)), self.card.context_length
-        slots = Slots.of(block, cache.length, cache.capacity, context)
-        if (extend := self.functions.extend) is None:
-            features = recompute(self._apply, cache.buffers[:, :context], cache.length, block)
-            buffers = slots.write(cache.buffers, block.tokens)
-        else:
-            own = jax.tree.map(lambda leaf: leaf, cache.buffers)  # it may assign to a dict
-            features, buffers = extend(self.params, own, block.tokens, slots)
-        return replicated(features), cache.replace(buffers=buffers)
+        block = block.replace(tokens=self._known(block.tokens))
+        if self.functions.extend is None or block.is_text:
+            return self._score(cache, block)
+        return score_with_retries(self._score, cache, block)
 
     def embed(self, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows features"]:
         if self.functions.embed is None:
@@ -103,6 +101,19 @@ class FunctionModel(struct.PyTreeNode):
     ) -> SlotCache:
         return (cache if path is None else cache.compact(path)).replace(length=length)
 
+    def _score(
+        self, cache: SlotCache, block: Block
+    ) -> tuple[Float[Array, "batch width features"], SlotCache]:
+        context = self.card.context_length
+        slots = Slots.of(block, cache.length, cache.capacity, context)
+        if (extend := self.functions.extend) is None:
+            features = recompute(self._apply, cache.buffers[:, :context], cache.length, block)
+            buffers = slots.write(cache.buffers, block.tokens)
+        else:
+            own = jax.tree.map(lambda leaf: leaf, cache.buffers)  # it may assign to a dict
+            features, buffers = extend(self.params, own, block.tokens, slots)
+        return replicated(features), cache.replace(buffers=buffers)
+
     def _apply(self, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length features"]:
         return replicated(self.functions.apply(self.params, tokens))
 
@@ -118,6 +129,7 @@ class FunctionModel(struct.PyTreeNode):
 
 def on_device(params: Any) -> Any:
     """The same JAX arrays in new containers, which a later update in place does not reach."""
+    require_unforked()
     for name, leaf in named_leaves(params).items():
         if not isinstance(leaf, jax.Array | np.ndarray | np.number | np.bool_ | int | float):
             raise TypeError(
