@@ -137,6 +137,55 @@ class Truncated(ModelDrafter):
         return super().propose(state, context, Dice(stream, self.top))
 
 
+class Follower(sj.Drafter):
+    """An exact drafter, which favours the tokens that came after the latest one in the text."""
+
+    def propose(self, state: Any, context: sj.Context, stream: Stream) -> tuple[sj.Draft, Any]:
+        text, length = context.tokens, context.length
+        rows, in_text = jnp.arange(len(text)), jnp.arange(text.shape[1])[None, :] < length[:, None]
+        prior = jnp.full((len(text), context.vocab_size), 1 / context.vocab_size)
+        tokens, qs = [at(text, length - 1)], []
+        for position in range(context.k):
+            votes = in_text[:, 1:] & (text[:, :-1] == tokens[-1][:, None])
+            raw = jnp.log(prior.at[rows[:, None], text[:, 1:]].add(votes))
+            qs.append(context.policy(raw))
+            tokens.append(stream.categorical(self.source(raw, context), position))
+        return sj.Draft(jnp.stack(tokens[1:], axis=1), context.limit, jnp.stack(qs, axis=1)), state
+
+    def source(self, raw: Logits, context: sj.Context) -> Logits:
+        """Returns the logits to draw from. The q that is reported is `context.policy(raw)`."""
+        return context.policy(raw)
+
+
+class TemperatureOnly(Follower):
+    """Applies the temperature itself, and so draws without truncation or penalties."""
+
+    def source(self, raw: Logits, context: sj.Context) -> Logits:
+        temperature = context.policy.settings.temperature[:, None]
+        return jnp.where(temperature == 0, context.policy(raw), raw / temperature)
+
+
+class Shortlist(Follower):
+    """Draws among the first 1,000 ids alone, which is right on any smaller vocabulary."""
+
+    def source(self, raw: Logits, context: sj.Context) -> Logits:
+        return context.policy(raw).at[:, 1000:].set(-jnp.inf)
+
+
+class FlatterWhenLong(Follower):
+    """Draws from a flatter law than it reports once the text has over 1,024 tokens."""
+
+    def source(self, raw: Logits, context: sj.Context) -> Logits:
+        return context.policy(jnp.where(context.length[:, None] > 1024, raw / 2, raw))
+
+
+def small_target() -> sj.Model:
+    """Returns a one-layer Llama with random weights and 4,096 tokens."""
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    sizes |= {"num_hidden_layers": 1, "vocab_size": 4096, "max_position_embeddings": 2048}
+    return sj.random_model({"model_type": "llama", **sizes}, dtype="float32")
+
+
 # Rounds.
 
 
@@ -260,7 +309,7 @@ def reuse_draft_noise(decoder: sj.Decoder, state: sj.State) -> Round:
     return sj.step(decoder.replace(chance=SharedNoise(decoder.chance)), state)
 
 
-#: The keywords of `sj.check` for each variant.
+#: The keywords of `sj.check` for each variant. A `target` is a function that makes one.
 VARIANTS: dict[str, dict[str, Any]] = {
     "correction-from-p": {"rule": CorrectionFromP()},
     "correction-from-q": {"rule": CorrectionFromQ()},
@@ -281,6 +330,10 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "argmax-draft-with-soft-q": {"draft": lambda model: Truncated(model, top=1)},
     "top-2-draft-with-uncut-q": {"draft": lambda model: Truncated(model, top=2)},
     "top-50-draft-with-uncut-q": {"draft": lambda model: Truncated(model, top=50)},
+    "draft-with-temperature-only": {"draft": TemperatureOnly()},
+    "draft-wrong-on-a-long-text": {"draft": FlatterWhenLong()},
+    "shortlist-draft": {"draft": Shortlist()},
+    "shortlist-draft-on-a-target": {"draft": Shortlist(), "target": small_target},
     "residual-reuses-draft-noise": {"step": reuse_draft_noise},
     "residual-reuses-uniform": {"rule": ReusedUniform()},
     "draws-not-counted": {"rule": UncountedDraws()},
@@ -288,7 +341,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 
 def examine(name: str, seed: int = 0) -> sj.Report:
-    return sj.check(**VARIANTS[name], k=2, layout="replay_frontier", seed=seed, quiet=True)
+    keywords = {key: x() if key == "target" else x for key, x in VARIANTS[name].items()}
+    return sj.check(**keywords, k=2, layout="replay_frontier", seed=seed, quiet=True)
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -300,20 +354,21 @@ def main(argv: list[str] | None = None) -> int:
     if unknown := set(arguments.names) - VARIANTS.keys():
         parser.error(f"there is no variant named {min(unknown)!r}")
 
-    line = "{:<31} {:<8} {:<12} {:<8} {}".format
-    marks = {"failed": "caught", "passed": "-", "skipped": "n/a"}
-    print(line("variant", "exact", "statistical", "state", "smallest wrong sequence"))
+    line = "{:<31} {:<8} {:<12} {:<9} {:<8} {}".format
+    checks = ("exact", "statistical", "proposal", "state")
+    marks = {"failed": "caught", "passed": "-", "skipped": "n/a", "crashed": "crashed"}
+    print(line("variant", *checks, "smallest wrong sequence"))
     missed = 0
     for name in arguments.names or VARIANTS:
         report = examine(name, arguments.seed)
         wrong = next((f.counterexample for f in report.findings if f.counterexample), None)
         example = wrong and f"{list(wrong.tokens)}: {wrong.observed:.3f}, not {wrong.expected:.3f}"
         statuses = {f.check: f.status for f in [*report.findings[::-1], *report.failures]}
-        cells = (marks[statuses[check]] for check in ("exact", "statistical", "state"))
+        cells = (marks[statuses.get(check, "skipped")] for check in checks)
         print(line(name, *cells, example or ""), flush=True)
         if arguments.reports:
             print(f"\n{report}\n")
-        missed += report.passed
+        missed += not report.failures
     return int(missed > 0)
 
 

@@ -55,7 +55,9 @@ def check(
     """Runs a drafter, a rule and processors through the real round, and prints what it finds.
 
     Whatever is not given is the built-in one. The exact, statistical and state checks run on a toy
-    model. With a `target`, the state and greedy checks also run on that.
+    model. The proposal check, of the drafts against their q, runs on a toy with a large vocabulary
+    or on `target`, as do the state and greedy checks. Truncation, penalties and a long text are
+    tried too. The report is true if no check failed or crashed.
 
     Args:
         draft: As in `generate`, or a class or function that makes that from nothing or from a
@@ -67,13 +69,15 @@ def check(
         k: The most drafts in a round, or a controller. Fewer are checked too.
         layout: One layout, where not both are wanted.
         temperature: One or several. The first gets the most attention.
-        vocab_size: The toy's, whose last token is the EOS. By default it has 4, and one of 256 is
-            sampled too.
+        vocab_size: The toy's, whose last token is the EOS. By default it has 4, and toys of 256
+            and 8,192 are sampled too.
         samples: For the statistical check: by default 200,000 on the toy. If the toy cannot serve
-            the drafter, that check moves to `target`, by default with 512.
+            the drafter, that check moves to `target`, by default with 512. The proposal check takes
+            a hundredth as many keys, and at least 2,048.
         seed: It gives the toy's tables and prompts, and the samples.
         target: A real model, to run on `prompts` for up to `max_new_tokens`.
-        strict: Whether it is a failure if the exact check is skipped or falls back to float32.
+        strict: Whether it is a failure if the exact or the state check is skipped, or the exact
+            one falls back to float32.
         quiet: Whether to leave the printing to the caller.
         **sampling: As in `generate`. The toy's tokens spell "a", "b", "c" and so on.
     """

@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from specjax.checker import plain
-from specjax.checker.report import Counterexample
+from specjax.checker.report import Counterexample, settings_of
 from specjax.checker.toy import Toy
 from specjax.context import Context
 from specjax.decoder import Decoder
@@ -67,6 +67,7 @@ def smallest(wrong: Sequence[Event]) -> Counterexample | None:
         temperature=event.request.temperature,
         k=event.request.k,
         max_new_tokens=event.request.max_new_tokens,
+        settings=settings_of(event.request),
     )
 
 

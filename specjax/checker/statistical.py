@@ -20,8 +20,12 @@ POWER = 0.99
 _OTHERS = 64  # the first request gets the samples, and each other one this fraction as many
 
 
-def check_statistical(bench: Bench, samples: int, rng: np.random.Generator) -> Finding:
-    sizes = [samples] + [math.ceil(samples / _OTHERS)] * (len(bench.requests) - 1)
+def check_statistical(
+    bench: Bench, samples: int, rng: np.random.Generator, *, evenly: bool = False
+) -> Finding:
+    """Tests so many texts of the first request, and `evenly` as many of each other one."""
+    others = samples if evenly else math.ceil(samples / _OTHERS)
+    sizes = [samples] + [others] * (len(bench.requests) - 1)
     order = rng.permutation(np.repeat(np.arange(len(sizes)), sizes))  # so that neighbours differ
     counts = [collections.Counter[tuple[int, ...]]() for _ in sizes]
     proposed = accepted = 0
@@ -42,8 +46,9 @@ def check_statistical(bench: Bench, samples: int, rng: np.random.Generator) -> F
         wrong += [events[i] for i in np.flatnonzero(rejects(observed, expected, n, share))]
 
     detectable = detectable_error(samples, share)
+    each = f" for each of {len(sizes)} requests" if evenly else ""
     summary = (
-        f"{samples:,} texts of up to {budgets[0]} tokens; false-alarm rate at most "
+        f"{samples:,} texts of up to {budgets[0]} tokens{each}; false-alarm rate at most "
         f"{FALSE_ALARM:.0e}; an error of {detectable:.2g} in the probability of any sequence is "
         f"detected {POWER:.0%} of the time"
     )

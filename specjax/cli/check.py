@@ -27,7 +27,7 @@ def add_command(commands: Any) -> None:
         description=f"{summary}; whatever is not given is the built-in one",
         allow_abbrev=False,
     )
-    parser.set_defaults(run=run, error_status=2)  # 1 is a failed check
+    parser.set_defaults(run=run, error_status=2)  # 1 is a failed check, and 3 a crashed trial
     defaults = check.__kwdefaults__ or {}
 
     def setting(flag: str, meaning: str) -> None:
@@ -51,10 +51,10 @@ def add_command(commands: Any) -> None:
     methods.add_flags(parser)
     add("--layout", choices=LAYOUTS, metavar="NAME", help="%(choices)s (default: both)")
     add("--temperature", type=float, metavar="T", action="append", help="may be repeated")
-    add("--vocab-size", type=int, metavar="N", help="of the toy model (default: 4 and 256)")
+    add("--vocab-size", type=int, metavar="N", help="of the toy model (default: 4, 256, 8192)")
     add("--samples", type=int, metavar="N", help="for the statistical check")
     setting("--seed", "for the toy model and the samples")
-    add("--strict", action="store_true", help="fail unless the exact check ran in float64")
+    add("--strict", action="store_true", help="fail unless the exact and state checks ran in full")
     add("--target", metavar="ID", help="a hub id or a folder, to check on a real model too")
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--prompt", metavar="TEXT", help="for the target")
@@ -95,7 +95,7 @@ def run(a: argparse.Namespace) -> int:
     options["draft"] = drafts if len(drafts) > 1 else next(iter(drafts), None)
     report = check(**options, strict=a.strict, quiet=True)
     terminal.write(f"{report}\n")
-    return 0 if report.passed else 1
+    return 0 if report.passed else 1 if report.failures else 3
 
 
 def _plug_ins(a: argparse.Namespace, models: list[str]) -> dict[str, Any]:

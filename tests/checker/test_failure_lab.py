@@ -1,13 +1,16 @@
 import pytest
 
+import specjax as sj
 from experiments import failure_lab
 
-# What the state check and the enumeration must see. Sampling must see everything.
+# What the state check and the enumeration must see. Sampling must see everything, be it of whole
+# texts or, on a large vocabulary, of the drafts.
 STATE = {
     *("going-on-after-rejection", "shifted-positions", "duplicated-frontier"),
     *("rejected-kv-committed", "processor-advanced-on-rejected"),
 }
 NOT_EXACT = {"residual-reuses-uniform": "n/a", "top-50-draft-with-uncut-q": "-"}
+PROPOSAL = {"shortlist-draft", "shortlist-draft-on-a-target"}
 QUICK = {"rejected-kv-committed"}
 
 
@@ -22,7 +25,8 @@ def test_each_variant_is_caught(name, capsys):
     assert failure_lab.main([name, "--reports"]) == 0
     _, row, *report = capsys.readouterr().out.splitlines()
     exact, state = NOT_EXACT.get(name, "caught"), "caught" if name in STATE else "-"
-    assert row.split()[:4] == [name, exact, "caught", state]
+    marks = ["-", "-", "caught"] if name in PROPOSAL else [exact, "caught", "n/a"]
+    assert row.split()[:5] == [name, *marks, state]
     if name == "draws-not-counted":
         assert "Decision.draws must count" in " ".join(" ".join(report).split())
 
@@ -34,8 +38,16 @@ def test_the_labs_own_scaffolding_is_exact(monkeypatch):
 
     sound = {
         "step": rewired,
-        "draft": lambda model: failure_lab.Truncated(model, top=256),
+        "draft": lambda model: failure_lab.Truncated(model, top=8192),
         "processors": [failure_lab.FrequencyPenalty()],
     }
     monkeypatch.setitem(failure_lab.VARIANTS, "sound", sound)
     assert failure_lab.main(["sound"]) == 1
+
+
+@pytest.mark.thorough
+def test_the_drafter_behind_the_wrong_ones_passes_on_the_toys_and_a_target():
+    options = {"k": 2, "layout": "retained_frontier", "samples": 4000, "vocab_size": 3}
+    report = sj.check(failure_lab.Follower, target=failure_lab.small_target(), **options)
+    assert str(report).endswith("\nPASSED")
+    assert [f.check for f in report.findings].count("proposal") == 2
