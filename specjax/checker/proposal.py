@@ -15,14 +15,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
 from specjax.checker.bench import Bench, take
 from specjax.checker.report import Finding, described, settings_of
 from specjax.checker.statistical import FALSE_ALARM, POWER, detectable_error, rejects
 from specjax.decoder import Decoder
 from specjax.draft import Draft
-from specjax.processing import is_distribution
 from specjax.randomness import Chance, Purpose, Stream
 from specjax.round import propose
 from specjax.state import State
@@ -45,14 +44,13 @@ Points = Float[np.ndarray, "keys k views"]
 
 
 class _Measured(struct.PyTreeNode):
-    """A batch of drafts, with q's mass `before` each token and `tied` with it in each order."""
+    """A batch of drafts, with each one's point in the three orders of the tokens."""
 
     tokens: Int[Array, "batch k"]
     parents: Int[Array, "batch k"]
     drafted: Bool[Array, "batch k"]
     probability: Float[Array, "batch k"]
-    before: Float[Array, "batch k orders"]
-    tied: Float[Array, "batch k orders"]
+    points: Float[Array, "batch k orders"]
 
 
 class _Totals(struct.PyTreeNode):
@@ -93,7 +91,7 @@ def check_proposal(
         measured = _sample(decoder, state, math.ceil(keys / len(held)), rng)
         if fault := _impossible(measured):
             return bench.finding("proposal", False, f"{where}, {fault}")
-        samples.append(_Sample(where, _points(measured, rng)))
+        samples.append(_Sample(where, _points(measured)))
     pooled = np.concatenate([each.points for each in samples])
     drafts = np.isfinite(pooled[:, :, 0]).sum(axis=0)
     if not drafts.any():
@@ -144,7 +142,8 @@ def _sample(decoder: Decoder, state: State, keys: int, rng: np.random.Generator)
     state, batches = jax.device_put(state), []
     totals = _Totals(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.float32))
     for some in rng.integers(2**32, size=(math.ceil(keys / batch), batch, 2), dtype=np.uint32):
-        measured, totals = _measure(decoder, state, some, totals)
+        offsets = rng.random((batch, decoder.k, 3), np.float32)
+        measured, totals = _measure(decoder, state, some, offsets, totals)
         batches.append(jax.device_get(measured))
     return jax.tree.map(lambda *leaves: np.concatenate(leaves), *batches)
 
@@ -156,33 +155,40 @@ def _draft(decoder: Decoder, state: State) -> Draft:
 
 @jax.jit
 def _measure(
-    decoder: Decoder, row: State, keys: UInt32[Array, "batch 2"], totals: _Totals
+    decoder: Decoder,
+    row: State,
+    keys: UInt32[Array, "batch 2"],
+    offsets: Float[Array, "batch k orders"],
+    totals: _Totals,
 ) -> tuple[_Measured, _Totals]:
+    """Proposes once for each key. `offsets` place each point within its token's stretch."""
     state = jax.tree.map(lambda leaf: jnp.repeat(leaf, len(keys), axis=0), row)
     draft = _draft(decoder, state.replace(key=keys))
-    logits, tokens = draft.dense_logits, draft.tokens[:, :, None]
-    ids = jax.lax.broadcasted_iota(jnp.int32, logits.shape, 2)
-    is_drawn = ids == tokens
-    # A point mass outside the vocabulary has no q, and is always rejected.
-    drafted = draft.drafted & (is_drawn.any(axis=2) | is_distribution(logits))
-    q = jnp.where(drafted[:, :, None], jax.nn.softmax(logits), 0)
+    logits, tokens = draft.dense_logits, draft.tokens
 
+    def own(values: Shaped[Array, "batch k vocab"]) -> Shaped[Array, "batch k 1"]:
+        return jnp.take_along_axis(values, tokens[:, :, None], axis=2, mode="clip")
+
+    q, is_known = jax.nn.softmax(logits), (tokens >= 0) & (tokens < logits.shape[2])
+    # A point mass outside the vocabulary has no q, and is always rejected.
+    drafted = draft.drafted & (is_known | jnp.isfinite(q[:, :, 0]))
+    q = jnp.where(drafted[:, :, None], q, 0)
+
+    ids = jax.lax.broadcasted_iota(jnp.int32, q.shape, 2)
     overdrawn = jnp.broadcast_to((totals.drawn + 1) / (totals.expected + 1), q.shape)
-    before, tied = [], []
-    for order in ids, logits, overdrawn:
-        own = jnp.take_along_axis(order, tokens, axis=2, mode="clip")
-        before.append(jnp.where(order < own, q, 0).sum(axis=2))
-        tied.append(jnp.where(order == own, q, 0).sum(axis=2))
+    points = []
+    for index, order in enumerate([ids, logits, overdrawn]):  # tokens that tie share one stretch
+        weight = jnp.where(order == own(order), offsets[:, :, [index]], order < own(order))
+        points.append((weight * q).sum(axis=2))
     measured = _Measured(
-        tokens=draft.tokens,
+        tokens=tokens,
         parents=draft.parent_nodes - 1,
         drafted=drafted,
-        probability=tied[0] * is_drawn.any(axis=2),
-        before=jnp.stack(before, axis=2),
-        tied=jnp.stack(tied, axis=2),
+        probability=own(q)[:, :, 0] * is_known,
+        points=jnp.stack(points, axis=2),
     )
-    drawn = (is_drawn & drafted[:, :, None]).sum(axis=0, dtype=jnp.float32)
-    return measured, _Totals(totals.drawn + drawn, totals.expected + q.sum(axis=0))
+    drawn = totals.drawn.at[jnp.arange(decoder.k)[None, :], tokens].add(drafted, mode="drop")
+    return measured, _Totals(drawn, totals.expected + q.sum(axis=0))
 
 
 def _impossible(measured: _Measured) -> str | None:
@@ -195,10 +201,9 @@ def _impossible(measured: _Measured) -> str | None:
     return None
 
 
-def _points(measured: _Measured, rng: np.random.Generator) -> Points:
-    """Returns a random point in each draft's stretch of [0, 1], for each of the `VIEWS`."""
-    points = measured.before + rng.random(measured.tied.shape) * np.asarray(measured.tied)
-    points = np.where(measured.drafted[:, :, None], points, np.nan)
+def _points(measured: _Measured) -> Points:
+    """Returns each draft's point for each of the `VIEWS`."""
+    points = np.where(measured.drafted[:, :, None], measured.points, np.nan)
     parent = np.take_along_axis(points[:, :, 0], np.maximum(measured.parents, 0), axis=1)
     onward = np.where(measured.parents >= 0, (points[:, :, 0] - parent) % 1, np.nan)
     return np.concatenate([points, onward[:, :, None]], axis=2)

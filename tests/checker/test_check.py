@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import specjax as sj
+from experiments.failure_lab import TemperatureOnly
 from specjax.checker.bench import Bench
 from specjax.checker.greedy import check_greedy
 from specjax.requests import Request
@@ -25,18 +26,20 @@ def statuses(report):
 def test_the_engine_passes(seed, capsys):
     report = sj.check(seed=seed)
     toy = [(name, "passed") for name in ("exact", "statistical", "state")]
-    assert statuses(report) == [*toy, ("statistical", "passed"), *toy]
+    others = [(name, "passed") for name in ("exact", "statistical", "proposal")]
+    assert statuses(report) == [*toy, *others, *toy]
     assert report and capsys.readouterr().out == f"{report}\n"
     assert "false-alarm rate at most 1e-06" in str(report) and str(report).endswith("PASSED")
 
 
+@pytest.mark.thorough
 def test_processors_and_a_real_pair_pass(tiny):
     options = {"processors": [Penalty(), Affine(2.0, (1.0,))], "k": 2, "samples": 5000}
     options["vocab_size"] = 4
     report = sj.check(tiny(noise=0.05), target=tiny(), **options, **ONE)
-    checks = ["exact", "statistical", "state", "state", "greedy"]
+    checks = ["exact", "statistical", "state", "exact", *["proposal", "state", "greedy"] * 2]
     assert statuses(report) == [(name, "passed") for name in checks]
-    assert report.findings[-1].figures == {"tokens": 64, "near_ties": 0, "faults": 0}
+    assert report.findings[-4].figures == {"tokens": 64, "near_ties": 0, "faults": 0}
 
 
 class Centred(sj.LogitsProcessor):
@@ -69,11 +72,12 @@ def test_a_drafter_that_the_toy_cannot_serve_is_sampled_on_the_target(table):
     logits, options = jnp.array([3.0, 0, 0, 0, 0]), {"k": 1, "prompts": [0], **ONE}
     target = table([0.1, 0.3, 0.2, 0.2, 0.2])
     report = sj.check(Table(logits), target=target, **options)
-    assert [status for _, status in statuses(report)] == ["skipped", *["passed"] * 3]
+    assert [status for _, status in statuses(report)] == ["skipped", *["passed"] * 7]
     assert "PASSED, on statistical evidence alone: an error under 0.19 " in str(report)
     assert not sj.check(Table(logits), target=target, strict=True, **options)
-    (failure,) = sj.check(Table(logits, honest=False), target=target, **options).failures
-    assert (failure.check, failure.counterexample.tokens) == ("statistical", (0,))
+    texts, drafts = sj.check(Table(logits, honest=False), target=target, **options).failures
+    assert (texts.check, texts.counterexample.tokens) == ("statistical", (0,))
+    assert drafts.check == "proposal"
     with pytest.raises(ValueError, match="give vocab_size or a real target"):
         sj.check(Table(logits), k=1, **ONE)
 
@@ -100,6 +104,13 @@ class WrongWithoutLogits(TokenRule):
 def test_a_rule_is_also_tried_on_point_masses():
     report = sj.check(rule=WrongWithoutLogits, k=2, vocab_size=4, **ONE)
     assert {f.model for f in report.failures} == {"4-token toy with point-mass drafts"}
+
+
+@pytest.mark.thorough
+def test_the_default_settings_are_tried_beside_the_users_and_named_in_the_counterexample():
+    report = sj.check(TemperatureOnly, k=1, vocab_size=4, samples=500, stop="cc", **ONE)
+    wrong = report.failures[0].counterexample
+    assert wrong.settings == {"top_k": 2} and "temperature 0.75, top_k 2, k 1" in str(wrong)
 
 
 class Remembers(Table):

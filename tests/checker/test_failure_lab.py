@@ -3,13 +3,13 @@ import pytest
 import specjax as sj
 from experiments import failure_lab
 
-# What the state check and the enumeration must see. Sampling must see everything, be it of whole
-# texts or, on a large vocabulary, of the drafts.
+# Which checks must see which variants. The exact and the statistical one see all the others.
 STATE = {
     *("going-on-after-rejection", "shifted-positions", "duplicated-frontier"),
     *("rejected-kv-committed", "processor-advanced-on-rejected"),
 }
 NOT_EXACT = {"residual-reuses-uniform": "n/a", "top-50-draft-with-uncut-q": "-"}
+TOO_SLIGHT = {"draft-wrong-on-a-long-text"}  # for the few samples of its trial
 PROPOSAL = {"shortlist-draft", "shortlist-draft-on-a-target"}
 QUICK = {"rejected-kv-committed"}
 
@@ -25,7 +25,8 @@ def test_each_variant_is_caught(name, capsys):
     assert failure_lab.main([name, "--reports"]) == 0
     _, row, *report = capsys.readouterr().out.splitlines()
     exact, state = NOT_EXACT.get(name, "caught"), "caught" if name in STATE else "-"
-    marks = ["-", "-", "caught"] if name in PROPOSAL else [exact, "caught", "n/a"]
+    sampled = "-" if name in TOO_SLIGHT else "caught"
+    marks = ["-", "-", "caught"] if name in PROPOSAL else [exact, sampled, "n/a"]
     assert row.split()[:5] == [name, *marks, state]
     if name == "draws-not-counted":
         assert "Decision.draws must count" in " ".join(" ".join(report).split())

@@ -8,8 +8,11 @@ import numpy as np
 import pytest
 
 import specjax as sj
+from specjax.checker.bench import Bench
+from specjax.checker.proposal import check_proposal, reports_q
 from specjax.checker.toy import toy_pair
 from specjax.layouts import LAYOUTS
+from specjax.requests import Request
 from tests.methods import catalogue
 from tests.methods.catalogue import COMBINATIONS, EACH_ONCE, around, keywords, name
 from tests.plug_ins import Penalty
@@ -33,7 +36,7 @@ def test_every_exact_method_passes_the_checker(combination):
     layout = list(LAYOUTS)[COMBINATIONS.index(combination) % 2]
     options = {"vocab_size": 3, "samples": 4000, "layout": layout, "strict": True, "quiet": True}
     report = sj.check(**keywords(combination), **options)
-    assert [f.status for f in report.findings] == ["passed"] * 3, str(report)
+    assert [f.status for f in report.findings] == ["passed"] * 4, str(report)
     assert report.findings[1].figures["accepted"] > 1000
 
 
@@ -46,6 +49,28 @@ def test_trees_are_exact_with_processors_cuts_and_stops(tree, rule):
     options |= {"vocab_size": 3, "samples": 4000, "layout": "replay_frontier", "strict": True}
     report = sj.check(tree=catalogue.TREES[tree], rule=rule, quiet=True, **options)
     assert report, str(report)
+
+
+POINT_MASSES = ("lookup", "suffix", "lookahead")
+
+
+@pytest.mark.thorough
+@pytest.mark.long(keep=4)
+@pytest.mark.parametrize(
+    "combination",
+    [c for c in COMBINATIONS if c in EACH_ONCE or (c[1] == "gumbel" and c[2])],
+    ids=name,
+)
+def test_drafts_follow_their_q_on_a_real_model(tiny, combination):
+    decoder = sj.Decoder(tiny(), **around(tiny(noise=0.05), combination))
+    usual = functools.partial(Request, list(b"one, two, one, t"), decoder.extent.depth, 32)
+    requests = [usual(temperature=0.7), usual(temperature=1.5, top_k=3, repetition_penalty=1.3)]
+    bench = Bench(decoder, sj.step, requests, len(requests))
+    if combination[0] in POINT_MASSES or combination[2] == "dynamic":
+        assert not reports_q(bench)
+    else:
+        finding = check_proposal(bench, 2048, np.random.default_rng(0))
+        assert finding.status == "passed", finding.summary
 
 
 def test_the_catalogue_has_every_exact_method():
