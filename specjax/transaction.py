@@ -22,6 +22,7 @@ from specjax.log import RoundInfo
 from specjax.origin import require_origin
 from specjax.programs import decide, in_place
 from specjax.state import State
+from specjax_models.forking import require_unforked
 
 #: Where a transaction calls its hook, in order.
 POINTS = ("verified", "decided", "cache_staged", "output_staged", "publishing")
@@ -85,6 +86,7 @@ class Journal:
 
         `hook` is called with the name of each of `POINTS`, and aborts the round by raising.
         """
+        require_unforked()
         with self._lock:
             return Transaction(self, _text(round_id), self._head, self._recorded(round_id), hook)
 

@@ -86,7 +86,8 @@ SIGNATURES = {
     sj.check: "(draft=None, *, model=None, rule='token', processors=(), draft_processors=None, "
     "step=None, k=None, tree=None, "
     "layout=None, temperature=(0.75, 0.0, 1.5), vocab_size=None, samples=None, seed=0, "
-    "target=None, prompts=None, max_new_tokens=32, strict=False, quiet=False, **sampling)",
+    "target=None, prompts=None, max_new_tokens=32, chat=True, chat_template_kwargs=None, "
+    "tools=None, strict=False, quiet=False, **sampling)",
     sj.save: "(path, decoder, state)",
     sj.resume: "(path, decoder)",
     sj.Journal: "(decoder, state, *, request_ids=None)",

@@ -5,7 +5,7 @@ from typing import Any, Unpack
 
 from specjax import arguments
 from specjax import round as stages
-from specjax.chat import ChatOptions
+from specjax.chat import ChatOptions, TemplateKwargs, Tools
 from specjax.checker.bench import Step
 from specjax.checker.model import check_model
 from specjax.checker.plan import MAX_K, Plan
@@ -49,6 +49,9 @@ def check(
     target: Model | None = None,
     prompts: Prompt | Iterable[Prompt] | None = None,
     max_new_tokens: int = 32,
+    chat: bool = True,
+    chat_template_kwargs: TemplateKwargs = None,
+    tools: Tools = None,
     strict: bool = False,
     quiet: bool = False,
     **sampling: Unpack[Sampling],
@@ -56,7 +59,9 @@ def check(
     """Runs a drafter, a rule and processors through the real round, and prints what it finds.
 
     Whatever is not given is the built-in one. The exact, statistical and state checks run on a toy
-    model. With a `target`, the state and greedy checks also run on that.
+    model. The proposal check, of the drafts against their q, runs on a toy with a large vocabulary
+    or on `target`, as do the state and greedy checks. Truncation, penalties and a long text are
+    tried too. The report is true if no check failed or crashed.
 
     Args:
         draft: As in `generate`, or a class or function that makes that from nothing or from a
@@ -68,13 +73,16 @@ def check(
         k: The most drafts in a round, or a controller. Fewer are checked too.
         layout: One layout, where not both are wanted.
         temperature: One or several. The first gets the most attention.
-        vocab_size: The toy's, whose last token is the EOS. By default it has 4, and one of 256 is
-            sampled too.
+        vocab_size: The toy's, whose last token is the EOS. By default it has 4, and toys of 256
+            and 8,192 are sampled too.
         samples: For the statistical check: by default 200,000 on the toy. If the toy cannot serve
-            the drafter, that check moves to `target`, by default with 512.
+            the drafter, that check moves to `target`, by default with 512. The proposal check takes
+            a hundredth as many keys, and at least 2,048.
         seed: It gives the toy's tables and prompts, and the samples.
         target: A real model, to run on `prompts` for up to `max_new_tokens`.
-        strict: Whether it is a failure if the exact check is skipped or falls back to float32.
+        chat: As in `generate`, for those prompts, as are `chat_template_kwargs` and `tools`.
+        strict: Whether it is a failure if the exact or the state check is skipped, or the exact
+            one falls back to float32.
         quiet: Whether to leave the printing to the caller.
         **sampling: As in `generate`. The toy's tokens spell "a", "b", "c" and so on.
     """
@@ -114,6 +122,7 @@ def check(
     members: Any = draft if arguments.is_list(draft) else [draft]
     if target is None and any(isinstance(member, Model) for member in members):
         raise ValueError("a draft model needs a target, since a toy takes its place on the toy")
+    template = ChatOptions(chat, chat_template_kwargs, tools)
     plan = Plan(
         subject=subject,
         temperatures=_temperatures(temperature),
@@ -121,7 +130,7 @@ def check(
         samples=samples,
         seed=seed,
         target=target,
-        real_requests=_real_requests(target, prompts, subject, max_new_tokens),
+        real_requests=_real_requests(target, prompts, subject, max_new_tokens, template),
         strict=strict,
     )
     findings = plan.run(list(LAYOUTS) if layout is None else [layout_named(layout).name])
@@ -150,11 +159,15 @@ def _temperatures(given: Any) -> list[float]:
 
 
 def _real_requests(
-    target: Model | None, prompts: Prompt | Iterable[Prompt] | None, subject: Subject, budget: int
+    target: Model | None,
+    prompts: Prompt | Iterable[Prompt] | None,
+    subject: Subject,
+    budget: int,
+    chat: ChatOptions,
 ) -> list[Request]:
     budget = arguments.integer("max_new_tokens", budget, minimum=1)
     if target is None:
-        if prompts is not None:
+        if prompts is not None or chat.tools or chat.chat_template_kwargs:
             raise ValueError("prompts need a target: the toy model makes its own")
         return []
     card = checked_target(target).card
@@ -162,6 +175,6 @@ def _real_requests(
     if prompts is None:
         ids = [[token % card.vocab_size for token in prompt] for prompt in PROMPT_IDS]
         prompts = PROMPTS if card.tokenizer.pieces else ids
-    if not (requests := make_requests(card, prompts, options, chat=ChatOptions())):
+    if not (requests := make_requests(card, prompts, options, chat=chat)):
         raise ValueError("the check of a target needs at least one prompt")
     return requests

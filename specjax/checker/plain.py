@@ -27,7 +27,8 @@ def penalised(logits: Row, request: Request, output: tuple[int, ...], card: Card
                 logits[text[first + n - 1]] = -np.inf
     if len(output) < (r.min_new_tokens or 0):
         logits[[token for token in _end_ids(r, card) if 0 <= token < len(logits)]] = -np.inf
-    if r.grammar and (mask := grammar.Grammar(card, r.grammar.decode()).after(0, list(output))):
+    allowed = r.grammar and grammar.Grammar(card, r.grammar.decode(), not r.continues_text)
+    if allowed and (mask := allowed.after(0, list(output))):
         bits = np.unpackbits(np.frombuffer(mask, np.uint8), count=len(logits), bitorder="little")
         logits[bits == 0] = -np.inf
     return logits
@@ -49,7 +50,10 @@ def probabilities(logits: Row, request: Request) -> Row:
 def has_ended(request: Request, output: tuple[int, ...], card: Card) -> bool:
     if len(output) == request.max_new_tokens or output[-1] in _end_ids(request, card):
         return True
-    return any(stop.decode() in card.tokenizer.decode(output) for stop in request.stops)
+    before, decode = request.tokens if request.continues_text else [], card.tokenizer.decode
+    return any(
+        s.decode() in decode([*before, *output])[len(decode(before)) :] for s in request.stops
+    )
 
 
 def stored(value: float) -> float:

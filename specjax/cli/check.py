@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from specjax.checker import check
-from specjax.cli import devices, methods, plug_ins, sampling, terminal
+from specjax.cli import devices, methods, plug_ins, prompting, sampling, terminal
 from specjax.controllers import Controller
 from specjax.drafters import Drafter
 from specjax.drafters.choosing import NAMES, is_name
@@ -27,7 +27,7 @@ def add_command(commands: Any) -> None:
         description=f"{summary}; whatever is not given is the built-in one",
         allow_abbrev=False,
     )
-    parser.set_defaults(run=run, error_status=2)  # 1 is a failed check
+    parser.set_defaults(run=run, error_status=2)  # 1 is a failed check, and 3 a crashed trial
     defaults = check.__kwdefaults__ or {}
 
     def setting(flag: str, meaning: str) -> None:
@@ -51,19 +51,20 @@ def add_command(commands: Any) -> None:
     methods.add_flags(parser)
     add("--layout", choices=LAYOUTS, metavar="NAME", help="%(choices)s (default: both)")
     add("--temperature", type=float, metavar="T", action="append", help="may be repeated")
-    add("--vocab-size", type=int, metavar="N", help="of the toy model (default: 4 and 256)")
+    add("--vocab-size", type=int, metavar="N", help="of the toy model (default: 4, 256, 8192)")
     add("--samples", type=int, metavar="N", help="for the statistical check")
     setting("--seed", "for the toy model and the samples")
-    add("--strict", action="store_true", help="fail unless the exact check ran in float64")
+    add("--strict", action="store_true", help="fail unless the exact and state checks ran in full")
     add("--target", metavar="ID", help="a hub id or a folder, to check on a real model too")
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--prompt", metavar="TEXT", help="for the target")
-    source.add_argument("--prompts", metavar="FILE", type=Path, help="JSON, CSV, TSV or text")
+    source.add_argument("--prompts", metavar="FILE", type=Path, help="JSON, a table or text")
     setting("--max-new-tokens", "for each of those prompts")
     add("--dtype", choices=loading.DTYPES, help="of the weights (default: each checkpoint's)")
     add("--quantize-draft", choices=loading.QUANTIZATIONS, help="the draft model's weights")
     add("--backend", choices=backends.NAMES, default="auto", metavar="NAME", help="%(choices)s")
     devices.add_flag(parser)
+    prompting.add_flags(parser)
     sampling.add_flags(parser)
 
 
@@ -79,10 +80,10 @@ def run(a: argparse.Namespace) -> int:
     if a.mesh and a.target is None and (a.model is None or plug_ins.names_code(a.model)):
         raise ValueError("--mesh needs a checkpoint as the --target or the --model")
     how: dict[str, Any] = {"dtype": a.dtype, "backend": a.backend, "mesh": devices.mesh(a.mesh)}
-    options = _plug_ins(a, models) | sampling.keywords(a)
+    options = _plug_ins(a, models) | sampling.keywords(a) | prompting.keywords(a)
     names = ("layout", "temperature", "vocab_size", "samples", "seed", "max_new_tokens")
     options |= {name: value for name in names if (value := getattr(a, name)) is not None}
-    options["prompts"] = a.prompt if a.prompts is None else read_prompts(a.prompts)
+    options["prompts"] = a.prompt if a.prompts is None else read_prompts(a.prompts, a.prompt_key)
     if a.model is not None:
         options["model"] = _model(a.model, how)
     if a.target is not None:
@@ -95,7 +96,7 @@ def run(a: argparse.Namespace) -> int:
     options["draft"] = drafts if len(drafts) > 1 else next(iter(drafts), None)
     report = check(**options, strict=a.strict, quiet=True)
     terminal.write(f"{report}\n")
-    return 0 if report.passed else 1
+    return 0 if report.passed else 1 if report.failures else 3
 
 
 def _plug_ins(a: argparse.Namespace, models: list[str]) -> dict[str, Any]:

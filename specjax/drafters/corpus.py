@@ -8,6 +8,7 @@ from jaxtyping import Int
 
 from specjax.arguments import is_integer, is_list, plain
 from specjax_models import Model
+from specjax_models.forking import require_unforked
 
 
 @runtime_checkable
@@ -27,6 +28,7 @@ _PIECE = 2**20  # characters; a tokenizer takes some 60 bytes of memory for each
 
 def joined(corpus: Corpus, target: Model | None) -> Int[np.ndarray, " tokens"]:
     """The texts' ids in one array, with a separator after each."""
+    require_unforked()
     if not isinstance(target, Model | None):
         raise TypeError(
             f"target must be a model from specjax.load or from_function, not {target!r:.60}"

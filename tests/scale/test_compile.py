@@ -11,6 +11,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, use_abstract_mes
 import specjax as sj
 from experiments.real_shapes import LLAMA_1B, LLAMA_8B, LLAMA_70B
 from specjax import start
+from specjax.chat import ChatOptions
 from specjax.requests import make_requests
 from specjax.settings import shapes_for
 from specjax_models import cuts
@@ -92,7 +93,7 @@ def traced_round(kernels, mesh, size):
     target = model({"8B": LLAMA_8B, "70B": LLAMA_70B}[size], shards)
     decoder = sj.Decoder(target, draft=model(LLAMA_1B, shards if shards > 8 else 1), k=K)
     options = {"k": K, "max_new_tokens": 9, "temperature": 1.0}
-    requests = make_requests(target.card, [[1, 2]] * ROWS, options, chat=False)
+    requests = make_requests(target.card, [[1, 2]] * ROWS, options, chat=ChatOptions())
     rows = start.lay_out(decoder, requests, CAPACITY, shapes_for(requests, reserve=True))
     decoder = placed(decoder, None)
     state = placed(jax.eval_shape(start.start, decoder, rows), "data")
