@@ -232,7 +232,9 @@ class Plan:
         longest = max(len(r.tokens) + r.max_new_tokens for r in requests)
         prompt = requests[0].tokens
         pair = toy_pair(rng, size, prompt, longest - len(prompt), zeros=not self._may_rule_out)
-        batch = min(2048, 2**18 // max(size, longest))
+        # In a batch of another size than a power of two, a matrix product may round some rows
+        # otherwise, and the enumeration would see one state give two different q.
+        batch = min(2048, 2**18 >> (max(size, longest) - 1).bit_length())
         bench = Bench(subject.around_toy(pair, layout), _jit(subject.step), requests, batch)
         on_cpu = subject.around_toy(
             [t.replace(backend=Backend("cpu", "xla")) for t in pair], layout
