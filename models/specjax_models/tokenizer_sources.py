@@ -135,7 +135,11 @@ def _load(folder: Path, model_type: str, named: Any, name: str) -> Any:
     """
     library = _transformers()
     options = {"local_files_only": True, "trust_remote_code": False}
-    if named not in _PLAIN_CLASSES or not (folder / "tokenizer.json").exists():
+    has_definition = (folder / "tokenizer.json").exists()
+    if named is None and not has_definition and model_type in ("llama", "mistral"):
+        # These families have no class of their own, and 5.17's generic one drops the first space.
+        return library.LlamaTokenizer.from_pretrained(folder, **options)
+    if named not in _PLAIN_CLASSES or not has_definition:
         config = _config_class(model_type)(tokenizer_class=named, name_or_path=name)
         return library.AutoTokenizer.from_pretrained(folder, config=config, **options)
     return library.TokenizersBackend.from_pretrained(folder, **options)

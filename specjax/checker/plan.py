@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -111,7 +112,7 @@ class Plan:
 
         def unserved(cause: str) -> tuple[list[Finding], bool]:
             summary = f"the toy cannot stand in for the target: {cause}"
-            where = {"model": name, "layout": layout}
+            where: dict[str, Any] = {"model": name, "layout": layout}
             return [Finding(check="exact", status="skipped", summary=summary, **where)], False
 
         try:
