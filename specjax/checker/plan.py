@@ -110,8 +110,9 @@ class Plan:
 
         def unserved(cause: str) -> tuple[list[Finding], bool]:
             summary = f"the toy cannot stand in for the target: {cause}"
-            where = {"model": name, "layout": layout}
-            return [Finding(check="exact", status="skipped", summary=summary, **where)], False
+            return [
+                Finding(check="exact", model=name, layout=layout, status="skipped", summary=summary)
+            ], False
 
         try:
             requests = self._toy_requests(size, rng)
