@@ -194,7 +194,8 @@ FIELDS = {
     sj.benchmark.Setting: "method k batch_size temperature context exact depth",
     sj.Report: "subject findings",
     sj.checker.Finding: "check model layout status summary figures counterexample",
-    sj.checker.Counterexample: "tokens expected observed prompt temperature k max_new_tokens",
+    sj.checker.Counterexample: "tokens expected observed prompt temperature k max_new_tokens "
+    "settings",
     sj.trace.RoundRecord: "drafts terminal committed",
     sj.trace.DraftRecord: "token text position q p ratio uniform verdict parent",
     sj.trace.TerminalRecord: "token text position p kind source",

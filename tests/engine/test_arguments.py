@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import specjax as sj
+from specjax.chat import ChatOptions
 from specjax.prompts import encode_all
 from tests.checkpoints import BOS, EOS, byte_tokenizer, llama, write
 
@@ -23,12 +24,17 @@ CHAT = [BOS, *b"u:hi", EOS, *b"a:"]
     ],
 )
 def test_each_form_of_prompt(tiny, prompts, expected):
-    assert encode_all(tiny().card, prompts, chat=True) == expected
+    assert encode_all(tiny().card, prompts, chat=ChatOptions()) == expected
 
 
 def test_strings_go_raw_without_chat_or_without_a_template(tiny, tmp_path):
-    assert encode_all(tiny().card, ["hi", MESSAGES], chat=False) == [[BOS, *b"hi"], CHAT]
-    assert encode_all(sj.load(write(tmp_path, llama())).card, "hi", chat=True) == [[BOS, *b"hi"]]
+    assert encode_all(tiny().card, ["hi", MESSAGES], chat=ChatOptions(chat=False)) == [
+        [BOS, *b"hi"],
+        CHAT,
+    ]
+    assert encode_all(sj.load(write(tmp_path, llama())).card, "hi", chat=ChatOptions()) == [
+        [BOS, *b"hi"]
+    ]
 
 
 def test_no_prompts_give_no_results(tiny):
@@ -59,7 +65,7 @@ def test_no_prompts_give_no_results(tiny):
         ({"k": -1}, "k must be an integer from 0 to 256"),
         ({"k": 10**9}, "k must be"),
         ({"seed": -1}, "seed must be"),
-        ({"seed": None}, "seed must be"),
+        ({"seed": "0"}, "seed must be"),
         ({"batch_size": 0}, "batch_size must be an integer of at least 1"),
         ({"rule": "kind"}, "unknown rule 'kind'"),
         ({"draft": "gpt2"}, "unknown draft 'gpt2'.* or a model from specjax.load"),

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import specjax as sj
+from specjax.chat import ChatOptions
 from specjax.prompts import encode_all
 from tests import checkpoints, golden
 
@@ -99,7 +100,7 @@ def real(request):
 def test_a_real_t5_encodes_as_transformers_does(real):
     target, cases = real
     expected = {c["prompt"]: c["ids"] for c in cases} | golden.read("real-t5")["encoded"]
-    encoded = encode_all(target.card, list(expected), chat=True)
+    encoded = encode_all(target.card, list(expected), chat=ChatOptions())
     assert encoded == [[*ids, 0] for ids in expected.values()]
 
 

@@ -146,7 +146,7 @@ ALONE = [*SAMPLED.items(), ("stop_token_ids", [1]), ("regex", "(a|bc)*c?")]
 def test_the_checker_passes(options):
     sizes = {"k": 3, "vocab_size": 4, "samples": 4000, "layout": "replay_frontier"}
     report = sj.check(strict=True, quiet=True, **sizes, **options)
-    assert [finding.status for finding in report.findings] == ["passed"] * 3, str(report)
+    assert [finding.status for finding in report.findings] == ["passed"] * 4, str(report)
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def test_sampling_passes_the_checker(spread, shape):
     draft = spread(shape, noise=0.3, replicate=True)
     report = sj.check(draft, target=spread(shape), prompts=PROMPTS[:4], samples=4000, **options)
     on_mesh = {f.check: f for f in report.findings if f.model == spread(shape).card.name}
-    assert report.passed and on_mesh.keys() == {"statistical", "state", "greedy"}
+    assert report.passed and on_mesh.keys() == {"statistical", "proposal", "state", "greedy"}
     assert (
         0 < on_mesh["statistical"].figures["accepted"] < on_mesh["statistical"].figures["proposed"]
     )

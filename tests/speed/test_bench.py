@@ -10,6 +10,7 @@ import pytest
 
 import specjax as sj
 from specjax.benchmark import Benchmark, Question, asking, read_questions, running
+from specjax.chat import ChatOptions
 from specjax.cli import main
 from specjax.prompts import encode_all
 
@@ -142,15 +143,15 @@ def test_batches_contexts_and_inexact_rules(run, tiny):
 def test_a_resized_prompt_keeps_its_template_and_its_end(tiny, length):
     card = tiny().card
     first, second = "The first prompt is this long", "And the second?"
-    own = encode_all(card, [first, second], chat=True)
-    found = asking.resized(card, own, length, chat=True)
+    own = encode_all(card, [first, second], chat=ChatOptions())
+    found = asking.resized(card, own, length, chat=ChatOptions())
     room = length - len(own[0]) + len(first)
     expected = [
         ((b + a) * 9)[: max(0, room - len(a))] + a for a, b in [(first, second), (second, first)]
     ]
     assert [len(tokens) for tokens in found] == [length] * 2
     if length == 200:
-        assert found == encode_all(card, expected, chat=True)
+        assert found == encode_all(card, expected, chat=ChatOptions())
     else:
         assert card.tokenizer.decode(found[0]).count(first[-room:]) == 1
 
