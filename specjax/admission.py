@@ -20,8 +20,8 @@ from specjax.requests import make_requests
 from specjax.settings import keyword, shapes_for
 from specjax.start import Rows, keyed_start, lay_out, start
 from specjax.state import State, Status
-from specjax_models.placement import to_host
-from specjax_models.spreading import per_device, pinned
+from specjax_models.devices.mesh import to_host
+from specjax_models.nn.per_device import per_device, pinned
 
 _SAMPLES = 2**31  # sample j > 0 folds this plus j into its prompt's key, far from the streams
 

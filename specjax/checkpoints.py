@@ -24,7 +24,7 @@ import numpy as np
 from specjax.errors import SaveError
 from specjax.hosts import on_first_host
 from specjax_models import storage
-from specjax_models.identity import array_digest
+from specjax_models.contract.digests import array_digest
 
 _COMMIT_FILE = "commit_success.txt"  # Orbax's own name for it
 _METADATA_BYTES = 2**16

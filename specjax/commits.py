@@ -13,8 +13,8 @@ from specjax.manifest import Manifest
 from specjax.rules import Decision
 from specjax.state import State
 from specjax_models import Block
-from specjax_models.identity import tree_digest
-from specjax_models.placement import to_host
+from specjax_models.contract.digests import tree_digest
+from specjax_models.devices.mesh import to_host
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

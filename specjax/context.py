@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from specjax.processing import Policy
 from specjax.settings import Settings
 from specjax_models import Block, Cache, Model
-from specjax_models.contract import States
+from specjax_models.contract.model import States
 
 DEFAULT_K = 4
 

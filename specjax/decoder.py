@@ -24,10 +24,10 @@ from specjax.randomness import Chance, Purpose, Stream
 from specjax.rules import AcceptanceRule
 from specjax.state import State, Status
 from specjax_models import Model
-from specjax_models.backends import Backend
-from specjax_models.contract import States
-from specjax_models.forking import require_unforked
-from specjax_models.versions import stamp_of
+from specjax_models.contract.model import States
+from specjax_models.contract.versions import stamp_of
+from specjax_models.devices.backends import Backend
+from specjax_models.devices.forking import require_unforked
 
 _PARTS = (
     "target",

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from specjax_models import Model
-from specjax_models.identity import array_digest, tree_digest
+from specjax_models.contract.digests import array_digest, tree_digest
 
 _MAX_DEPTH = 12  # which also ends a cycle
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from specjax.part import Part
 from specjax.state import State
 from specjax_models import Block, Cache, Model
-from specjax_models.contract import States, tap
+from specjax_models.contract.model import States, tap
 
 #: The logits after each token of a block, its hidden states, and the cache with its slots.
 Scored = tuple[Float[Array, "batch width vocab"], States, Cache]

@@ -7,8 +7,8 @@ from jax.sharding import Mesh
 
 from specjax.drafters.learned import storing
 from specjax.drafters.learned.base import Learned
+from specjax_models.checkpoints.loading import Checkpoint, Options, naming, refuse_adapter
 from specjax_models.files import Files
-from specjax_models.loading import Checkpoint, Options, naming, refuse_adapter
 
 
 def load(

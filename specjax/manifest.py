@@ -13,8 +13,8 @@ from specjax.decoder import Decoder
 from specjax.describing import describe, models_in
 from specjax.errors import ManifestMismatch
 from specjax.state import State
-from specjax_models.identity import identify
-from specjax_models.placement import to_host
+from specjax_models.contract.digests import identify
+from specjax_models.devices.mesh import to_host
 
 FORMAT_VERSION = 1
 

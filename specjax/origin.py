@@ -10,8 +10,8 @@ from specjax import errors
 from specjax.decoder import Decoder, checked_decoder
 from specjax.state import State
 from specjax_models import Model
-from specjax_models.identity import identify
-from specjax_models.placement import to_host
+from specjax_models.contract.digests import identify
+from specjax_models.devices.mesh import to_host
 
 _ERRORS = (errors.TargetRevisionMismatch, errors.AdapterMismatch, errors.DtypeMismatch)
 

@@ -13,7 +13,7 @@ from specjax.code_space import make_room
 from specjax.decoder import Decoder
 from specjax.start import Rows
 from specjax.state import State
-from specjax_models.spreading import per_device
+from specjax_models.nn.per_device import per_device
 
 _REALLY_COMPILED = 0.1  # seconds; a program from the cache takes far less, and no more room
 

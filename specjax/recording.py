@@ -18,7 +18,7 @@ from specjax.state import Status, Tally
 from specjax.text import Text
 from specjax.trace import TraceWriter
 from specjax_models import Card
-from specjax_models.versions import version_of
+from specjax_models.contract.versions import version_of
 
 
 class Recorder:

@@ -29,9 +29,9 @@ from specjax.settings import shapes_for
 from specjax.start import Rows, lay_out, start
 from specjax.state import State, Status, fault
 from specjax_models import Card, Model
-from specjax_models.placement import to_host
-from specjax_models.spreading import pinned
-from specjax_models.versions import Version, read_stamp, stamp_of
+from specjax_models.contract.versions import Version, read_stamp, stamp_of
+from specjax_models.devices.mesh import to_host
+from specjax_models.nn.per_device import pinned
 
 WIDTH_STEP = 32
 

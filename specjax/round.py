@@ -16,7 +16,7 @@ from specjax.rules import Decision
 from specjax.scores import Scores
 from specjax.state import State
 from specjax.stopping import stop
-from specjax_models.spreading import per_device
+from specjax_models.nn.per_device import per_device
 
 
 @jax.jit

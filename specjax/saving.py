@@ -18,10 +18,10 @@ from specjax.settings import OPTIONAL
 from specjax.start import lay_out, start
 from specjax.state import State
 from specjax_models import Card, storage
-from specjax_models.cache import with_copies, without_copies
-from specjax_models.loading import with_tokenizer_eos
-from specjax_models.placement import to_host
-from specjax_models.spreading import sent
+from specjax_models.checkpoints.loading import with_tokenizer_eos
+from specjax_models.devices.mesh import to_host
+from specjax_models.nn.kv_cache import with_copies, without_copies
+from specjax_models.nn.per_device import sent
 
 FORMAT_VERSION = 1
 

@@ -25,8 +25,8 @@ from specjax.round import step
 from specjax.settings import shapes_for
 from specjax.start import Rows, capacity_for, lay_out, start
 from specjax.state import State, Status, fault
-from specjax_models.placement import to_host
-from specjax_models.spreading import pinned
+from specjax_models.devices.mesh import to_host
+from specjax_models.nn.per_device import pinned
 
 # The cache starts with room for so many new tokens, and doubles when the text outgrows it. A large
 # budget therefore costs neither memory nor a compilation until it is used.

@@ -10,7 +10,7 @@ from specjax.processing import is_distribution, soften, temper
 from specjax.settings import Settings
 from specjax.state import Status
 from specjax_models import Block
-from specjax_models.contract import States
+from specjax_models.contract.model import States
 
 
 class Scores(struct.PyTreeNode):

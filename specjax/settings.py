@@ -10,7 +10,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax_models.identity import text_digest
+from specjax_models.contract.digests import text_digest
 
 if TYPE_CHECKING:
     from specjax.requests import Request

@@ -20,8 +20,8 @@ from specjax.prompts import Prompt
 from specjax.requests import Request, make_requests
 from specjax.settings import Settings, Shapes, shapes_for
 from specjax.state import State, Status, Tally
-from specjax_models.contract import States, first_cache, read_aloud
-from specjax_models.spreading import per_device, pinned
+from specjax_models.contract.model import States, first_cache, read_aloud
+from specjax_models.nn.per_device import per_device, pinned
 
 MIN_CAPACITY = 256
 

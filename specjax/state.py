@@ -12,7 +12,7 @@ from specjax.errors import NoTokenAllowed, StaleCache
 from specjax.history import History
 from specjax.settings import Settings
 from specjax_models import Cache
-from specjax_models.placement import to_host
+from specjax_models.devices.mesh import to_host
 
 if TYPE_CHECKING:
     from specjax.log import RoundInfo

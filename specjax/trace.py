@@ -10,7 +10,7 @@ import rich.text
 
 from specjax import drawing
 from specjax.log import RoundInfo, Source, Terminal, Verdict
-from specjax_models.tokenizer import Tokenizer
+from specjax_models.text.tokenizer import Tokenizer
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -22,7 +22,7 @@ from specjax.log import RoundInfo
 from specjax.origin import require_origin
 from specjax.programs import decide, in_place
 from specjax.state import State
-from specjax_models.forking import require_unforked
+from specjax_models.devices.forking import require_unforked
 
 #: Where a transaction calls its hook, in order.
 POINTS = ("verified", "decided", "cache_staged", "output_staged", "publishing")

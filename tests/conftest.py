@@ -9,7 +9,7 @@ import pytest
 
 import specjax as sj
 from specjax.code_space import make_room
-from specjax_models.native import machine
+from specjax_models.devices.native import machine
 from tests import checkpoints
 from tests.compiling import own_programs
 

@@ -2,6 +2,6 @@
 
 import jax
 
-from specjax_models import backends
+from specjax_models.devices import backends
 
 KERNELS = [] if jax.default_backend() == "cpu" else [backends.choose("auto").kernels]

@@ -13,15 +13,15 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax_models.architecture import Architecture, Weights
-from specjax_models.backends import Backend
-from specjax_models.cache import KVCache
-from specjax_models.card import Card
-from specjax_models.contract import Block
-from specjax_models.layers import Layer, feed_forward
-from specjax_models.relative import relative_bias
-from specjax_models.spreading import per_device, pinned
-from specjax_models.versions import UNVERSIONED, Versioned
+from specjax_models.contract.card import Card
+from specjax_models.contract.model import Block
+from specjax_models.contract.versions import UNVERSIONED, Versioned
+from specjax_models.devices.backends import Backend
+from specjax_models.nn.architecture import Architecture, Weights
+from specjax_models.nn.kv_cache import KVCache
+from specjax_models.nn.layers import Layer, feed_forward
+from specjax_models.nn.per_device import per_device, pinned
+from specjax_models.nn.relative_positions import relative_bias
 
 Features = Float[Array, "batch width features"]
 Heads = Float[Array, "batch width heads dim"]

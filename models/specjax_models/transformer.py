@@ -8,14 +8,14 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax_models.architecture import Architecture, Weights
-from specjax_models.backends import Backend
-from specjax_models.cache import KVCache
-from specjax_models.card import Card
-from specjax_models.contract import Block, States
-from specjax_models.spreading import per_device, pinned
-from specjax_models.stack import Features, Heads, Stack, attend_densely
-from specjax_models.versions import UNVERSIONED, Versioned
+from specjax_models.contract.card import Card
+from specjax_models.contract.model import Block, States
+from specjax_models.contract.versions import UNVERSIONED, Versioned
+from specjax_models.devices.backends import Backend
+from specjax_models.nn.architecture import Architecture, Weights
+from specjax_models.nn.decoder_layer import Features, Heads, Stack, attend_densely
+from specjax_models.nn.kv_cache import KVCache
+from specjax_models.nn.per_device import per_device, pinned
 
 _Carry = tuple[Features, States, KVCache]
 

@@ -11,7 +11,7 @@ import jax
 
 from specjax.benchmark.records import Sample
 from specjax_models import storage
-from specjax_models.identity import text_digest
+from specjax_models.contract.digests import text_digest
 
 FORMAT_VERSION = 1
 LOG = "samples.jsonl"

@@ -22,7 +22,7 @@ import numpy as np
 
 from specjax.describing import describe
 from specjax_models import Card
-from specjax_models.identity import text_digest
+from specjax_models.contract.digests import text_digest
 
 _OURS = ("specjax", "specjax_models", "specjax_kernels")
 _SCALARS = (bool, int, float, complex, str, bytes, np.generic, type(None))

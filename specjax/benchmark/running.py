@@ -27,7 +27,7 @@ from specjax.processing import LogitsProcessor
 from specjax.requests import Request
 from specjax.rules import AcceptanceRule
 from specjax_models import Model
-from specjax_models.identity import text_digest
+from specjax_models.contract.digests import text_digest
 
 
 def bench(

@@ -16,8 +16,8 @@ from specjax.decoder import Decoder
 from specjax.log import RoundInfo
 from specjax.state import State, Status
 from specjax_models import Block, Cache, Model, prefill
-from specjax_models.function import FunctionModel
-from specjax_models.versions import named_leaves
+from specjax_models.contract.versions import named_leaves
+from specjax_models.functions.model import FunctionModel
 
 
 def check_state(bench: Bench, rng: np.random.Generator) -> Finding:

@@ -14,7 +14,7 @@ from specjax.checker.invariants import is_narrow
 from specjax.checker.report import Check, Finding, Report
 from specjax.start import MIN_CAPACITY
 from specjax_models import Block, Cache, Model
-from specjax_models.contract import first_cache
+from specjax_models.contract.model import first_cache
 
 _ROWS, _WIDTH, _SHORTEST, _LONGEST = 3, 5, 9, 24
 _BRANCHES = ([0, 1, 3], [0, 2, 4])  # of the tree

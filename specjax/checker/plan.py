@@ -28,7 +28,7 @@ from specjax.layouts import LAYOUTS
 from specjax.requests import Request, make_requests
 from specjax.round import step
 from specjax_models import Model
-from specjax_models.backends import Backend
+from specjax_models.devices.backends import Backend
 
 MAX_K = 32
 NARROW, WIDE, HUGE = 4, 256, 8192  # the toys' vocabularies

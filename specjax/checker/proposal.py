@@ -25,7 +25,7 @@ from specjax.draft import Draft
 from specjax.randomness import Chance, Purpose, Stream
 from specjax.round import propose
 from specjax.state import State
-from specjax_models.spreading import per_device
+from specjax_models.nn.per_device import per_device
 
 #: What `_points` measures. The third order finds any set of tokens that is drawn too often.
 VIEWS = (

@@ -16,10 +16,10 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from specjax_models import Block, Card
-from specjax_models.backends import Backend, choose
-from specjax_models.contract import States
-from specjax_models.tokenizer import Tokenizer
-from specjax_models.tokenizer_sources import from_definition
+from specjax_models.contract.model import States
+from specjax_models.devices.backends import Backend, choose
+from specjax_models.text.sources import from_definition
+from specjax_models.text.tokenizer import Tokenizer
 
 ROWS = 64
 LAYERS = 128  # it has none, but any exit before this one gives another row half of the time

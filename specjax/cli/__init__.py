@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from specjax.cli import bench, check, generate, kept_programs, ledger, train
 from specjax.cli.terminal import one_line
 from specjax_models import storage
-from specjax_models.native.build import BuildError
+from specjax_models.devices.native.build import BuildError
 
 
 class _Parser(argparse.ArgumentParser):

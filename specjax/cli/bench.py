@@ -16,7 +16,7 @@ from specjax.cli import methods, models, plug_ins, prompting, sampling, terminal
 from specjax.controllers import Controller
 from specjax.drafters.choosing import NAMES, is_name
 from specjax.rules import RULES, AcceptanceRule
-from specjax_models.identity import text_digest
+from specjax_models.contract.digests import text_digest
 
 FOLDER = Path("specjax-bench")
 

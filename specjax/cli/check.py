@@ -14,7 +14,9 @@ from specjax.loading import load
 from specjax.processing import LogitsProcessor
 from specjax.prompt_file import read_prompts
 from specjax.rules import RULES, AcceptanceRule
-from specjax_models import Model, backends, loading
+from specjax_models import Model
+from specjax_models.checkpoints import loading
+from specjax_models.devices import backends
 
 _CODE = "MODULE:NAME"
 

@@ -6,7 +6,7 @@ import re
 import jax
 from jax.sharding import AxisType, Mesh
 
-from specjax_models.placement import DATA, MODEL
+from specjax_models.devices.mesh import DATA, MODEL
 
 
 def add_flag(parser: argparse.ArgumentParser) -> None:

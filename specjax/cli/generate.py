@@ -26,7 +26,7 @@ from specjax.requests import Request, make_requests
 from specjax.results import Result, Stats
 from specjax.rules import RULES
 from specjax.scheduling import Run, Update, in_order
-from specjax_models.loading import Checkpoint
+from specjax_models.checkpoints.loading import Checkpoint
 
 JSON_FORMAT_VERSION = 1
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import jax
 
-from specjax_models.identity import text_digest
-from specjax_models.native import machine
+from specjax_models.contract.digests import text_digest
+from specjax_models.devices.native import machine
 
 MAX_BYTES = 2**29
 

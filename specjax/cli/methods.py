@@ -8,7 +8,8 @@ from specjax.drafters.choosing import NAMES
 from specjax.loading import find
 from specjax.methods import KLike, TreeLike
 from specjax.trees import Dynamic
-from specjax_models import CheckpointError, loading
+from specjax_models import CheckpointError
+from specjax_models.checkpoints import loading
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,9 @@ from specjax.checker.subject import built
 from specjax.cli import devices, methods, plug_ins
 from specjax.drafters import Drafter
 from specjax.drafters.choosing import as_drafter, is_name, kind_for
-from specjax_models import Model, backends, loading
+from specjax_models import Model
+from specjax_models.checkpoints import loading
+from specjax_models.devices import backends
 
 
 def add_flags(parser: argparse.ArgumentParser, *, required: bool) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from specjax.benchmark.own_code import imports, is_own
 from specjax.checker.subject import built
 from specjax_models import storage
-from specjax_models.identity import text_digest
+from specjax_models.contract.digests import text_digest
 
 
 def names_code(text: str) -> bool:

@@ -20,7 +20,8 @@ from specjax.training import Texts, folders, trainees
 from specjax.training.losses import loss_for
 from specjax.training.running import checked_settings, placement_for
 from specjax.training.texts import DEFAULT_LENGTH, checked_length
-from specjax_models import CheckpointError, Model, loading, storage
+from specjax_models import CheckpointError, Model, storage
+from specjax_models.checkpoints import loading
 
 LANGUAGE_MODEL = "lm"
 

@@ -8,7 +8,7 @@ from jaxtyping import Int
 
 from specjax.arguments import is_integer, is_list, plain
 from specjax_models import Model
-from specjax_models.forking import require_unforked
+from specjax_models.devices.forking import require_unforked
 
 
 @runtime_checkable

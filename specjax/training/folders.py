@@ -14,8 +14,8 @@ from specjax import checkpoints
 from specjax.errors import SaveError
 from specjax.hosts import on_first_host
 from specjax_models import storage
-from specjax_models.tokenizer import Tokenizer
-from specjax_models.versions import named_leaves
+from specjax_models.contract.versions import named_leaves
+from specjax_models.text.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
 RECORD, SAMPLES, CHECKPOINTS = "training.json", "samples", "checkpoints"

@@ -26,8 +26,8 @@ from specjax.training.steps import TrainState, annotate, evaluate, init, train_s
 from specjax.training.texts import Texts, checked_length
 from specjax.training.trainees import Trainee
 from specjax_models import Model, storage
-from specjax_models.identity import identify, text_digest, tree_digest
-from specjax_models.placement import Placement, to_host
+from specjax_models.contract.digests import identify, text_digest, tree_digest
+from specjax_models.devices.mesh import Placement, to_host
 
 _KEPT_BYTES = 2**32  # of the target's states, which are then computed once and not once an epoch
 _HELD_OUT_BATCHES = 8

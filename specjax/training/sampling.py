@@ -18,7 +18,7 @@ from specjax.prompts import Prompt, encode_all
 from specjax.training import folders
 from specjax.training.texts import DEFAULT_LENGTH, Texts, checked_length
 from specjax_models import Model, storage
-from specjax_models.identity import identify, text_digest
+from specjax_models.contract.digests import identify, text_digest
 
 _LOT, _ROWS = 128, 16  # the samples in one file, and those in flight
 

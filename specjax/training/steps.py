@@ -16,8 +16,8 @@ from specjax.training.measuring import Metrics, measure
 from specjax.training.texts import Texts
 from specjax.training.trainees import Trainee
 from specjax_models import Block, Model
-from specjax_models.contract import tap
-from specjax_models.versions import stamp_of
+from specjax_models.contract.model import tap
+from specjax_models.contract.versions import stamp_of
 
 
 class TrainState(struct.PyTreeNode):

@@ -13,7 +13,7 @@ from specjax.arguments import integer
 from specjax.decoder import checked_target
 from specjax.drafters.corpus import SEPARATOR, Corpus, joined
 from specjax_models import Card, Model
-from specjax_models.contract import States
+from specjax_models.contract.model import States
 
 DEFAULT_LENGTH = 128
 HELD_OUT = 0.05

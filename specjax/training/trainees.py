@@ -15,10 +15,12 @@ from specjax.drafters.learned.spec import Spec
 from specjax.drafters.model import check_token_mapping
 from specjax.methods import require_layers
 from specjax.training.texts import Texts
-from specjax_models import LAST, Card, Model, backends, export, fresh
-from specjax_models.byte_tokens import byte_tokenizer
-from specjax_models.identity import tree_digest
-from specjax_models.tokenizer import Tokenizer
+from specjax_models import LAST, Card, Model
+from specjax_models.checkpoints import saving, trainable_weights
+from specjax_models.contract.digests import tree_digest
+from specjax_models.devices import backends
+from specjax_models.text.byte_tokens import byte_tokenizer
+from specjax_models.text.tokenizer import Tokenizer
 from specjax_models.transformer import Transformer
 
 #: A model needs `params`, `with_params` and `forward`, as those of `load` and `from_function` have.
@@ -38,25 +40,27 @@ def language_model(
     width = integer("width", width, minimum=2, maximum=MAX_WIDTH)
     inner = 3 * width if mlp_width is None else mlp_width
     inner = integer("mlp_width", inner, minimum=1, maximum=MAX_WIDTH)
-    config = fresh.layer_config(
+    config = trainable_weights.layer_config(
         width, integer("layers", layers, minimum=1, maximum=MAX_LAYERS), inner
     )
     config["max_position_embeddings"] = integer("context_length", context_length, minimum=2)
     config["architectures"], seed = ["LlamaForCausalLM"], integer("seed", seed)
     if like is None:
-        return fresh.fresh_llama(config | {"vocab_size": 256}, byte_tokenizer(), (), seed)
+        return trainable_weights.fresh_llama(
+            config | {"vocab_size": 256}, byte_tokenizer(), (), seed
+        )
     card = like if isinstance(like, Card) else checked_target(like).card
     config["vocab_size"] = card.vocab_size
-    return fresh.fresh_llama(config, card.tokenizer, card.eos_ids, seed)
+    return trainable_weights.fresh_llama(config, card.tokenizer, card.eos_ids, seed)
 
 
 def prepared(trainee: Trainee) -> Trainee:
     """With its weights in plain float32, if specjax holds them otherwise."""
     if isinstance(trainee, Learned):
         spec = Spec(trainee.spec.text, backends.choose("xla"))
-        return fresh.unpacked(trainee).replace(spec=spec)
+        return trainable_weights.unpacked(trainee).replace(spec=spec)
     if isinstance(trainee, Transformer):
-        return fresh.trainable(trainee)
+        return trainable_weights.trainable(trainee)
     if all(hasattr(trainee, name) for name in ("params", "with_params", "forward")):
         return trainee
     raise (ValueError if isinstance(trainee, Model) else TypeError)(
@@ -128,5 +132,5 @@ def require_storable(trainee: Trainee) -> None:
 
 
 def save(folder: Path, trainee: Trainee, notes: Mapping[str, Any]) -> None:
-    write: Any = storing.save if isinstance(trainee, Learned) else export.save_model
+    write: Any = storing.save if isinstance(trainee, Learned) else saving.save_model
     write(folder, trainee, notes)

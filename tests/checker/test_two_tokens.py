@@ -17,7 +17,7 @@ from specjax.checker.enumeration import enumerate_laws
 from specjax.checker.exact import in_float64
 from specjax.checker.toy import toy_pair
 from specjax.requests import Request
-from specjax_models.backends import choose
+from specjax_models.devices.backends import choose
 from tests.plug_ins import Affine
 
 PROMPT = (0, 1)

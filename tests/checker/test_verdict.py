@@ -13,7 +13,8 @@ from specjax.checker.invariants import check_state
 from specjax.cli import main
 from specjax.requests import Request
 from specjax.rules import TokenRule
-from specjax_models import Card, backends
+from specjax_models import Card
+from specjax_models.devices import backends
 from tests.plug_ins import Penalty, Repeat
 
 SMALL = {"k": 1, "layout": "replay_frontier", "samples": 500, "quiet": True}

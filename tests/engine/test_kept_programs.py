@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 from specjax.cli import kept_programs
-from specjax_models.native import machine
+from specjax_models.devices.native import machine
 
 
 def test_a_second_run_compiles_nothing_and_a_damaged_cache_heals(folder, tmp_path, tiny):

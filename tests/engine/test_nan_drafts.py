@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import specjax as sj
-from specjax_models.backends import choose
-from specjax_models.cache import KVCache
+from specjax_models.devices.backends import choose
+from specjax_models.nn.kv_cache import KVCache
 from tests.kernels.backends import KERNELS
 from tests.own import networks
 

@@ -12,8 +12,8 @@ from scipy.special import log_softmax
 import specjax as sj
 from specjax.checker.toy import Toy
 from specjax_models import Card, prefill
-from specjax_models.backends import choose
-from specjax_models.tokenizer_sources import from_definition
+from specjax_models.devices.backends import choose
+from specjax_models.text.sources import from_definition
 from tests import golden
 from tests.checkpoints import byte_tokenizer
 from tests.plug_ins import Penalty

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 
 import specjax as sj
 from specjax.training import trainees
-from specjax_models.export import FORMAT_VERSION
+from specjax_models.checkpoints.saving import FORMAT_VERSION
 from tests import checkpoints
 
 HERE = Path(__file__).parent

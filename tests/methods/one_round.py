@@ -12,7 +12,7 @@ from specjax.checker.exact import in_float64
 from specjax.checker.toy import ROWS, Toy, toy_card
 from specjax.requests import Request
 from specjax.state import Status
-from specjax_models.backends import Backend
+from specjax_models.devices.backends import Backend
 
 TOY_A = [0.30, 0.55, 0.15], [0.6, 0.3, 0.1]
 

@@ -10,8 +10,8 @@ import pytest
 import specjax as sj
 from specjax import ledger
 from specjax.controllers import Confidence, CostAware, Heuristic, Outlook, Price
-from specjax_models.backends import Backend
-from specjax_models.native.build import VARIANTS
+from specjax_models.devices.backends import Backend
+from specjax_models.devices.native.build import VARIANTS
 from tests.methods.one_round import constant
 
 ALPHAS = [0.5, 0.6, 0.7, 0.8, 0.9]

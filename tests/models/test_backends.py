@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import pytest
 
 import specjax_kernels
-from specjax_kernels import trial
+from specjax_kernels import self_test
 from specjax_kernels.attention import triton
-from specjax_models import backends
+from specjax_models.devices import backends
 from tests.kernels.backends import MOSAIC, where_it_runs
 
 
@@ -16,7 +16,7 @@ def choose_on(monkeypatch):
     def choose(platform, name="auto", obstacle=None, fault=None):
         monkeypatch.setattr(backends, "_platform", lambda _: platform)
         monkeypatch.setattr(specjax_kernels, "obstacle", lambda n: "mosaic" in n and obstacle)
-        monkeypatch.setattr(trial, "fault", lambda _: fault)
+        monkeypatch.setattr(self_test, "fault", lambda _: fault)
         backends._proves_itself.cache_clear()
         return backends.choose(name)
 
@@ -56,12 +56,12 @@ def test_the_fallback_attends_to_a_cache_that_mosaic_gpu_refuses():
 @pytest.mark.parametrize("backend", [where_it_runs("pallas-triton-interpret"), *MOSAIC])
 def test_sound_kernels_pass_the_trial_even_inside_a_trace(backend):
     faults = []
-    jax.eval_shape(lambda: faults.append(trial.fault(backend)))
+    jax.eval_shape(lambda: faults.append(self_test.fault(backend)))
     assert faults == [None]
 
 
 def test_the_trial_names_a_fault(monkeypatch):
     monkeypatch.setattr(triton, "attend", lambda q, *_, **__: jnp.zeros(q.shape))
-    assert "verification_attention differs" in trial.fault("pallas-triton-interpret")
+    assert "verification_attention differs" in self_test.fault("pallas-triton-interpret")
     monkeypatch.setattr(triton, "attend", lambda *_, **__: 1 / 0)
-    assert trial.fault("pallas-triton-interpret") == "ZeroDivisionError: division by zero"
+    assert self_test.fault("pallas-triton-interpret") == "ZeroDivisionError: division by zero"

@@ -10,9 +10,9 @@ import pytest
 
 import specjax as sj
 from specjax_models import Block, prefill
-from specjax_models.architecture import Encoder
-from specjax_models.loading import Checkpoint
-from specjax_models.relative import buckets
+from specjax_models.checkpoints.loading import Checkpoint
+from specjax_models.nn.architecture import Encoder
+from specjax_models.nn.relative_positions import buckets
 from tests import golden
 from tests.checkpoints import FAMILIES, FULL, SLIDING, gemma, llama, random_tensors, t5, write
 from tests.models.test_loading import assert_same_weights

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import scipy.special
 
-from specjax_models.native import build, machine, ops
+from specjax_models.devices.native import build, machine, ops
 from tests.kernels.test_attention import (
     CASES,
     LAYER,

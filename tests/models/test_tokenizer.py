@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 import specjax as sj
 from specjax_models.files import Files
-from specjax_models.tokenizer_sources import from_definition, read_tokenizer
+from specjax_models.text.sources import from_definition, read_tokenizer
 from tests import golden, pieces
 from tests.checkpoints import BOS, EOS, byte_tokenizer, gpt2, llama, write
 

@@ -7,7 +7,7 @@ import pytest
 import specjax as sj
 from specjax.checker.invariants import is_narrow
 from specjax.cli import main
-from specjax_models.native import build
+from specjax_models.devices.native import build
 from tests.models.test_native import COUPLED
 from tests.own import networks
 from tests.own.networks import SIZES, VOCAB, cached, uncached, weights

@@ -6,7 +6,7 @@ import pytest
 
 import specjax as sj
 from specjax.state import Status
-from specjax_models import identity
+from specjax_models.contract import digests
 from tests.own.networks import PROMPTS, cached, greedy, weights
 
 KEY = jax.random.key(0)
@@ -31,7 +31,7 @@ def test_new_weights_are_not_compiled_for_copied_read_or_donated(monkeypatch, co
     def forbidden(array):
         raise AssertionError("the weights were read")
 
-    monkeypatch.setattr(identity, "array_digest", forbidden)
+    monkeypatch.setattr(digests, "array_digest", forbidden)
     model = cached(version=0)
     assert sj.generate(model, [1], max_new_tokens=6)[0].version == 0
     with compilations() as events:

@@ -14,13 +14,13 @@ from specjax import start
 from specjax.chat import ChatOptions
 from specjax.requests import make_requests
 from specjax.settings import shapes_for
-from specjax_models import cuts
-from specjax_models.backends import Backend
-from specjax_models.layers import Linear, Norm
-from specjax_models.loading import Plan
-from specjax_models.placement import Placement
-from specjax_models.spreading import specs_of
-from specjax_models.tokenizer import NoTokenizer
+from specjax_models.checkpoints.loading import Plan
+from specjax_models.devices.backends import Backend
+from specjax_models.devices.mesh import Placement
+from specjax_models.nn import tensor_parallel
+from specjax_models.nn.layers import Linear, Norm
+from specjax_models.nn.per_device import specs_of
+from specjax_models.text.tokenizer import NoTokenizer
 from specjax_models.transformer import Transformer
 from tests.chips import ABSTRACT, devices_of
 from tests.kernels.backends import where_it_runs
@@ -52,7 +52,7 @@ class Shapes:
     backend: Backend
 
     def linear(self, role, inputs, *outputs, bias=False):
-        cut = cuts.Cut.of(
+        cut = tensor_parallel.Cut.of(
             role, inputs, outputs, self.backend.placement, self.plan.architecture.head_dim
         )
         shape = (self._layers(role), cut.row_shards * sum(cut.shares), inputs)
@@ -76,7 +76,7 @@ def traced_round(kernels, mesh, size):
     def model(config, shards):
         plan = Plan.of("shapes", config, {}, NoTokenizer)
         placement = Placement(mesh, shards) if mesh.size > 1 else Placement()
-        placement = cuts.fitted(placement, plan.architecture, "shapes")
+        placement = tensor_parallel.fitted(placement, plan.architecture, "shapes")
         backend = Backend("tpu" if "tpu" in kernels else "cuda", kernels, placement=placement)
         return Transformer(
             plan.architecture, Shapes(plan, backend), card=plan.card, backend=backend

@@ -6,8 +6,9 @@ import pytest
 from jax.sharding import Mesh
 
 import specjax as sj
-from specjax_models import CheckpointError, prefill, weights
-from specjax_models.identity import identify
+from specjax_models import CheckpointError, prefill
+from specjax_models.checkpoints import stored_weights
+from specjax_models.contract.digests import identify
 from tests.scale.meshes import CONFIGS, mesh_of
 
 TEXT = np.arange(24, dtype=np.int32).reshape(2, 12) * 7
@@ -57,10 +58,10 @@ def test_each_device_holds_its_share(spread):
 
 
 def test_the_host_never_builds_or_reads_back_a_whole_stack(stored, monkeypatch):
-    built, aligned = [], weights._aligned
-    monkeypatch.setattr(weights, "_aligned", lambda *a: built.append(a[0]) or aligned(*a))
+    built, aligned = [], stored_weights._aligned
+    monkeypatch.setattr(stored_weights, "_aligned", lambda *a: built.append(a[0]) or aligned(*a))
     read = lambda array: pytest.fail("read back") if isinstance(array, jax.Array) else array  # noqa: E731
-    monkeypatch.setattr("specjax_models.identity.to_host", lambda x: np.asarray(read(x)))
+    monkeypatch.setattr("specjax_models.contract.digests.to_host", lambda x: np.asarray(read(x)))
     model = sj.load(stored(), mesh=mesh_of("1x4"), progress=False)
     stacks = [array for array in model.params.values() if array.ndim == 3]
     assert sorted(built) == sorted(s.data.shape for x in stacks for s in x.addressable_shards)

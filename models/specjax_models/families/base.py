@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from specjax_models.architecture import Architecture
 from specjax_models.files import CheckpointError
+from specjax_models.nn.architecture import Architecture
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,12 +2,12 @@
 
 import dataclasses
 
-from specjax_models.architecture import Architecture
 from specjax_models.families import llama, positions
 from specjax_models.families.base import Config, Family
 from specjax_models.families.positions import FULL, SLIDING
 from specjax_models.files import CheckpointError
-from specjax_models.layers import ACTIVATIONS
+from specjax_models.nn.architecture import Architecture
+from specjax_models.nn.layers import ACTIVATIONS
 
 _DEFAULTS = {
     "vocab_size": 262_208,

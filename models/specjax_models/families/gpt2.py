@@ -1,9 +1,9 @@
 """GPT-2: learned positions, layer norm and biases."""
 
-from specjax_models.architecture import Architecture
 from specjax_models.families.base import Config, Family
 from specjax_models.files import CheckpointError
-from specjax_models.layers import ACTIVATIONS
+from specjax_models.nn.architecture import Architecture
+from specjax_models.nn.layers import ACTIVATIONS
 
 
 def architecture(config: Config) -> Architecture:

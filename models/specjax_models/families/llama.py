@@ -2,11 +2,11 @@
 
 import dataclasses
 
-from specjax_models.architecture import Architecture
 from specjax_models.families import positions
 from specjax_models.families.base import Config, Family
 from specjax_models.files import CheckpointError
-from specjax_models.layers import ACTIVATIONS
+from specjax_models.nn.architecture import Architecture
+from specjax_models.nn.layers import ACTIVATIONS
 
 
 def common(config: Config) -> Architecture:

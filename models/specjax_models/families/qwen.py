@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from specjax_models.architecture import Architecture
 from specjax_models.families import llama, positions
 from specjax_models.families.base import Config
+from specjax_models.nn.architecture import Architecture
 
 
 def qwen2(config: Config) -> Architecture:

@@ -1,9 +1,9 @@
 """T5 and FLAN-T5: an encoder-decoder with relative positions."""
 
-from specjax_models.architecture import Architecture, Encoder
 from specjax_models.families.base import Config, Family
 from specjax_models.files import CheckpointError
-from specjax_models.layers import ACTIVATIONS
+from specjax_models.nn.architecture import Architecture, Encoder
+from specjax_models.nn.layers import ACTIVATIONS
 
 # For the source and the output together. Relative positions set no limit, but the round needs one.
 CONTEXT_LENGTH = 16_384

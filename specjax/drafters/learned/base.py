@@ -14,13 +14,14 @@ from specjax.arguments import MAX_K, integer, is_list, plain
 from specjax.drafters.base import share_of, weight_bytes
 from specjax.drafters.learned.spec import FAMILY, Spec, facts_of
 from specjax.drafters.stepwise import Stepwise
-from specjax_models import LAST, Card, Model, backends
-from specjax_models.architecture import Weights
-from specjax_models.contract import Open, States
-from specjax_models.fresh import FreshWeights, layer_config
-from specjax_models.identity import text_digest, tree_digest
-from specjax_models.layers import Layer, Linear
-from specjax_models.versions import named_leaves, require_alike, with_leaves
+from specjax_models import LAST, Card, Model
+from specjax_models.checkpoints.trainable_weights import FreshWeights, layer_config
+from specjax_models.contract.digests import text_digest, tree_digest
+from specjax_models.contract.model import Open, States
+from specjax_models.contract.versions import named_leaves, require_alike, with_leaves
+from specjax_models.devices import backends
+from specjax_models.nn.architecture import Weights
+from specjax_models.nn.layers import Layer, Linear
 
 Tokens = Int[Array, "batch length"]
 MAX_LAYERS, MAX_WIDTH = 256, 2**17

@@ -12,10 +12,10 @@ from specjax.drafters.learned.features import FeatureLevel
 from specjax.drafters.learned.parts import Fusion
 from specjax.drafters.learned.spec import Spec
 from specjax_models import LAST
-from specjax_models.architecture import Weights
-from specjax_models.contract import States
-from specjax_models.layers import Linear, Norm
-from specjax_models.stack import Features, Live, Stack
+from specjax_models.contract.model import States
+from specjax_models.nn.architecture import Weights
+from specjax_models.nn.decoder_layer import Features, Live, Stack
+from specjax_models.nn.layers import Linear, Norm
 
 _NOISE = 0.1  # on the features that EAGLE trains on, to either side
 _TOKEN_LOSS = 0.1  # its weight against the regression

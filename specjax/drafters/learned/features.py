@@ -20,9 +20,9 @@ from specjax.drafters.stepwise import Logits
 from specjax.history import History
 from specjax.randomness import Stream
 from specjax_models import LAST, Block, Model
-from specjax_models.cache import KVCache
-from specjax_models.contract import States
-from specjax_models.stack import Features, Live, Stack
+from specjax_models.contract.model import States
+from specjax_models.nn.decoder_layer import Features, Live, Stack
+from specjax_models.nn.kv_cache import KVCache
 
 
 class Memory(struct.PyTreeNode):

@@ -13,9 +13,9 @@ from specjax.drafters.learned.at_once import AtOnce
 from specjax.drafters.learned.base import Guess, Tokens
 from specjax.drafters.learned.spec import Spec
 from specjax_models import LAST, Model
-from specjax_models.architecture import Weights
-from specjax_models.contract import States
-from specjax_models.layers import Linear
+from specjax_models.contract.model import States
+from specjax_models.nn.architecture import Weights
+from specjax_models.nn.layers import Linear
 
 Last = Float[Array, "batch features"]
 

@@ -23,11 +23,11 @@ from specjax.drafters.learned.parts import (
 )
 from specjax.drafters.learned.spec import Spec
 from specjax_models import Block, Card, Model
-from specjax_models.architecture import Weights
-from specjax_models.cache import KVCache
-from specjax_models.contract import States
-from specjax_models.layers import Linear, Norm
-from specjax_models.stack import Features, Stack
+from specjax_models.contract.model import States
+from specjax_models.nn.architecture import Weights
+from specjax_models.nn.decoder_layer import Features, Stack
+from specjax_models.nn.kv_cache import KVCache
+from specjax_models.nn.layers import Linear, Norm
 
 
 class Masks(AtOnce):

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 
 from specjax.drafters.learned.features import FeatureLevel
 from specjax.drafters.learned.spec import Spec
-from specjax_models.architecture import Weights
-from specjax_models.layers import Linear, Norm
-from specjax_models.stack import Features, Live, Stack
+from specjax_models.nn.architecture import Weights
+from specjax_models.nn.decoder_layer import Features, Live, Stack
+from specjax_models.nn.layers import Linear, Norm
 
 
 class MTP(FeatureLevel):

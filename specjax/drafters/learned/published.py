@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
+from specjax_models.checkpoints.tensor_reader import Tensors
 from specjax_models.families.base import Config
 from specjax_models.files import CheckpointError, Files
-from specjax_models.tensors import Tensors
 
 _LAYER_FIELDS = (
     "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads "

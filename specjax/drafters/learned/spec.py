@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from specjax_models import Card
-from specjax_models.architecture import Architecture
-from specjax_models.backends import Backend
+from specjax_models.devices.backends import Backend
 from specjax_models.families import llama
 from specjax_models.families.base import Config, Family
+from specjax_models.nn.architecture import Architecture
 
 
 class _Names(dict[str, tuple[str, ...]]):

@@ -13,14 +13,16 @@ from specjax.drafters.learned import KINDS, published
 from specjax.drafters.learned.base import MAX_LAYERS, Learned, checked_ids
 from specjax.drafters.learned.published import Layout
 from specjax.drafters.learned.spec import FAMILY, Spec
-from specjax_models import CheckpointError, backends, export
+from specjax_models import CheckpointError
+from specjax_models.checkpoints import saving
+from specjax_models.checkpoints.loading import Options
+from specjax_models.checkpoints.stored_weights import StoredWeights
+from specjax_models.checkpoints.tensor_reader import Tensors
+from specjax_models.contract.digests import array_digest, text_digest, tree_digest
+from specjax_models.devices import backends
+from specjax_models.devices.mesh import Placement
 from specjax_models.families.base import Config
 from specjax_models.files import Files
-from specjax_models.identity import array_digest, text_digest, tree_digest
-from specjax_models.loading import Options
-from specjax_models.placement import Placement
-from specjax_models.tensors import Tensors
-from specjax_models.weights import StoredWeights
 
 Reader = Callable[[Config, Files], Layout]
 
@@ -34,11 +36,11 @@ def require_kind(drafter: Learned) -> None:
 
 
 def save(folder: Path, drafter: Learned, notes: Mapping[str, Any]) -> None:
-    tensors = dict(export.stored_tensors(drafter, FAMILY))
+    tensors = dict(saving.stored_tensors(drafter, FAMILY))
     if drafter.token_ids is not None:
         tensors["token_ids"] = np.asarray(drafter.token_ids)
-    config = {"model_type": export.DRAFTER_TYPE, "kind": drafter.kind, **notes}
-    export.write_checkpoint(folder, config | {"drafter": json.loads(drafter.spec.text)}, tensors)
+    config = {"model_type": saving.DRAFTER_TYPE, "kind": drafter.kind, **notes}
+    saving.write_checkpoint(folder, config | {"drafter": json.loads(drafter.spec.text)}, tensors)
 
 
 def reader_for(files: Files) -> Reader | None:
@@ -46,7 +48,7 @@ def reader_for(files: Files) -> Reader | None:
     config = files.json("config.json", required=True)
     return (
         _own
-        if config.get("model_type") == export.DRAFTER_TYPE
+        if config.get("model_type") == saving.DRAFTER_TYPE
         else published.reader_for(config, files)
     )
 
@@ -72,7 +74,7 @@ def load(files: Files, read: Reader, how: Options) -> Learned:
 
 
 def _own(c: Config, files: Files) -> Layout:
-    export.require_format(c.fields)
+    saving.require_format(c.fields)
     kind, tensors = c.choice("kind", None, KINDS), Tensors(files)
     ids = tensors.integers("token_ids") if "token_ids" in tensors else None
     own = Config(c.table("drafter"))

@@ -1,0 +1,252 @@
+"""From a hub id or a folder to a model: first its card, which is cheap, and then its weights."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
+
+import jax
+import rich.console
+import rich.progress
+from jax.sharding import Mesh
+
+from specjax_models.checkpoints.random_tensors import RandomTensors
+from specjax_models.checkpoints.saving import DRAFTER_TYPE, VERSION_FIELD, require_format
+from specjax_models.checkpoints.spare_tensors import require_placed
+from specjax_models.checkpoints.stored_weights import Source, StoredWeights
+from specjax_models.checkpoints.tensor_reader import Tensors
+from specjax_models.contract import digests
+from specjax_models.contract.card import Card
+from specjax_models.devices import backends
+from specjax_models.devices.mesh import Placement
+from specjax_models.encoder_decoder import EncoderDecoder
+from specjax_models.families import FAMILIES
+from specjax_models.families.base import Config, Family
+from specjax_models.files import CheckpointError, Files
+from specjax_models.nn import tensor_parallel
+from specjax_models.nn.architecture import Architecture
+from specjax_models.text.sources import read_tokenizer
+from specjax_models.text.tokenizer import NoTokenizer, Tokenizer
+from specjax_models.transformer import Transformer
+
+DTYPES = ("bfloat16", "float32")
+QUANTIZATIONS = ("int8",)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """How weights are held, as `specjax.load` describes it. Making one checks it."""
+
+    dtype: str | None = None
+    quantize: str | None = None
+    backend: str = "auto"
+    mesh: Mesh | None = None
+    replicate: bool = False
+
+    def __post_init__(self) -> None:
+        choices = {"dtype": (None, *DTYPES), "quantize": (None, *QUANTIZATIONS)}
+        for name, allowed in {**choices, "backend": backends.NAMES}.items():
+            if (value := getattr(self, name)) not in allowed:
+                listed = ", ".join(filter(None, allowed))
+                raise ValueError(f"unknown {name} {value!r}; choose from {listed}")
+        Placement.on(self.mesh)
+
+    def backend_for(self, architecture: Architecture, name: str) -> backends.Backend:
+        placement = Placement.on(self.mesh, replicate=self.replicate)
+        return backends.choose(self.backend, tensor_parallel.fitted(placement, architecture, name))
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    dtype: str | None = None,
+    quantize: str | None = None,
+    backend: str = "auto",
+    mesh: Mesh | None = None,
+    replicate: bool = False,
+    revision: str | None = None,
+    progress: bool = True,
+) -> Transformer | EncoderDecoder:
+    """Loads a model. `specjax.load` describes the arguments."""
+    how = Options(dtype=dtype, quantize=quantize, backend=backend, mesh=mesh, replicate=replicate)
+    return Checkpoint(source, revision).load(how, progress=progress)
+
+
+def random_model(
+    config: Mapping[str, Any],
+    *,
+    dtype: str = "bfloat16",
+    quantize: str | None = None,
+    backend: str = "auto",
+    mesh: Mesh | None = None,
+    replicate: bool = False,
+    seed: int = 0,
+) -> Transformer | EncoderDecoder:
+    """A model in a real shape, for timing without a download. Its prompts are lists of token ids.
+
+    `config` has the fields of a config.json, and the keywords are those of `load`. A seed gives the
+    same weights on any back end and mesh.
+    """
+    how = Options(dtype=dtype, quantize=quantize, backend=backend, mesh=mesh, replicate=replicate)
+    if not isinstance(config, Mapping):
+        raise TypeError(f"config must hold the fields of a config.json, not {config!r:.60}")
+    with naming("random"):
+        plan = Plan.of("random", dict(config), {}, NoTokenizer)
+    return plan.build(RandomTensors(dtype or DTYPES[0], seed), how, lambda _: None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """All that a config says of a model."""
+
+    family: Family
+    architecture: Architecture
+    card: Card
+
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        fields: Mapping[str, Any],
+        generation: Mapping[str, Any],
+        tokenizer: Callable[[], Tokenizer],
+    ) -> Self:
+        require_format(fields)
+        if (kind := fields.get("model_type")) == DRAFTER_TYPE:
+            raise CheckpointError("it is a drafter, and can only be a draft")
+        if not isinstance(kind, str) or kind not in FAMILIES:
+            supported = ", ".join(FAMILIES)
+            raise CheckpointError(f"unsupported architecture {kind!r}; {supported} are supported")
+        family = FAMILIES[kind]
+        config = Config({**family.defaults, **fields})
+        config.refuse("quantization_config", "per_layer_config", "transformers_weights")
+        config.choice("is_causal", True, [True])
+        a = family.architecture(config)
+        # Later sources win, and a null defers to the earlier ones.
+        sources = (config.table("text_config"), fields, generation)
+        given = {k: v for source in sources for k, v in source.items() if v is not None}
+        ids = Config({**config.fields, **given})
+        start_id = _start_id(ids, a.vocab_size) if a.encoder else None
+        eos_ids = with_tokenizer_eos(_eos_ids(ids), own := tokenizer(), a.vocab_size)
+        facts = (a.vocab_size, a.context_length, eos_ids, own, start_id, a.layers)
+        return cls(family, a, Card(name, *facts, None if a.encoder else a.width, config=fields))
+
+    def build(
+        self, tensors: Source, how: Options, on_read: Callable[[int], None]
+    ) -> Transformer | EncoderDecoder:
+        a, backend = self.architecture, how.backend_for(self.architecture, self.card.name)
+        parts = (tensors, self.family, a, backend, how.dtype, how.quantize is not None, on_read)
+        weights, kind = StoredWeights(*parts), EncoderDecoder if a.encoder else Transformer
+        model = kind(a, weights, card=self.card, backend=backend)
+        revision = digests.checkpoint_revision(self.card.config or {}, weights.digests)
+        if how.mesh is not None:
+            digests.vouch_for(model, f"{revision} {weights.matrix_dtype}")
+        loaded = tuple(map(digests.array_digest, jax.tree.leaves(model)))
+        model.card = dataclasses.replace(
+            self.card, revision=revision, dtype=weights.matrix_dtype, loaded=loaded
+        )
+        return model
+
+
+class Checkpoint:
+    """A checkpoint whose config and tokenizer have been read, and whose weights have not."""
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        revision: str | None = None,
+        *,
+        files: Files | None = None,
+    ) -> None:
+        with naming(name := os.fspath(source)):
+            self._files = files = files or Files(source, revision)
+            refuse_adapter(files)
+            configs = files.json("config.json", required=True), files.json("generation_config.json")
+            self._plan = Plan.of(name, *configs, functools.partial(read_tokenizer, files, name))
+        self.card = self._plan.card
+
+    def load(self, how: Options, *, progress: bool = True) -> Transformer | EncoderDecoder:
+        backends.choose(how.backend, Placement.on(how.mesh))  # it may refuse, before a download
+        with naming(self.card.name):
+            tensors = Tensors(self._files, self._plan.family.prefixes)
+            with _progress_bar(self.card.name, tensors.total_bytes, progress) as advance:
+                model = self._plan.build(tensors, how, advance)
+            require_placed(tensors, self._plan.family, self._plan.card.config or {})
+            _require_whole_tokenizer(self.card)
+        return model
+
+
+def refuse_adapter(files: Files) -> None:
+    """Raises for a PEFT adapter, which transformers would apply to the weights."""
+    for name in filter(files.has, ["adapter_config.json", "adapter_model.safetensors"]):
+        raise CheckpointError(
+            f"it has {name}, and adapters are not supported: merge the adapter into the weights "
+            "with PEFT's merge_and_unload, and save the result in a new folder"
+        )
+
+
+def with_tokenizer_eos(
+    eos_ids: tuple[int, ...], tokenizer: Tokenizer, vocab_size: int
+) -> tuple[int, ...]:
+    """Returns the EOS ids with the tokenizer's, which is often the only one a fine-tune updates."""
+    return (*eos_ids, *(t for t in tokenizer.eos_ids if t not in eos_ids and t < vocab_size))
+
+
+def _require_whole_tokenizer(card: Card) -> None:
+    """Raises if the tokenizer lacks more than half of the model's ids, unless they are padding."""
+    size, rows = len(card.tokenizer.pieces), card.vocab_size
+    is_padded = rows % 64 == 0 and rows - size < 128
+    # A model that specjax trained has the tokenizer that it was trained with.
+    if 2 * size < rows and not is_padded and VERSION_FIELD not in (card.config or {}):
+        raise CheckpointError(
+            f"its tokenizer has {size:,} tokens and its vocab_size is {rows:,}, so the tokenizer "
+            "is incomplete or another model's"
+        )
+
+
+def _start_id(config: Config, vocab_size: int) -> int:
+    """T5 starts from its padding token, where a checkpoint does not say."""
+    keys = ("decoder_start_token_id", "bos_token_id", "pad_token_id")
+    key = next((key for key in keys if config.fields.get(key) is not None), keys[0])
+    if (token := config.index(key)) >= vocab_size:
+        raise CheckpointError(f"{key} = {token} is outside the vocabulary of {vocab_size}")
+    return token
+
+
+def _eos_ids(config: Config) -> tuple[int, ...]:
+    found = config.fields.get("eos_token_id")
+    ids = [] if found is None else found if isinstance(found, list) else [found]
+    if not all(type(token) is int and abs(token) < 2**31 for token in ids):
+        raise CheckpointError(f"eos_token_id must be a token id or a list of them, not {found!r}")
+    return tuple(ids)
+
+
+@contextlib.contextmanager
+def naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (CheckpointError, OSError) as error:
+        raise CheckpointError(f"cannot load {name!r}: {error}") from error
+
+
+@contextlib.contextmanager
+def _progress_bar(name: str, total: int, show: bool) -> Iterator[Callable[[int], None]]:
+    """A bar in a terminal or a notebook. A log gets one line, once reading has begun."""
+    console = rich.console.Console(stderr=True)
+    label = f"loading {name!r}"
+    if not (show and (console.is_terminal or console.is_jupyter)):
+        announce = functools.cache(
+            lambda: print(f"{label} ({total / 1e6:,.0f} MB)", file=sys.stderr)
+        )
+        yield lambda _: announce() if show else None
+        return
+    columns = (
+        rich.progress.TextColumn("{task.description}", markup=False),
+        rich.progress.BarColumn(),
+        rich.progress.DownloadColumn(),
+    )
+    with rich.progress.Progress(*columns, console=console, transient=True) as bar:
+        yield functools.partial(bar.advance, bar.add_task(label, total=total))

@@ -1,0 +1,80 @@
+"""Writing weights as a checkpoint: the inverse of `weights.StoredWeights`."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors.numpy
+
+from specjax_models import storage
+from specjax_models.checkpoints.trainable_weights import unpacked
+from specjax_models.families import FAMILIES
+from specjax_models.families.base import Family
+from specjax_models.files import CheckpointError
+from specjax_models.nn.layers import Linear, Norm
+from specjax_models.transformer import Transformer
+
+FORMAT_VERSION = 1
+DRAFTER_TYPE = "specjax_drafter"  # the `model_type` of a learned drafter
+VERSION_FIELD = "specjax_format_version"
+
+
+def require_format(config: Mapping[str, Any]) -> None:
+    """A checkpoint that specjax did not write has no version."""
+    if (version := config.get(VERSION_FIELD, FORMAT_VERSION)) != FORMAT_VERSION:
+        raise CheckpointError(
+            f"it has format version {version!r:.20}, and this specjax reads version "
+            f"{FORMAT_VERSION}"
+        )
+
+
+def save_model(folder: Path, model: Transformer, notes: Mapping[str, Any]) -> None:
+    """In its family's own layout, which transformers reads too. `notes` join the config."""
+    config = dict(model.card.config or {})
+    family = FAMILIES[config["model_type"]]
+    config.pop("torch_dtype", None)
+    config |= {"dtype": "float32", "tie_word_embeddings": model.head is None}
+    config |= {"eos_token_id": list(model.card.eos_ids) or None, **notes}
+    heads = tuple(f"{name}." for name in family.modules["head"])
+    tensors = {
+        name if name.startswith(heads) else family.prefixes[-1] + name: values
+        for name, values in stored_tensors(model, family, model.architecture.norm_offset)
+    }
+    write_checkpoint(folder, config, tensors, model.card.tokenizer.files())
+
+
+def stored_tensors(
+    tree: Any, family: Family, norm_offset: float = 0.0
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Every `Linear` and `Norm` of the tree in float32, under the names of the family."""
+
+    def is_module(node: Any) -> bool:
+        return isinstance(node, Linear | Norm)
+
+    for module in filter(is_module, jax.tree.leaves(unpacked(tree), is_leaf=is_module)):
+        names, is_norm = family.modules[module.role], isinstance(module, Norm)
+        stacks = {"weight": np.asarray(module.scale) - norm_offset if is_norm else module.weight}
+        stacks |= {} if module.bias is None else {"bias": module.bias}
+        cuts: Any = [] if len(names) == 1 else np.cumsum(module.cut.parts)[:-1]
+        for kind, stack in stacks.items():
+            for layer, values in enumerate(np.asarray(stack)):
+                for name, part in zip(names, np.split(values, cuts), strict=True):
+                    part = part.T if family.transposed and "{}" in name else part
+                    yield f"{name.format(layer)}.{kind}", np.ascontiguousarray(part)
+
+
+def write_checkpoint(
+    folder: Path,
+    config: Mapping[str, Any],
+    tensors: dict[str, np.ndarray],
+    texts: Mapping[str, str] | None = None,
+) -> None:
+    """Each file appears whole or not at all, and config.json comes last."""
+    described = json.dumps({**config, VERSION_FIELD: FORMAT_VERSION}, indent=2) + "\n"
+    texts = {**(texts or {}), "config.json": described}
+    small = {name: text.encode() for name, text in texts.items()}
+    weights = safetensors.numpy.save(tensors, {"format": "pt"})
+    storage.write(folder, {"model.safetensors": weights, **small})

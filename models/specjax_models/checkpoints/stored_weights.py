@@ -1,0 +1,200 @@
+"""Turns stored tensors into layers: stacked, converted, quantized and packed, piece by piece.
+
+Each stack is filled in place and handed to JAX without a copy, so that loading needs little more
+memory than the model that it returns. On a mesh, the host holds one shard of one stack at a time.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float, Int8
+
+from specjax_models.contract.digests import array_digest, to_device
+from specjax_models.devices.backends import Backend
+from specjax_models.devices.native import ops
+from specjax_models.families.base import Family
+from specjax_models.nn.architecture import Architecture
+from specjax_models.nn.layers import Linear, Norm
+from specjax_models.nn.tensor_parallel import Cut
+
+_PIECE_ROWS = 256  # whole panels, and few enough for the CPU's cache
+_READERS = 2  # layers in flight
+_ALIGNMENT = 64  # at which XLA adopts a host buffer rather than copying it
+
+
+class Source(Protocol):
+    """What is used of `tensors.Tensors`."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def require(self, name: str, shape: tuple[int, ...]) -> None: ...
+
+    def describe(self, name: str) -> tuple[tuple[int, ...], np.dtype]: ...
+
+    def view(self, name: str) -> np.ndarray: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredWeights:
+    """Implements `architecture.Weights`. `dtype` None keeps the checkpoint's."""
+
+    tensors: Source
+    family: Family
+    architecture: Architecture
+    backend: Backend
+    dtype: str | None
+    quantize: bool
+    on_read: Callable[[int], None]
+    digests: dict[str, str] = dataclasses.field(default_factory=dict)  # of the tensors read so far
+
+    @property
+    def matrix_dtype(self) -> str:
+        first = self._modules("cross.kv" if self.architecture.encoder else "qkv")[0][0]
+        return "int8" if self.quantize else self._float_dtype(f"{first}.weight").name
+
+    def linear(self, role: str, inputs: int, *outputs: int, bias: bool = False) -> Linear:
+        layers, placement = self._modules(role), self.backend.placement
+        sizes = outputs if len(layers[0]) > 1 else (sum(outputs),)
+        shapes = [(inputs, n) if self._is_transposed(role) else (n, inputs) for n in sizes]
+        for modules in layers:  # before anything of a size that config.json claims is allocated
+            self._check(modules, "weight", shapes)
+        biases = self._vectors(role, "bias", sizes) if bias else None
+        cut = Cut.of(role, inputs, outputs, placement, self.architecture.head_dim)
+
+        def build(shard: int) -> list[np.ndarray | None]:
+            rows = cut.rows(shard)
+            own = None if biases is None else np.concatenate([biases[:, r] for r in rows], axis=1)
+            return [*self._stack(role, rows, cut.columns(shard)), own]
+
+        arrays: list[Any]
+        if placement.mesh is None:
+            arrays = [None if stack is None else to_device(stack) for stack in build(0)]
+        else:
+            arrays = cut.assemble(placement, build)
+        return Linear(*arrays, role=role, cut=cut, backend=self.backend)
+
+    def norm(self, role: str, width: int) -> Norm:
+        a, placement = self.architecture, self.backend.placement
+        bias = self._vectors(role, "bias", [width]) if a.layer_norm else None
+        scale = self._vectors(role, "weight", [width], a.norm_offset)
+        put = placement.put if placement.mesh else jax.device_put
+        return Norm(*put((scale, bias)), role=role, epsilon=a.norm_epsilon, backend=self.backend)
+
+    def has_own_head(self) -> bool:
+        """As in transformers, a stored head that differs from the embedding overrides a tie."""
+        if not self.architecture.tied_head:
+            return True
+        head, embedding = (f"{self._modules(role)[0][0]}.weight" for role in ("head", "embedding"))
+        if head == embedding or head not in self.tensors:
+            return False
+        return not np.array_equal(self.tensors.view(head), self.tensors.view(embedding))
+
+    def _stack(
+        self, role: str, spans: Sequence[slice], columns: slice
+    ) -> tuple[np.ndarray, Float[np.ndarray, "layers rows"] | None]:
+        """Some rows and columns of a role's matrices, and their scales if they are quantized."""
+        layers, variant = self._modules(role), self.backend.native
+        quantize = self.quantize and not role.endswith("positions")
+        dtype = np.dtype(np.int8) if quantize else self._float_dtype(f"{layers[0][0]}.weight")
+        total = sum(span.stop - span.start for span in spans)
+
+        def convert(piece: np.ndarray) -> np.ndarray:
+            piece = piece[:, columns].astype(dtype, copy=False)
+            return ops.pack(piece, variant) if variant else piece
+
+        unit, unit_rows = convert(np.zeros((1, columns.stop))), variant.panel if variant else 1
+        stack = _aligned((len(layers), math.ceil(total / unit_rows), *unit.shape[1:]), unit.dtype)
+        scales = np.ones((len(layers), total), np.float32)
+
+        def fill(layer: int) -> None:
+            stored = self._read(layers[layer], "weight")
+            stored = [m.T for m in stored] if self._is_transposed(role) else stored
+            matrices = [_rows(stored, span.start, span.stop) for span in spans]
+            for first in range(0, total, _PIECE_ROWS):
+                piece = _rows(matrices, first, first + _PIECE_ROWS)
+                if quantize:
+                    piece, scales[layer, first : first + _PIECE_ROWS] = quantize_rows(piece)
+                piece = convert(piece)
+                stack[layer, first // unit_rows :][: len(piece)] = piece
+
+        with ThreadPoolExecutor(_READERS) as pool:
+            list(pool.map(fill, range(len(layers))))
+        return stack, scales if quantize else None
+
+    def _modules(self, role: str) -> list[Sequence[str]]:
+        """The stored modules of a role, layer by layer."""
+        a, names = self.architecture, self.family.modules[role]
+        if self._is_layered(role):
+            layers = a.encoder.layers if a.encoder and role.startswith("encoder.") else a.layers
+            return [[name.format(i) for name in names] for i in range(layers)]
+        if role == "embedding":  # a shared tensor may be saved under any of its names
+            head = self.family.modules["head"] if a.tied_head else ()
+            known = (*names, *self.family.embedding_copies, *head)
+            return [[next((name for name in known if f"{name}.weight" in self.tensors), names[0])]]
+        return [names]
+
+    def _is_layered(self, role: str) -> bool:
+        return "{}" in self.family.modules[role][0]
+
+    def _is_transposed(self, role: str) -> bool:
+        return self.family.transposed and self._is_layered(role)
+
+    def _float_dtype(self, name: str) -> np.dtype:
+        stored = self.tensors.describe(name)[1]
+        return jnp.dtype(self.dtype or (stored if stored == jnp.bfloat16 else "float32"))
+
+    def _vectors(
+        self, role: str, kind: str, sizes: Sequence[int], offset: float = 0.0
+    ) -> Float[np.ndarray, "layers size"]:
+        """Biases and norms are rounded like the other weights, and then kept in float32."""
+        layers = self._modules(role)
+        for modules in layers:
+            self._check(modules, kind, [(size,) for size in sizes])
+        stack = np.stack([np.concatenate(self._read(modules, kind)) for modules in layers])
+        stack = stack.astype(self.dtype or stack.dtype).astype(np.float32)
+        return stack + np.float32(offset) if offset else stack
+
+    def _check(self, modules: Sequence[str], kind: str, shapes: Sequence[tuple[int, ...]]) -> None:
+        for module, shape in zip(modules, shapes, strict=True):
+            self.tensors.require(f"{module}.{kind}", shape)
+
+    def _read(self, modules: Sequence[str], kind: str) -> list[np.ndarray]:
+        names = [f"{module}.{kind}" for module in modules]
+        parts = [self.tensors.view(name) for name in names]
+        if names[0] not in self.digests:  # each shard reads them again
+            self.digests.update(zip(names, map(array_digest, parts), strict=True))
+            self.on_read(sum(part.nbytes for part in parts))
+        return parts
+
+
+def quantize_rows(
+    matrix: Float[np.ndarray, "rows inputs"],
+) -> tuple[Int8[np.ndarray, "rows inputs"], Float[np.ndarray, " rows"]]:
+    """Symmetric int8 with one scale per row."""
+    matrix = matrix.astype(np.float32)
+    peak = np.abs(matrix).max(axis=1)
+    scale = np.where(peak == 0, np.float32(1), peak / 127)
+    return np.rint(matrix / scale[:, None]).astype(np.int8), scale
+
+
+def _rows(matrices: Sequence[np.ndarray], first: int, end: int) -> np.ndarray:
+    """`np.concatenate(matrices)[first:end]`, without a copy of the whole."""
+    starts = itertools.accumulate(map(len, matrices), initial=0)
+    pairs = zip(matrices, starts, strict=False)
+    cuts = [m[max(0, first - start) : max(0, end - start)] for m, start in pairs]
+    cuts = list(filter(len, cuts))
+    return np.concatenate(cuts) if len(cuts) > 1 else cuts[0]
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)

@@ -1,0 +1,99 @@
+"""Weights to train: random ones, or a loaded model's in plain float32."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax_models.contract.card import Card
+from specjax_models.devices import backends
+from specjax_models.families import llama
+from specjax_models.families.base import Config, Family
+from specjax_models.nn.architecture import Architecture
+from specjax_models.nn.layers import Linear, Norm
+from specjax_models.nn.tensor_parallel import Cut
+from specjax_models.text.tokenizer import Tokenizer
+from specjax_models.transformer import Transformer
+
+_Tree = TypeVar("_Tree")
+
+
+@dataclasses.dataclass(frozen=True)
+class FreshWeights:
+    """Implements `architecture.Weights`, for the XLA back end.
+
+    A matrix is normal with a variance of 1 / inputs. `gains` scales those of some roles, and the
+    maps into the residual stream start small.
+    """
+
+    family: Family
+    architecture: Architecture
+    rng: np.random.Generator
+    gains: Mapping[str, float]
+
+    def linear(self, role: str, inputs: int, *outputs: int, bias: bool = False) -> Linear:
+        shape = (self._layers(role), sum(outputs), inputs)
+        gain = self.gains.get(role, 0.3 if role in ("out", "down") else 1)
+        weight = self.rng.standard_normal(shape, np.float32) * np.float32(gain * inputs**-0.5)
+        zeros = jnp.zeros(shape[:2], jnp.float32) if bias else None
+        backend, cut = backends.choose("xla"), Cut(inputs, outputs)
+        return Linear(jnp.asarray(weight), None, zeros, role=role, cut=cut, backend=backend)
+
+    def norm(self, role: str, width: int) -> Norm:
+        scale = jnp.ones((self._layers(role), width), jnp.float32)
+        epsilon, backend = self.architecture.norm_epsilon, backends.choose("xla")
+        return Norm(scale, None, role=role, epsilon=epsilon, backend=backend)
+
+    def has_own_head(self) -> bool:
+        return not self.architecture.tied_head
+
+    def _layers(self, role: str) -> int:
+        return self.architecture.layers if "{}" in self.family.modules[role][0] else 1
+
+
+def layer_config(width: int, layers: int, mlp_width: int) -> dict[str, Any]:
+    """Llama's fields for a small decoder, with heads of at most 64."""
+    head_dim = max(2, min(64, width // 8 * 2))
+    return {
+        "hidden_size": width,
+        "num_hidden_layers": layers,
+        "intermediate_size": mlp_width,
+        "head_dim": head_dim,
+        "num_attention_heads": max(1, width // head_dim),
+    }
+
+
+def fresh_llama(
+    config: Mapping[str, Any], tokenizer: Tokenizer, eos_ids: tuple[int, ...], seed: int
+) -> Transformer:
+    config = {"model_type": "llama", "tie_word_embeddings": True, **config}
+    a = llama.architecture(Config(config))
+    facts = ("untitled", a.vocab_size, a.context_length, eos_ids, tokenizer, None, a.layers)
+    card = Card(*facts, a.width, dtype="float32", config=config)
+    weights = FreshWeights(llama.FAMILY, a, np.random.default_rng(seed), {"embedding": 0.5})
+    return Transformer(a, weights, card=card, backend=backends.choose("xla"))
+
+
+def unpacked(tree: _Tree) -> _Tree:
+    """The tree with every `Linear` and `Norm` in plain float32, as gradients need."""
+    xla = backends.choose("xla")
+
+    def convert(node: Any) -> Any:
+        return node.plain(xla) if isinstance(node, Linear | Norm) else node
+
+    return jax.tree.map(convert, tree, is_leaf=lambda node: isinstance(node, Linear | Norm))
+
+
+def trainable(model: Transformer) -> Transformer:
+    if model.backend.placement.shards > 1:
+        raise ValueError(
+            f"{model.card.name!r} is cut into shards, and training needs its weights whole on "
+            "every device: load it with replicate=True"
+        )
+    model = unpacked(model)
+    model.backend = backends.choose("xla")
+    model.card = dataclasses.replace(model.card, dtype="float32")
+    return model

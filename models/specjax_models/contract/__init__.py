@@ -1,0 +1,1 @@
+"""This package defines what a round asks of a model, and how weights are identified."""

@@ -1,0 +1,94 @@
+"""Which weights a model holds, as digests that are the same on every machine.
+
+They are provenance and not security: XXH3 tells checkpoints apart at the speed of memory.
+"""
+
+import dataclasses
+import itertools
+import json
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import xxhash
+
+from specjax_models.contract.model import Model
+from specjax_models.contract.versions import named_leaves, version_of
+from specjax_models.devices.mesh import to_host
+
+# Saving a checkpoint again rewrites these, and they change no logit.
+_VOLATILE = ("_name_or_path", "transformers_version")
+
+_digests: dict[int, str] = {}  # by the id of a living array
+
+
+@dataclasses.dataclass(frozen=True)
+class Identity:
+    """`adapter` is the weights' version, or else a digest of any that differ from those loaded."""
+
+    revision: str
+    adapter: str | None
+
+
+def identify(model: Model) -> Identity:
+    """A model that no checkpoint gave is known by the digest of all its weights.
+
+    Weights that have a version are known by that, and are not read.
+    """
+    revision, leaves = model.card.revision, jax.tree.leaves(model)
+    if (version := version_of(model)) is not None:
+        shapes = {name: np.shape(leaf) for name, leaf in named_leaves(model).items()}
+        return Identity(revision or text_digest(shapes), f"version {version!r}")
+    if revision is None:
+        return Identity(tree_digest(leaves), None)
+    pairs = enumerate(itertools.zip_longest(map(array_digest, leaves), model.card.loaded))
+    changed = {index: digest for index, (digest, loaded) in pairs if digest != loaded}
+    return Identity(revision, text_digest(changed) if changed else None)
+
+
+def checkpoint_revision(config: Mapping[str, Any], tensors: Mapping[str, str]) -> str:
+    """From config.json and each stored tensor's digest. The folder and the shards play no part."""
+    return text_digest([{k: v for k, v in config.items() if k not in _VOLATILE}, tensors])
+
+
+def to_device(values: np.ndarray) -> jax.Array:
+    """`device_put`, with the digest taken while the values are still on the host."""
+    array = jax.device_put(values, may_alias=True)
+    _remember(array, array_digest(values))
+    return array
+
+
+def vouch_for(tree: Any, source: str) -> None:
+    """Names arrays by where they came from, so that their shards need never be gathered."""
+    for name, leaf in named_leaves(tree).items():
+        if isinstance(leaf, jax.Array):
+            _remember(leaf, text_digest([source, name, str(leaf.dtype)]))
+
+
+def array_digest(array: Any) -> str:
+    """Of the type, the shape and the values. A JAX array is read once, since it cannot change."""
+    if known := _digests.get(id(array)):
+        return known
+    is_key = jax.dtypes.issubdtype(getattr(array, "dtype", float), jax.dtypes.prng_key)
+    values = np.asarray(to_host(jax.random.key_data(array) if is_key else array), order="C")
+    digest = xxhash.xxh3_128(f"{values.dtype}{values.shape}".encode())
+    digest.update(values.reshape(-1).view(np.uint8).data)
+    if isinstance(array, jax.Array):
+        _remember(array, digest.hexdigest())
+    return digest.hexdigest()
+
+
+def tree_digest(tree: Any) -> str:
+    return text_digest([array_digest(leaf) for leaf in jax.tree.leaves(tree)])
+
+
+def text_digest(value: Any) -> str:
+    """Of anything that JSON can hold."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def _remember(array: jax.Array, digest: str) -> None:
+    _digests[id(array)] = digest
+    weakref.finalize(array, _digests.pop, id(array), None)

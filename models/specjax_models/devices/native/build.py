@@ -1,0 +1,141 @@
+"""Compiles a variant of the kernels, keeps it in the user's cache, and registers it with XLA."""
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+import glob
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import jax
+import jaxlib
+
+from specjax_models.devices.native import machine
+
+_SOURCE = Path(__file__).with_name("bindings.cc")
+_FLAGS = ("-O3", "-std=c++17", "-ffp-contract=off", "-fvisibility=hidden", "-fPIC", "-pthread")
+
+
+class BuildError(RuntimeError):
+    """The native kernels cannot be used on this machine."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    """The kernels for one instruction set.
+
+    Attributes:
+        features: Linux's names, which without their underscores are the compiler's.
+        couples: Whether bfloat16 weights meet bfloat16 operands, two in each lane.
+    """
+
+    name: str
+    lanes: int
+    features: tuple[str, ...] = ()
+    couples: bool = False
+
+    @property
+    def panel(self) -> int:
+        return 2 * self.lanes
+
+    @property
+    def runs_here(self) -> bool:
+        return machine.cpu_features().issuperset(self.features)
+
+
+# Fastest first.
+VARIANTS = (
+    Variant("avx512bf16", 16, ("avx512_bf16", "avx512f", "avx2", "fma"), couples=True),
+    Variant("avx512", 16, ("avx512f", "avx2", "fma")),
+    Variant("avx2", 8, ("avx2", "fma")),
+    Variant("portable", 4),
+)
+
+
+def fastest() -> Variant:
+    """Couples are known to pay only on AMD's CPUs, which alone have sse4a."""
+    is_amd = "sse4a" in machine.cpu_features()
+    return next(each for each in VARIANTS if each.runs_here and (is_amd or not each.couples))
+
+
+@functools.cache
+def register(variant: Variant) -> None:
+    """Makes each kernel, such as `specjax_matmul_<name>`, callable through the FFI."""
+    if not variant.runs_here:
+        raise BuildError(f"this CPU lacks {variant.name}")
+    threads = machine.thread_count()
+    try:
+        library = _open(variant)
+    except OSError as error:
+        raise BuildError(str(error)) from error
+    library.specjax_start(threads)
+    for handler in ("specjax_matmul", "specjax_attention", "specjax_norm", "specjax_swiglu"):
+        capsule = jax.ffi.pycapsule(getattr(library, handler))
+        jax.ffi.register_ffi_target(f"{handler}_{variant.name}", capsule, platform="cpu")
+
+
+def compile_library(variant: Variant, path: Path) -> None:
+    """Builds the shared library at `path`."""
+    command = [*_compiler(), *_flags(variant), f"-I{jax.ffi.include_dir()}", "-shared"]
+    done = subprocess.run(
+        [*command, _SOURCE, "-o", path], capture_output=True, text=True, errors="replace"
+    )
+    if done.returncode:
+        errors = [line for line in done.stderr.splitlines() if "error" in line]
+        cause = errors[0] if errors else f"exit status {done.returncode}"
+        raise BuildError(f"{command[0]} failed: {cause}")
+
+
+def _open(variant: Variant) -> ctypes.CDLL:
+    sources = [path.read_bytes() for path in (_SOURCE, *sorted(_SOURCE.parent.glob("*.h")))]
+    key = (sources, _flags(variant), jaxlib.__version__, platform.system(), platform.machine())
+    stem, folder = f"{variant.name}-{_digest(repr(key).encode())}", machine.cache_folder()
+    # Loading a damaged library can kill the process, so each name holds a digest of the bytes.
+    for path in map(folder.joinpath, sorted(glob.glob(f"{stem}-*.so", root_dir=folder))):
+        with contextlib.suppress(OSError):  # it is unreadable, or not loadable here
+            if path.name == _file_name(stem, path):
+                return ctypes.CDLL(str(path))
+            path.unlink()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        return _build(variant, folder, stem)
+    except OSError:  # a read-only home folder costs a build per process, not the kernels
+        with tempfile.TemporaryDirectory() as scratch:
+            return _build(variant, Path(scratch), stem)
+
+
+def _build(variant: Variant, folder: Path, stem: str) -> ctypes.CDLL:
+    """Compiles the library into `folder`, where it appears whole or not at all, and loads it."""
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        compile_library(variant, built := Path(scratch) / f"{stem}.so")
+        path = built.replace(folder / _file_name(stem, built))
+    return ctypes.CDLL(str(path))
+
+
+def _file_name(stem: str, library: Path) -> str:
+    return f"{stem}-{_digest(library.read_bytes())}.so"
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _flags(variant: Variant) -> list[str]:
+    macros = [f"-DSPECJAX_LANES={variant.lanes}", f"-DSPECJAX_COUPLES={variant.couples:d}"]
+    return [*_FLAGS, *macros, *(f"-m{name.replace('_', '')}" for name in variant.features)]
+
+
+def _compiler() -> list[str]:
+    if command := shlex.split(os.environ.get("CXX", "")):
+        return command
+    for name in ("c++", "g++", "clang++"):
+        if shutil.which(name):
+            return [name]
+    raise BuildError("no C++ compiler was found")

@@ -1,0 +1,137 @@
+"""The native kernels as JAX functions, and the weight layout that they read."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, Shaped
+
+from specjax_models.devices.native.build import Variant
+
+
+def pack(
+    weight: Shaped[np.ndarray, "outputs inputs"], variant: Variant
+) -> Shaped[np.ndarray, "panels inputs panel"]:
+    """Regroups a matrix into panels of two vectors of outputs, padding the last with zeros.
+
+    In bfloat16 the two vectors share 32-bit words, so that a shift or a mask widens each. The
+    words stay integers: XLA would widen a whole bfloat16 table to look up one row of it. For a
+    variant with couples, an output's weights for two neighbouring inputs share a word instead.
+    """
+    outputs, inputs = weight.shape
+    if missing := -outputs % variant.panel:
+        weight = np.concatenate([weight, np.zeros((missing, inputs), weight.dtype)])
+    panels = weight.reshape(-1, variant.panel, inputs)
+    if weight.dtype == jnp.bfloat16 and variant.couples and inputs % 2 == 0:
+        words = np.ascontiguousarray(np.ascontiguousarray(panels).view(np.uint32).swapaxes(1, 2))
+        return words.view(np.uint16).reshape(-1, inputs, variant.panel)
+    if weight.dtype == jnp.bfloat16:
+        low, high = np.split(panels.view(np.uint16), 2, axis=1)
+        panels = high.astype(np.uint32)
+        panels <<= 16  # in place, since each temporary array is felt in the time of a load
+        panels |= low
+    return panels.swapaxes(1, 2)
+
+
+def unpack(
+    packed: Shaped[Array, "layers panels inputs panel"], outputs: int
+) -> Shaped[Array, "layers outputs inputs"]:
+    """The inverse of `pack`, with bfloat16 widened."""
+    if packed.dtype == jnp.uint32:
+        packed = jnp.concatenate([packed << 16, packed >> 16 << 16], axis=3).view(jnp.float32)
+    layers, panels, inputs, _ = packed.shape
+    if packed.dtype == jnp.uint16:
+        packed = _widen(packed).reshape(layers, panels, inputs // 2, -1, 2)
+    return packed.swapaxes(2, 3).reshape(layers, -1, inputs)[:, :outputs]
+
+
+def lookup(
+    packed: Shaped[Array, "layers panels inputs panel"],
+    rows: Int[Array, "*shape"],
+    variant: Variant,
+) -> Float[Array, "*shape inputs"]:
+    """Rows of the first matrix that was packed, so that a tied head can be the embedding too."""
+    if packed.dtype == jnp.uint16:
+        couples = packed.reshape(*packed.shape[:2], -1, variant.panel, 2)
+        found = couples[0, rows // variant.panel, :, rows % variant.panel]
+        return _widen(found).reshape(*rows.shape, -1)
+    found = packed[0, rows // variant.panel, :, rows % packed.shape[-1]]
+    if packed.dtype != jnp.uint32:
+        return found.astype(jnp.float32)
+    is_high = rows % variant.panel >= variant.lanes
+    return (jnp.where(is_high[..., None], found >> 16, found) << 16).view(jnp.float32)
+
+
+def matmul(
+    x: Float[Array, "*rows inputs"],
+    live: Bool[Array, "*rows"],
+    packed: Shaped[Array, "layers panels inputs panel"],
+    scale: Float[Array, "layers outputs"] | None,
+    bias: Float[Array, "layers outputs"] | None,
+    layer: Int[Array, ""] | int,
+    *,
+    outputs: int,
+    variant: Variant,
+) -> Float[Array, "*rows outputs"]:
+    """`x @ weight.T * scale + bias` of one layer. Rows that are not live are free, and zero."""
+    call = _kernel("matmul", variant, live.size, outputs)
+    vectors = [jnp.zeros((0, 0), jnp.float32) if v is None else v for v in (scale, bias)]
+    y = call(x.reshape(live.size, -1), live.reshape(-1), packed, *vectors, jnp.int32(layer))
+    return y.reshape(*live.shape, outputs)
+
+
+def attention(
+    queries: Float[Array, "batch width heads dim"],
+    keys: Float[Array, "batch layers kv_heads capacity dim"],
+    values: Float[Array, "batch layers kv_heads capacity dim"],
+    lengths: Int[Array, " batch"],
+    visible: Bool[Array, "batch width span"],
+    *,
+    layer: Int[Array, ""] | int,
+    starts: Int[Array, "batch width"] | None = None,
+    bias: Float[Array, "#batch width heads capacity"] | None = None,
+    variant: Variant,
+) -> Float[Array, "batch width heads dim"]:
+    """`specjax_kernels.verification_attention`, for a float32 cache.
+
+    A query that sees no provisional slot is padding: it costs nothing and gives zeros.
+    """
+    call = _kernel("attention", variant, *queries.shape)
+    starts = jnp.zeros((0, 0), jnp.int32) if starts is None else starts.astype(jnp.int32)
+    bias = jnp.zeros((0, 0, 0, 0), jnp.float32) if bias is None else bias
+    return call(queries, keys, values, lengths, visible, jnp.int32(layer), starts, bias)
+
+
+def norm(
+    x: Float[Array, "*rows width"],
+    scale: Float[Array, "layers width"],
+    bias: Float[Array, "layers width"] | None,
+    layer: Int[Array, ""] | int,
+    *,
+    epsilon: float,
+    variant: Variant,
+) -> Float[Array, "*rows width"]:
+    """RMS norm, or layer norm where there is a bias."""
+    rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
+    bias = jnp.zeros((0, 0), jnp.float32) if bias is None else bias
+    call = _kernel("norm", variant, *rows.shape)
+    return call(rows, scale, bias, jnp.int32(layer), epsilon=np.float32(epsilon)).reshape(x.shape)
+
+
+def swiglu(
+    up: Float[Array, "*rows 2*width"], live: Bool[Array, "*rows"], *, variant: Variant
+) -> Float[Array, "*rows width"]:
+    """The SiLU of the first half times the second. Rows that are not live are zero."""
+    width = up.shape[-1] // 2
+    call = _kernel("swiglu", variant, live.size, width)
+    return call(up.reshape(live.size, 2 * width), live.reshape(-1)).reshape(*live.shape, width)
+
+
+def _widen(bits: Int[Array, "*shape"]) -> Float[Array, "*shape"]:
+    return (bits.astype(jnp.uint32) << 16).view(jnp.float32)
+
+
+def _kernel(name: str, variant: Variant, *shape: int) -> Callable[..., Array]:
+    result = jax.ShapeDtypeStruct(shape, jnp.float32)
+    return jax.ffi.ffi_call(f"specjax_{name}_{variant.name}", result, vmap_method="sequential")

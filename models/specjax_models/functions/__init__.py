@@ -1,0 +1,1 @@
+"""This package turns a user's own JAX functions into a `Model`."""

@@ -1,0 +1,171 @@
+"""`from_function`, which tries a user's functions on shapes alone before it accepts them."""
+
+import dataclasses
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax_models.contract.card import Card
+from specjax_models.contract.model import Block
+from specjax_models.contract.versions import UNVERSIONED, Version, require_alike, stamped
+from specjax_models.devices import backends
+from specjax_models.functions.model import (
+    Apply,
+    Extend,
+    FunctionModel,
+    Functions,
+    MakeCache,
+    on_device,
+)
+from specjax_models.functions.slots import Slots, slot_axes
+from specjax_models.text.sources import as_tokenizer
+
+DEFAULT_CONTEXT = 2**20
+
+_ROWS, _LENGTH = 2, 256  # of the trial; `generate` never pads a text to less
+
+
+def from_function(
+    apply: Apply,
+    params: Any,
+    *,
+    vocab_size: int,
+    tokenizer: Any = None,
+    eos_ids: int | Sequence[int] | None = None,
+    context_length: int | None = None,
+    cache: MakeCache | None = None,
+    extend: Extend | None = None,
+    head: Apply | None = None,
+    embed: Apply | None = None,
+    name: str = "function",
+    version: Version | None = None,
+) -> FunctionModel:
+    """A target or a draft from any Linen, NNX or plain JAX model.
+
+    Args:
+        apply: `apply(params, tokens)` maps [batch, length] ids to causal [batch, length, vocab]
+            logits. Without a cache, every call runs it on the whole padded text.
+        params: Any pytree of arrays. They keep their sharding, and are never copied or donated.
+        vocab_size: The number of logits.
+        tokenizer: One of `tokenizers` or transformers, a model's `card.tokenizer`, a
+            tokenizer.json, a folder or a hub id. Without one, prompts are ids and texts are empty.
+        eos_ids: The tokens that end a text. By default the tokenizer's EOS, if it names one.
+        context_length: The most positions that the functions may be given.
+        cache: `cache(batch, capacity)` makes a pytree of zeros. Each leaf has the row as its first
+            axis, and one more axis of `capacity` slots.
+        extend: `extend(params, cache, tokens, slots)` gives the tokens' logits and the new cache.
+            The `Slots` have their positions and their mask, and write to the cache.
+        head: `head(params, features)` gives logits. `apply` and `extend` then give the features.
+        embed: `embed(params, tokens)` is the input embedding, as wide as the features. With it and
+            `head`, the model can be the target of a learned drafter.
+        name: For messages and manifests.
+        version: Names the weights, as in `with_params`. Without one they are known by a digest,
+            for which they are read on the host once.
+
+    Raises:
+        ValueError: If a function gives the wrong shape. `specjax.check(model=...)` tests values.
+    """
+    functions = _functions(apply=apply, head=head, embed=embed, cache=cache, extend=extend)
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a string, not {name!r:.60}")
+    vocab_size, tokenizer = _integer("vocab_size", vocab_size, 1), as_tokenizer(tokenizer)
+    own = [token for token in tokenizer.eos_ids if token < vocab_size]
+    ends = own if eos_ids is None else np.ravel(eos_ids).tolist()
+    context = DEFAULT_CONTEXT if context_length is None else context_length
+    card = Card(
+        name=name,
+        vocab_size=vocab_size,
+        context_length=_integer("context_length", context, 2),
+        eos_ids=tuple(_integer("an id in eos_ids", end, 0, vocab_size - 1) for end in ends),
+        tokenizer=tokenizer,
+    )
+    width = _try(functions, params := on_device(params), card)
+    largest = max(jax.tree.leaves(params), key=lambda leaf: leaf.size, default=np.float32(0))
+    card = dataclasses.replace(card, width=width, dtype=str(largest.dtype))
+    card, stamp = (card, UNVERSIONED) if version is None else stamped(card, version)
+    return FunctionModel(params, stamp, card, backends.choose("xla"), functions)
+
+
+def _functions(**given: Any) -> Functions:
+    for name, function in given.items():
+        if not callable(function) and (function is not None or name == "apply"):
+            raise TypeError(f"{name} must be a function, not {function!r:.60}")
+    for name, other in ("cache", "extend"), ("extend", "cache"), ("embed", "head"):
+        if given[name] is not None and given[other] is None:
+            raise ValueError(f"`{name}` is of no use without `{other}`: give both")
+    return Functions(**given, axes=(1,) if given["cache"] is None else slot_axes(given["cache"]))
+
+
+def _try(f: Functions, params: Any, card: Card) -> int | None:
+    """Traces each function once. Returns the width of the features, if a drafter can share them."""
+    rows = (_ROWS, min(_LENGTH, card.context_length))
+    tokens = jax.ShapeDtypeStruct(rows, jnp.int32)
+    try:
+        output = _traced(f.apply, params, tokens)
+    except Exception as error:
+        error.add_note(
+            f"from_function tried apply(params, tokens) on ids of shape {rows}. If that is longer "
+            "than the model allows, give its context_length."
+        )
+        raise
+    width, last = card.vocab_size, "vocab_size"
+    if f.head is not None and isinstance(output, jax.ShapeDtypeStruct) and output.shape:
+        width, last = output.shape[-1], "features"
+    _require("apply", output, (*rows, width), f"[batch, length] ids map to [batch, length, {last}]")
+    if f.head is not None:
+        logits = _traced(f.head, params, output)
+        _require("head", logits, (*rows, card.vocab_size), "its last axis is the vocab_size")
+    if f.cache is not None and f.extend is not None:
+        _try_cache(f.cache, f.extend, params, rows, width)
+    if f.embed is None:
+        return None
+    embedded = _traced(f.embed, params, tokens)
+    _require("embed", embedded, (*rows, width), "it must be as wide as the features")
+    return width
+
+
+def _try_cache(
+    cache: MakeCache, extend: Extend, params: Any, rows: tuple[int, int], width: int
+) -> None:
+    (batch, capacity), count = rows, min(3, rows[1] - 1)
+
+    def once(params: Any) -> Any:
+        length = jnp.zeros(batch, jnp.int32)
+        block = Block.chain(jnp.zeros((batch, count), jnp.int32), length + count)
+        slots = Slots.of(block, length, capacity, capacity)
+        return extend(params, cache(batch, capacity), block.tokens, slots)
+
+    result = jax.eval_shape(once, params)
+    if not isinstance(result, tuple) or len(result) != 2:
+        raise ValueError(f"extend must return its output and the cache, not {result!r:.80}")
+    _require("extend", result[0], (batch, count, width), "it must give what apply does")
+    before = jax.eval_shape(lambda: cache(batch, capacity))
+    try:
+        require_alike(before, result[1], "buffers")
+    except ValueError as error:
+        raise ValueError(f"extend must return a cache like the one it got: {error}") from None
+
+
+def _traced(function: Apply, params: Any, given: Any) -> Any:
+    return jax.eval_shape(lambda *both: function(*both), params, given)  # it need not be hashable
+
+
+def _require(name: str, found: Any, shape: tuple[int, ...], reason: str) -> None:
+    if not isinstance(found, jax.ShapeDtypeStruct):
+        raise ValueError(f"{name} must return one array, not a {type(found).__name__}")
+    if found.shape != shape or not jnp.issubdtype(found.dtype, jnp.floating):
+        raise ValueError(
+            f"{name} gave {found.dtype}{list(found.shape)}, not floats of shape {list(shape)}: "
+            f"{reason}"
+        )
+
+
+def _integer(name: str, value: Any, least: int, most: int = 2**30) -> int:
+    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if is_integer and least <= value <= most:
+        return int(value)
+    raise ValueError(f"{name} must be an integer from {least} to {most}, not {value!r:.60}")

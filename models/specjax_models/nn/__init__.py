@@ -1,0 +1,1 @@
+"""This package holds the layers, the K/V cache and their tensor parallelism."""

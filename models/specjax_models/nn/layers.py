@@ -1,0 +1,200 @@
+"""Activations, linear maps and norms. The parameters of all of a model's layers are one stack.
+
+A model is then one loop over a layer index, which compiles once however deep the model is.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int, Shaped
+
+from specjax_models.devices.backends import Backend
+from specjax_models.devices.mesh import MODEL
+from specjax_models.devices.native import ops
+from specjax_models.nn.tensor_parallel import Cut
+from specjax_models.nn.tied_heads import tied
+
+Layer = Int[Array, ""] | int
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+    "relu": jax.nn.relu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_new": jax.nn.gelu,
+    "gelu_fast": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+}
+
+
+class Linear(nnx.Module):
+    """`x @ weight[layer].T * scale[layer] + bias[layer]`.
+
+    The weight is [layers, outputs, inputs], or packed into panels for a native back end. Only
+    int8 weights have a scale. `role` is what it was asked for as, and is saved by. On a mesh it is
+    called under `spreading.per_device`, with one shard of its `cut`.
+    """
+
+    def __init__(
+        self,
+        weight: Shaped[Array, "layers ..."],
+        scale: Float[Array, "layers outputs"] | None,
+        bias: Float[Array, "layers outputs"] | None,
+        *,
+        role: str,
+        cut: Cut,
+        backend: Backend,
+    ) -> None:
+        self.weight = nnx.Param(weight)
+        self.scale = None if scale is None else nnx.Param(scale)
+        self.bias = None if bias is None else nnx.Param(bias)
+        self.role, self.cut, self.outputs = role, cut, sum(cut.shares)
+        self.backend = backend
+
+    def __call__(
+        self, x: Float[Array, "*rows inputs"], live: Bool[Array, "*rows"], layer: Layer = 0
+    ) -> Float[Array, "*rows outputs"]:
+        if self.backend.native:
+            return _natively(Linear._kernel, Linear._unpacked, self, x, live, layer)
+        weight = self.weight.get_value()
+        dtype = self.backend.operand_dtype(weight.dtype)
+        y = jnp.einsum(
+            "...i,oi->...o",
+            x.astype(dtype),
+            tied(weight[layer].astype(dtype), self.cut),
+            precision="highest" if dtype == jnp.float32 else None,
+            preferred_element_type=jnp.float32,
+        )
+        y = jax.lax.psum(y, MODEL) if self.cut.column_shards > 1 else y
+        vectors = (self.scale, self.bias)
+        return _affine(y, *(None if v is None else tied(v[layer], self.cut) for v in vectors))
+
+    def apart(self, y: Float[Array, "*rows outputs"]) -> list[Float[Array, "*rows _"]]:
+        """Its outputs as the parts that they were asked for as."""
+        return jnp.split(y, list(itertools.accumulate(self.cut.shares[:-1])), axis=-1)
+
+    def whole(self, x: Float[Array, "*rows inputs"], live: Bool[Array, "*rows"]) -> Array:
+        """The outputs of all its shards."""
+        y = self(x, live)
+        is_cut = self.cut.row_shards > 1
+        return jax.lax.all_gather(y, MODEL, axis=y.ndim - 1, tiled=True) if is_cut else y
+
+    def plain(self, backend: Backend) -> "Linear":
+        """The same map in plain float32, for a back end that is not native."""
+        weight = self.weight.get_value()
+        weight = ops.unpack(weight, self.outputs) if self.backend.native else weight
+        weight = weight.astype(jnp.float32)
+        weight = weight if self.scale is None else weight * self.scale.get_value()[..., None]
+        bias = _value(self.bias)
+        return Linear(weight, None, bias, role=self.role, cut=self.cut, backend=backend)
+
+    def lookup(self, rows: Int[Array, "*shape"]) -> Float[Array, "*shape inputs"]:
+        """Rows of the matrix, as an embedding. An id out of range reads the nearest row."""
+        rows = jnp.clip(rows, 0, sum(self.cut.parts) - 1)
+        if self.cut.row_shards == 1:
+            return self._rows(rows)
+        is_own = rows // self.outputs == jax.lax.axis_index(MODEL)
+        return jax.lax.psum(jnp.where(is_own[..., None], self._rows(rows % self.outputs), 0), MODEL)
+
+    def _rows(self, rows: Int[Array, "*shape"]) -> Float[Array, "*shape inputs"]:
+        weight, variant = self.weight.get_value(), self.backend.native
+        x = ops.lookup(weight, rows, variant) if variant else weight[0, rows].astype(jnp.float32)
+        return x if self.scale is None else x * self.scale[0, rows][..., None]
+
+    def _kernel(self, x: Array, live: Array, layer: Layer) -> Array:
+        assert self.backend.native
+        arrays = (self.weight.get_value(), _value(self.scale), _value(self.bias))
+        return ops.matmul(
+            x, live, *arrays, layer, outputs=self.outputs, variant=self.backend.native
+        )
+
+    def _unpacked(self, x: Array, live: Array, layer: Layer) -> Array:
+        return self.plain(Backend("cpu", "xla"))(x, live, layer) * live[..., None]
+
+
+class Norm(nnx.Module):
+    """RMS norm, or layer norm where it has a bias."""
+
+    def __init__(
+        self,
+        scale: Float[Array, "layers width"],
+        bias: Float[Array, "layers width"] | None,
+        *,
+        role: str,
+        epsilon: float,
+        backend: Backend,
+    ) -> None:
+        self.scale = nnx.Param(scale)
+        self.bias = None if bias is None else nnx.Param(bias)
+        self.role, self.epsilon, self.backend = role, epsilon, backend
+
+    def __call__(self, x: Float[Array, "*rows width"], layer: Layer = 0) -> Array:
+        if self.backend.native:
+            return _natively(Norm._kernel, Norm._formula, self, x, layer)
+        return self._formula(x, layer)
+
+    def plain(self, backend: Backend) -> "Norm":
+        arrays = (self.scale.get_value(), _value(self.bias))
+        return Norm(*arrays, role=self.role, epsilon=self.epsilon, backend=backend)
+
+    def _kernel(self, x: Array, layer: Layer) -> Array:
+        assert self.backend.native
+        arrays = (self.scale.get_value(), _value(self.bias))
+        return ops.norm(x, *arrays, layer, epsilon=self.epsilon, variant=self.backend.native)
+
+    def _formula(self, x: Array, layer: Layer) -> Array:
+        if self.bias is not None:
+            x = x - x.mean(axis=-1, keepdims=True)
+        x = x * jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + self.epsilon)
+        return _affine(x, self.scale[layer], None if self.bias is None else self.bias[layer])
+
+
+def feed_forward(
+    up: Linear,
+    activation: str,
+    down: Linear,
+    x: Float[Array, "*rows width"],
+    live: Bool[Array, "*rows"],
+    layer: Layer,
+) -> Float[Array, "*rows width"]:
+    """An MLP. Where `up` has two parts, the first gates the second."""
+    function, hidden = ACTIVATIONS[activation], up(x, live, layer)
+    if len(up.cut.parts) == 1:
+        return down(function(hidden), live, layer)
+
+    def gated(hidden: Array, _: Array) -> Array:
+        gate, value = up.apart(hidden)
+        return function(gate) * value
+
+    if up.backend.native and function is jax.nn.silu:
+        kernel = functools.partial(ops.swiglu, variant=up.backend.native)
+        return down(_natively(kernel, gated, hidden, live), live, layer)
+    return down(gated(hidden, live), live, layer)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _natively(kernel: Callable[..., Array], formula: Callable[..., Array], *operands: Any) -> Array:
+    """A kernel has no derivative, so it borrows that of the same function in plain JAX."""
+    return kernel(*operands)
+
+
+@_natively.defjvp
+def _natively_jvp(kernel: Any, formula: Any, operands: Any, tangents: Any) -> tuple[Array, Array]:
+    return _natively(kernel, formula, *operands), jax.jvp(formula, operands, tangents)[1]
+
+
+def _value(parameter: nnx.Param | None) -> Array | None:
+    return None if parameter is None else parameter.get_value()
+
+
+def _affine(x: Array, scale: Array | None, bias: Array | None) -> Array:
+    if scale is not None:
+        x = x * jnp.broadcast_to(scale, x.shape)
+    if bias is not None:
+        x = x + jnp.broadcast_to(bias, x.shape)
+    return x

@@ -1,0 +1,119 @@
+"""How each matrix is cut for a mesh's model axis, as in Megatron-LM (Shoeybi et al., 2019).
+
+A map out of the residual stream is cut by its outputs, and the map back by its inputs. So a layer
+costs two sums across devices, and nothing else.
+"""
+
+import dataclasses
+import itertools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from specjax_models.devices.mesh import MODEL, Placement
+
+if TYPE_CHECKING:
+    from specjax_models.nn.architecture import Architecture
+
+_ATTENTION = ("qkv", "q", "kv", "out", "relative")
+_BY_OUTPUTS = ("qkv", "q", "kv", "up", "gated_up", "embedding", "head")
+_BY_INPUTS = ("out", "down", "relative")  # T5's table of relative positions has a column a head
+
+
+def fitted(placement: Placement, a: "Architecture", name: str) -> Placement:
+    """With attention split by heads, if the mesh divides them or can give each shard a K/V head."""
+    shards = placement.shards
+    fits = a.heads % shards == 0 and max(a.kv_heads, shards) % min(a.kv_heads, shards) == 0
+    if not fits:
+        warnings.warn(
+            f"a model axis of {shards} does not divide the {a.heads} heads and {a.kv_heads} K/V "
+            f"heads of {name!r}, so every device holds its attention and its cache whole",
+            stacklevel=6,
+        )
+    return dataclasses.replace(placement, splits_heads=fits and shards > 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Cut:
+    """A matrix of `inputs` columns, whose rows are several `parts` that are made of `unit` rows.
+
+    Each of its `row_shards` takes a share of every part. Where a part has too few units to go
+    round, as K/V heads may be, neighbouring shards each get a copy of one.
+    """
+
+    inputs: int
+    parts: tuple[int, ...]
+    unit: int = 1
+    row_shards: int = 1
+    column_shards: int = 1
+
+    @classmethod
+    def of(
+        cls, role: str, inputs: int, parts: tuple[int, ...], placement: Placement, head_dim: int
+    ) -> "Cut":
+        role, shards = role.replace(".positions", ".relative").rpartition(".")[2], placement.shards
+        is_attention = role in _ATTENTION
+        size = inputs if role in _BY_INPUTS else parts[0]
+        if not (placement.splits_heads if is_attention else size % shards == 0):
+            return cls(inputs, parts)
+        if role in _BY_INPUTS:
+            return cls(inputs, parts, column_shards=shards)
+        unit = head_dim if is_attention else 1
+        return cls(inputs, parts, unit, shards if role in _BY_OUTPUTS else 1)
+
+    @property
+    def shares(self) -> tuple[int, ...]:
+        """The rows that a shard has of each part."""
+        return tuple(max(self.unit, part // self.row_shards) for part in self.parts)
+
+    @property
+    def copies(self) -> tuple[int, ...]:
+        """Returns, for each part, how many neighbouring shards hold the same rows of it."""
+        pairs = zip(self.shares, self.parts, strict=True)
+        return tuple(share * self.row_shards // part for share, part in pairs)
+
+    @property
+    def axes(self) -> tuple[str | None, str | None]:
+        """Of the mesh, for the rows and the columns."""
+        return MODEL if self.row_shards > 1 else None, MODEL if self.column_shards > 1 else None
+
+    def rows(self, shard: int) -> list[slice]:
+        """Those of a shard, counted through all the parts."""
+        spans, starts = [], itertools.accumulate(self.parts, initial=0)
+        for start, part, share in zip(starts, self.parts, self.shares, strict=False):
+            first = start + shard % self.row_shards * part // self.row_shards // share * share
+            spans.append(slice(first, first + share))
+        return spans
+
+    def columns(self, shard: int) -> slice:
+        share = self.inputs // self.column_shards
+        first = shard % self.column_shards * share
+        return slice(first, first + share)
+
+    def assemble(
+        self, placement: Placement, build: Callable[[int], Sequence[np.ndarray | None]]
+    ) -> list[Any]:
+        """Stacks of [layers, rows, columns] or [layers, rows], from those of one shard at a time.
+
+        Only the shards of this process's devices are built.
+        """
+        by_shard: dict[int, list[jax.Device]] = {}
+        shards = self.row_shards * self.column_shards
+        layout = placement.sharding(MODEL if shards > 1 else None)
+        for device, (span,) in layout.addressable_devices_indices_map((shards,)).items():  # type: ignore[misc]
+            by_shard.setdefault(span.start or 0, []).append(device)
+        sent = []
+        for shard, devices in by_shard.items():
+            stacks = build(shard)
+            sent += jax.block_until_ready([jax.device_put(stacks, device) for device in devices])
+
+        def whole(*pieces: jax.Array) -> jax.Array:
+            counts = (1, self.row_shards, self.column_shards)
+            shape = tuple(size * n for size, n in zip(pieces[0].shape, counts, strict=False))
+            sharding = placement.sharding(None, *self.axes[: len(shape) - 1])
+            return jax.make_array_from_single_device_arrays(shape, sharding, list(pieces))
+
+        return jax.tree.map(whole, *sent)
