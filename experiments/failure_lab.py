@@ -18,10 +18,10 @@ from jaxtyping import Array, Float, Int
 
 import specjax as sj
 from specjax import round as stages
+from specjax.core.randomness import Chance, Purpose, Stream
+from specjax.core.scores import Scores
 from specjax.drafters import ModelDrafter
-from specjax.randomness import Chance, Purpose, Stream
 from specjax.rules import TokenRule
-from specjax.scores import Scores
 
 Logits = Float[Array, "batch vocab"]
 Round = tuple[sj.State, sj.RoundInfo]

@@ -11,31 +11,31 @@ from specjax import (
     training,
     trees,
 )
-from specjax.admission import admit
+from specjax.batch.admission import admit
+from specjax.batch.prefill import init, refresh
 from specjax.benchmark import bench
 from specjax.checker import Report, check
-from specjax.commits import SpeculativeCommit
-from specjax.context import Context, Extent, Feedback, Hidden
 from specjax.controllers import Controller
-from specjax.decoder import Decoder
-from specjax.draft import Draft
+from specjax.core.context import Context, Extent, Feedback, Hidden
+from specjax.core.draft import Draft
+from specjax.core.randomness import Stream
+from specjax.core.scores import Scores
+from specjax.core.state import State
+from specjax.decoder.decoder import Decoder
 from specjax.drafters import Drafter
-from specjax.generation import TextStream, generate, stream
+from specjax.generation.api import TextStream, generate, stream
+from specjax.generation.results import Result, Stats
+from specjax.generation.rollouts import Rollouts, rollout
 from specjax.loading import load
 from specjax.log import RoundInfo
-from specjax.manifest import Manifest
-from specjax.processing import LogitsProcessor
-from specjax.randomness import Stream
-from specjax.results import Result, Stats
-from specjax.rollouts import Rollouts, rollout
+from specjax.persistence.commit_record import SpeculativeCommit
+from specjax.persistence.manifest import Manifest
+from specjax.persistence.saving import resume, save
+from specjax.persistence.transaction import Journal, Transaction
 from specjax.round import step
 from specjax.rules import AcceptanceRule, Decision
-from specjax.saving import resume, save
-from specjax.scores import Scores
-from specjax.start import init, refresh
-from specjax.state import State
-from specjax.trace import Trace
-from specjax.transaction import Journal, Transaction
+from specjax.sampling.policy import LogitsProcessor
+from specjax.trace.records import Trace
 from specjax_models import (
     Block,
     CheckpointError,

@@ -5,7 +5,7 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from specjax.drafters.learned import storing
+from specjax.drafters.learned import checkpoint
 from specjax.drafters.learned.base import Learned
 from specjax_models.checkpoints.loading import Checkpoint, Options, naming, refuse_adapter
 from specjax_models.files import Files
@@ -58,6 +58,6 @@ def find(
     """A drafter is small, and is read at once. A model's weights wait."""
     with naming(os.fspath(source)):
         refuse_adapter(files := Files(source, revision))
-        if reader := storing.reader_for(files):
-            return storing.load(files, reader, how)
+        if reader := checkpoint.reader_for(files):
+            return checkpoint.load(files, reader, how)
     return Checkpoint(source, files=files)

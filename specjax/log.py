@@ -8,11 +8,11 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from specjax.core.draft import Draft, probability
+from specjax.core.scores import Scores
 from specjax.coupling import capped_ratio
-from specjax.draft import Draft, probability
+from specjax.decoder.stopping import Outcome, counted
 from specjax.rules import Decision
-from specjax.scores import Scores
-from specjax.stopping import Outcome, counted
 
 
 class Verdict(enum.IntEnum):

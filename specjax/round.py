@@ -7,15 +7,15 @@ call these same stages one at a time.
 import jax
 import jax.numpy as jnp
 
-from specjax.context import Feedback
-from specjax.decoder import Decoder
-from specjax.draft import Draft
+from specjax.core.context import Feedback
+from specjax.core.draft import Draft
+from specjax.core.randomness import Purpose, logged_uniforms
+from specjax.core.scores import Scores
+from specjax.core.state import State
+from specjax.decoder.decoder import Decoder
+from specjax.decoder.stopping import stop
 from specjax.log import RoundInfo, record
-from specjax.randomness import Purpose, logged_uniforms
 from specjax.rules import Decision
-from specjax.scores import Scores
-from specjax.state import State
-from specjax.stopping import stop
 from specjax_models.nn.per_device import per_device
 
 

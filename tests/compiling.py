@@ -7,7 +7,7 @@ from unittest import mock
 
 import jax
 
-from specjax import code_space
+from specjax.support import jit_memory
 
 _test = jax.make_user_context(0)  # part of the key under which `jax.jit` keeps its traces
 _numbers = itertools.count(1)
@@ -20,8 +20,8 @@ def own_programs():
     `make_room` drops all programs once the process holds many, which may fall between a test's
     warm-up and its count. So room is made first, and then never.
     """
-    code_space.make_room()
-    with mock.patch.object(code_space, "_FULL", math.inf), _test(next(_numbers)):
+    jit_memory.make_room()
+    with mock.patch.object(jit_memory, "_FULL", math.inf), _test(next(_numbers)):
         yield _compilations
 
 

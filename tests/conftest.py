@@ -8,7 +8,7 @@ import jax
 import pytest
 
 import specjax as sj
-from specjax.code_space import make_room
+from specjax.support.jit_memory import make_room
 from specjax_models.devices.native import machine
 from tests import checkpoints
 from tests.compiling import own_programs

@@ -20,7 +20,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from specjax.describing import describe
+from specjax.support.descriptions import describe
 from specjax_models import Card
 from specjax_models.contract.digests import text_digest
 

@@ -6,15 +6,15 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from specjax.arguments import MAX_K, integer, is_list, plain, real
-from specjax.benchmark import asking
+from specjax.benchmark import question_prompts
 from specjax.benchmark.questions import Question
 from specjax.benchmark.records import PLAIN, Setting
-from specjax.chat import ChatOptions
-from specjax.decoder import Decoder
-from specjax.describing import describe
-from specjax.prompts import Prompt, TooLong
-from specjax.requests import Request, make_requests
+from specjax.decoder.decoder import Decoder
+from specjax.inputs.chat import ChatOptions
+from specjax.inputs.prompts import Prompt, TooLong
+from specjax.inputs.requests import Request, make_requests
+from specjax.support.descriptions import describe
+from specjax.support.validation import MAX_K, integer, is_list, plain, real
 from specjax_models import Card, Model
 
 MAX_SETTINGS, MAX_BATCH = 10_000, 4096
@@ -74,7 +74,7 @@ class Paper:
         if len(answers) > len((question := self.questions[index]).follow_ups):
             return None
         try:
-            prompt = asking.later_turn(self.card, question, answers, chat=self.chat)
+            prompt = question_prompts.later_turn(self.card, question, answers, chat=self.chat)
             return self.request(prompt, f"prompt {index + 1}, turn {len(answers) + 1}")
         except TooLong:
             warnings.warn("leaving out later turns that the context cannot hold", stacklevel=1)
@@ -91,7 +91,7 @@ class Paper:
                 f"a context of {length} and {budget} new tokens do not fit the target's "
                 f"{self.card.context_length}"
             )
-        texts = asking.resized(self.card, [r.tokens for r in own], length, chat=self.chat)
+        texts = question_prompts.resized(self.card, [r.tokens for r in own], length, chat=self.chat)
         return [dataclasses.replace(own[0], tokens=t, max_new_tokens=budget) for t in texts]
 
 

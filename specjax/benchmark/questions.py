@@ -8,12 +8,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from specjax import prompt_file
-from specjax.arguments import integer, is_list
-from specjax.chat import ChatPrompt, is_conversation
-from specjax.prompt_file.records import Entry
-from specjax.prompt_file.source import fold, suffix_of
-from specjax.prompts import Prompt, listed
+from specjax.inputs import files
+from specjax.inputs.chat import ChatPrompt, is_conversation
+from specjax.inputs.files.records import Entry
+from specjax.inputs.files.text import fold, suffix_of
+from specjax.inputs.prompts import Prompt, listed
+from specjax.support.validation import integer, is_list
 
 STARTER = Path(__file__).with_name("starter.jsonl")
 
@@ -70,7 +70,7 @@ def read_questions(
 
     `limit` is as in `bench`, and `prompt_key` names the key or column that holds the prompt.
     """
-    found = prompt_file.read_entries(Path(path or STARTER).expanduser(), _question, prompt_key)
+    found = files.read_entries(Path(path or STARTER).expanduser(), _question, prompt_key)
     return limited([question for _, question in found], limit)
 
 
@@ -96,7 +96,7 @@ def limited(questions: list[Question], limit: int | None) -> list[Question]:
 
 
 def _is_file(text: str) -> bool:
-    has_suffix = suffix_of(Path(text)) in prompt_file.SUFFIXES
+    has_suffix = suffix_of(Path(text)) in files.SUFFIXES
     return has_suffix and (len(text.split()) == 1 or os.path.exists(text))
 
 

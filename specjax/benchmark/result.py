@@ -8,13 +8,13 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from specjax.arguments import plain
 from specjax.benchmark import advice, page, tables
-from specjax.benchmark.logbook import FORMAT_VERSION, require_version
 from specjax.benchmark.questions import Question
 from specjax.benchmark.records import Sample, Setting
+from specjax.benchmark.sample_file import FORMAT_VERSION, require_version
 from specjax.benchmark.summary import Row, fastest_by, summarise
-from specjax.drawing import visible
+from specjax.support.validation import plain
+from specjax.trace.rendering import visible
 from specjax_models import storage
 
 if TYPE_CHECKING:

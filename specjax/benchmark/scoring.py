@@ -4,9 +4,9 @@ import dataclasses
 import math
 from collections.abc import Callable, Sequence
 
-from specjax.arguments import plain
 from specjax.benchmark.questions import Question
 from specjax.benchmark.records import Sample, Setting
+from specjax.support.validation import plain
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 from specjax.benchmark.records import AXES
 from specjax.benchmark.summary import Interval, Row
-from specjax.drawing import columns, visible
+from specjax.trace.rendering import columns, visible
 
 _INTERVALS = (
     "speedup",

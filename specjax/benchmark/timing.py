@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from specjax.decoder import Decoder
+from specjax.decoder.decoder import Decoder
+from specjax.generation.results import Result
+from specjax.generation.scheduler import Run
+from specjax.inputs.requests import Request
 from specjax.ledger.counts import rounds_of
-from specjax.requests import Request
-from specjax.results import Result
-from specjax.scheduling import Run
 
 _COMPILED = "/jax/core/compile/backend_compile_duration"
 _ATTEMPTS = 3  # a plug-in that compiles on every call has that as part of its cost

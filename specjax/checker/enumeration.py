@@ -15,12 +15,12 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int, UInt8
 
-from specjax.checker.bench import Bench
+from specjax.checker.harness import Bench
 from specjax.checker.reference import Law, Tokens
-from specjax.checker.script import NotEnumerable, follow
+from specjax.checker.scripted_streams import NotEnumerable, follow
+from specjax.core.randomness import Purpose
+from specjax.core.state import State, Status
 from specjax.drafters import Drafter
-from specjax.randomness import Purpose
-from specjax.state import State, Status
 
 MAX_OUTCOMES = 2_000_000
 _SEQUENTIAL = (Purpose.ACCEPTANCE, Purpose.TERMINAL)  # proposals never reach into the next round

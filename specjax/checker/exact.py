@@ -9,12 +9,12 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from specjax.checker.bench import Bench
 from specjax.checker.enumeration import enumerate_laws
+from specjax.checker.harness import Bench
 from specjax.checker.reference import Reference, distance, smallest
 from specjax.checker.report import TOLERANCE, Finding
-from specjax.checker.script import NotEnumerable, ScriptedChance
-from specjax.randomness import Purpose
+from specjax.checker.scripted_streams import NotEnumerable, ScriptedChance
+from specjax.core.randomness import Purpose
 
 FLOAT32_TOLERANCE = 1e-6
 

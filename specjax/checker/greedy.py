@@ -4,12 +4,12 @@ import dataclasses
 
 import numpy as np
 
-from specjax.checker.bench import Bench
+from specjax.checker.harness import Bench
 from specjax.checker.invariants import is_narrow
 from specjax.checker.reference import Reference
 from specjax.checker.report import Finding
-from specjax.decoder import Decoder
-from specjax.requests import Request
+from specjax.decoder.decoder import Decoder
+from specjax.inputs.requests import Request
 from specjax.round import step
 
 

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from specjax.checker.bench import Bench
+from specjax.checker.harness import Bench
 from specjax.checker.report import Finding
-from specjax.decoder import Decoder
+from specjax.core.state import State, Status
+from specjax.decoder.decoder import Decoder
 from specjax.log import RoundInfo
-from specjax.state import State, Status
 from specjax_models import Block, Cache, Model, prefill
 from specjax_models.contract.versions import named_leaves
 from specjax_models.functions.model import FunctionModel

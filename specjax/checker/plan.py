@@ -9,24 +9,24 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import jax
 import numpy as np
 
-from specjax.chat import ChatOptions
 from specjax.checker import cases
-from specjax.checker.bench import Bench, Step
 from specjax.checker.crashes import cause_of, place_of
 from specjax.checker.exact import check_exact
 from specjax.checker.greedy import check_greedy
+from specjax.checker.harness import Bench, Step
 from specjax.checker.invariants import check_state
 from specjax.checker.proposal import check_proposal, reports_q
 from specjax.checker.report import TOLERANCE, Check, Finding, Status
 from specjax.checker.statistical import check_statistical
 from specjax.checker.subject import Rote, Subject
 from specjax.checker.toy import toy_card, toy_pair
-from specjax.code_space import make_room
-from specjax.decoder import Decoder
-from specjax.describing import models_in
-from specjax.layouts import LAYOUTS
-from specjax.requests import Request, make_requests
+from specjax.decoder.decoder import Decoder
+from specjax.decoder.layouts import LAYOUTS
+from specjax.inputs.chat import ChatOptions
+from specjax.inputs.requests import Request, make_requests
 from specjax.round import step
+from specjax.support.descriptions import models_in
+from specjax.support.jit_memory import make_room
 from specjax_models import Model
 from specjax_models.devices.backends import Backend
 

@@ -17,14 +17,14 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
-from specjax.checker.bench import Bench, take
+from specjax.checker.harness import Bench, take
 from specjax.checker.report import Finding, described, settings_of
 from specjax.checker.statistical import FALSE_ALARM, POWER, detectable_error, rejects
-from specjax.decoder import Decoder
-from specjax.draft import Draft
-from specjax.randomness import Chance, Purpose, Stream
+from specjax.core.draft import Draft
+from specjax.core.randomness import Chance, Purpose, Stream
+from specjax.core.state import State
+from specjax.decoder.decoder import Decoder
 from specjax.round import propose
-from specjax.state import State
 from specjax_models.nn.per_device import per_device
 
 #: What `_points` measures. The third order finds any set of tokens that is drawn too often.

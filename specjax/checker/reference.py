@@ -13,16 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from specjax.checker import plain
+from specjax.batch.prefill import capacity_for, lay_out
+from specjax.checker import reference_settings
 from specjax.checker.report import Counterexample, settings_of
 from specjax.checker.toy import Toy
-from specjax.context import Context
-from specjax.decoder import Decoder
-from specjax.history import History
-from specjax.processing import LogitsProcessor, Policy
-from specjax.requests import Request
-from specjax.settings import shapes_for
-from specjax.start import capacity_for, lay_out
+from specjax.core.context import Context
+from specjax.decoder.decoder import Decoder
+from specjax.inputs.requests import Request
+from specjax.sampling.history import History
+from specjax.sampling.policy import LogitsProcessor, Policy
+from specjax.sampling.settings import shapes_for
 from specjax_models import Block, Cache, Model, prefill
 
 Tokens = tuple[int, ...]
@@ -129,13 +129,15 @@ class Reference:
             else:
                 logits = _score(self._target, self._cache, self._request.tokens[-1], padded)
             pairs = zip(np.asarray(logits), [*some, *[()] * _BATCH], strict=False)
-            logits = np.array([plain.penalised(row, self._request, o, card) for row, o in pairs])
+            logits = np.array(
+                [reference_settings.penalised(row, self._request, o, card) for row, o in pairs]
+            )
             if self._processors:
                 logits = _replay(self._processors, self._prompt, padded, logits)
             yield from np.asarray(logits, np.float64)[: len(some)]
 
     def _goes_on(self, tokens: Tokens) -> bool:
-        return not plain.has_ended(self._request, tokens, self._target.card)
+        return not reference_settings.has_ended(self._request, tokens, self._target.card)
 
     def _probabilities(
         self, output: Tokens, logits: Float[np.ndarray, " vocab"]
@@ -145,7 +147,7 @@ class Reference:
                 f"after the output {list(output)}, the processed logits of the "
                 f"{self._target.card.name} hold NaN or rule out all {len(logits)} tokens"
             )
-        return plain.probabilities(logits, self._request)
+        return reference_settings.probabilities(logits, self._request)
 
 
 _prefill = jax.jit(prefill)

@@ -5,9 +5,9 @@ import textwrap
 from collections.abc import Mapping
 from typing import Literal
 
-from specjax.drawing import visible
-from specjax.requests import Request
-from specjax.settings import OPTIONAL
+from specjax.inputs.requests import Request
+from specjax.sampling.settings import OPTIONAL
+from specjax.trace.rendering import visible
 
 TOLERANCE = 1e-12  # of the exact check in float64
 

@@ -11,7 +11,7 @@ import math
 import numpy as np
 from jaxtyping import Float
 
-from specjax.checker.bench import Bench
+from specjax.checker.harness import Bench
 from specjax.checker.reference import Reference, smallest
 from specjax.checker.report import Finding
 

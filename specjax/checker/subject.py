@@ -8,21 +8,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from specjax.arguments import is_list
-from specjax.checker.bench import Step
+from specjax.checker.harness import Step
 from specjax.checker.toy import Toy, foreign
-from specjax.context import Context
 from specjax.controllers import Controller, Fixed
-from specjax.decoder import Decoder
-from specjax.describing import describe
-from specjax.draft import Draft
+from specjax.core.context import Context
+from specjax.core.draft import Draft
+from specjax.core.randomness import Stream
+from specjax.decoder.decoder import Decoder
+from specjax.decoder.method import KLike, TreeLike
 from specjax.drafters import Drafter
-from specjax.drafters.choosing import DraftLike, as_drafter
-from specjax.methods import KLike, TreeLike
-from specjax.processing import LogitsProcessor
-from specjax.randomness import Stream
+from specjax.drafters.by_name import DraftLike, as_drafter
 from specjax.round import step
 from specjax.rules import AcceptanceRule
+from specjax.sampling.policy import LogitsProcessor
+from specjax.support.descriptions import describe
+from specjax.support.validation import is_list
 from specjax_models import Card, Model
 
 AnyDraft = DraftLike | Callable[[], DraftLike] | Callable[[Model], DraftLike]

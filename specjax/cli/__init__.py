@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from specjax.cli import bench, check, generate, kept_programs, ledger, train
+from specjax.cli import bench, check, compilation_cache, generate, ledger, train
 from specjax.cli.terminal import one_line
 from specjax_models import storage
 from specjax_models.devices.native.build import BuildError
@@ -22,7 +22,7 @@ class _Parser(argparse.ArgumentParser):
 def launch() -> int:
     """`main`, in a process of its own, whose configuration of JAX it may change."""
     gc.freeze()  # or each full collection during tracing would walk all that was imported
-    kept_programs.keep()
+    compilation_cache.keep()
     return main()
 
 
@@ -56,5 +56,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    if not kept_programs.mend(str(message)):
+    if not compilation_cache.mend(str(message)):
         print(f"specjax: warning: {one_line(str(message))}", file=sys.stderr)

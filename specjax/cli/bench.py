@@ -8,14 +8,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from specjax.arguments import integer
 from specjax.benchmark import bench, plan, read_questions
-from specjax.benchmark.logbook import FolderForPlan, local_folder
 from specjax.benchmark.result import REPORT
-from specjax.cli import methods, models, plug_ins, prompting, sampling, terminal
+from specjax.benchmark.sample_file import FolderForPlan, local_folder
+from specjax.cli import plug_ins, terminal
+from specjax.cli.flags import chat, methods, models, sampling
 from specjax.controllers import Controller
-from specjax.drafters.choosing import NAMES, is_name
+from specjax.drafters.by_name import NAMES, is_name
 from specjax.rules import RULES, AcceptanceRule
+from specjax.support.validation import integer
 from specjax_models.contract.digests import text_digest
 
 FOLDER = Path("specjax-bench")
@@ -52,7 +53,7 @@ def add_command(commands: Any) -> None:
         add(flag, metavar="N", type=int, default=default, help=f"(default {default})")
     add("--scorer", metavar="MODULE:NAME", help="a function from an Answer to its quality")
     add("--out", metavar="FOLDER", help=f"(default: one in {FOLDER}/ for this very run)")
-    prompting.add_flags(parser)
+    chat.add_flags(parser)
     sampling.add_flags(parser)
 
 
@@ -67,7 +68,7 @@ def run(a: argparse.Namespace) -> int:
     options: dict[str, Any] = {
         n: integer(n, getattr(a, n), minimum=1) for n in ("max_new_tokens", "repeats")
     }
-    options |= {"seed": a.seed, **prompting.keywords(a), **sampling.keywords(a), **sweeps}
+    options |= {"seed": a.seed, **chat.keywords(a), **sampling.keywords(a), **sweeps}
     options["k"] = _values("--k", a.k, _k) or None
     options["scorer"] = a.scorer and plug_ins.function(a.scorer)
     questions = read_questions(a.prompts, limit=a.limit, prompt_key=a.prompt_key)

@@ -5,15 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from specjax.checker import check
-from specjax.cli import devices, methods, plug_ins, prompting, sampling, terminal
+from specjax.cli import plug_ins, terminal
+from specjax.cli.flags import chat, devices, methods, sampling
 from specjax.controllers import Controller
+from specjax.decoder.layouts import LAYOUTS
 from specjax.drafters import Drafter
-from specjax.drafters.choosing import NAMES, is_name
-from specjax.layouts import LAYOUTS
+from specjax.drafters.by_name import NAMES, is_name
+from specjax.inputs.files import read_prompts
 from specjax.loading import load
-from specjax.processing import LogitsProcessor
-from specjax.prompt_file import read_prompts
 from specjax.rules import RULES, AcceptanceRule
+from specjax.sampling.policy import LogitsProcessor
 from specjax_models import Model
 from specjax_models.checkpoints import loading
 from specjax_models.devices import backends
@@ -66,7 +67,7 @@ def add_command(commands: Any) -> None:
     add("--quantize-draft", choices=loading.QUANTIZATIONS, help="the draft model's weights")
     add("--backend", choices=backends.NAMES, default="auto", metavar="NAME", help="%(choices)s")
     devices.add_flag(parser)
-    prompting.add_flags(parser)
+    chat.add_flags(parser)
     sampling.add_flags(parser)
 
 
@@ -82,7 +83,7 @@ def run(a: argparse.Namespace) -> int:
     if a.mesh and a.target is None and (a.model is None or plug_ins.names_code(a.model)):
         raise ValueError("--mesh needs a checkpoint as the --target or the --model")
     how: dict[str, Any] = {"dtype": a.dtype, "backend": a.backend, "mesh": devices.mesh(a.mesh)}
-    options = _plug_ins(a, models) | sampling.keywords(a) | prompting.keywords(a)
+    options = _plug_ins(a, models) | sampling.keywords(a) | chat.keywords(a)
     names = ("layout", "temperature", "vocab_size", "samples", "seed", "max_new_tokens")
     options |= {name: value for name in names if (value := getattr(a, name)) is not None}
     options["prompts"] = a.prompt if a.prompts is None else read_prompts(a.prompts, a.prompt_key)

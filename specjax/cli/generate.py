@@ -10,22 +10,23 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
 
-from specjax import generation
-from specjax.arguments import MAX_K, integer
-from specjax.chat import ChatOptions
-from specjax.cli import methods, models, prompting, sampling, terminal
-from specjax.decoder import Decoder
-from specjax.drafters.choosing import NAMES, is_name, kind_for
+from specjax.batch.profiling import Clock
+from specjax.cli import terminal
+from specjax.cli.flags import chat, methods, models, sampling
+from specjax.decoder.decoder import Decoder
+from specjax.decoder.layouts import LAYOUTS
+from specjax.decoder.method import method_for
+from specjax.drafters.by_name import NAMES, is_name, kind_for
 from specjax.errors import NoTokenAllowed
-from specjax.layouts import LAYOUTS
-from specjax.methods import method_for
-from specjax.profiling import Clock
-from specjax.progress import counting
-from specjax.prompt_file import place, read_numbered
-from specjax.requests import Request, make_requests
-from specjax.results import Result, Stats
+from specjax.generation import api
+from specjax.generation.progress import counting
+from specjax.generation.results import Result, Stats
+from specjax.generation.scheduler import Run, Update, in_order
+from specjax.inputs.chat import ChatOptions
+from specjax.inputs.files import place, read_numbered
+from specjax.inputs.requests import Request, make_requests
 from specjax.rules import RULES
-from specjax.scheduling import Run, Update, in_order
+from specjax.support.validation import MAX_K, integer
 from specjax_models.checkpoints.loading import Checkpoint
 
 JSON_FORMAT_VERSION = 1
@@ -37,7 +38,7 @@ def add_command(commands: Any) -> None:
     summary = "continue prompts as the target alone would, with a draft model to speed it up"
     parser = commands.add_parser("generate", help=summary, description=summary, allow_abbrev=False)
     parser.set_defaults(run=run, error_status=1)
-    defaults = generation.generate.__kwdefaults__ or {}
+    defaults = api.generate.__kwdefaults__ or {}
 
     def setting(flag: str, kind: type, metavar: str, meaning: str) -> None:
         default = defaults[flag.removeprefix("--").replace("-", "_")]
@@ -70,7 +71,7 @@ def add_command(commands: Any) -> None:
     add("--profile", action="store_true", help="time drafting, verifying and the rest apart")
     add("--json", action="store_true", help="print one JSON object per result and nothing else")
     add("--logprobs", action="store_true", help="put each token's log-probabilities in the JSON")
-    prompting.add_flags(parser)
+    chat.add_flags(parser)
     sampling.add_flags(parser)
 
 
@@ -115,7 +116,7 @@ def _prepare(a: argparse.Namespace) -> tuple[Decoder, list[Request]]:
     integer("batch_size", a.batch_size, minimum=1)
     if a.logprobs and not a.json:
         raise ValueError("--logprobs needs --json")
-    template = ChatOptions(**prompting.keywords(a))
+    template = ChatOptions(**chat.keywords(a))
     how, small = models.options(a, a.draft)
     numbered = [(0, a.prompt)] if a.prompts is None else read_numbered(a.prompts, a.prompt_key)
     labels = a.prompts and [place(a.prompts, line) for line, _ in numbered]

@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from specjax import ledger
-from specjax.arguments import MAX_K, integer
 from specjax.benchmark import plan, read_questions
-from specjax.chat import ChatOptions
-from specjax.cli import models, prompting, sampling, terminal
+from specjax.cli import terminal
+from specjax.cli.flags import chat, models, sampling
+from specjax.inputs.chat import ChatOptions
 from specjax.ledger.costs import STAGES
-from specjax.ledger.showing import by_k
+from specjax.ledger.rendering import by_k
+from specjax.support.validation import MAX_K, integer
 
 
 def add_command(commands: Any) -> None:
@@ -26,7 +27,7 @@ def add_command(commands: Any) -> None:
     add("--max-new-tokens", metavar="N", type=int, default=128, help="(default 128)")
     add("--temperature", metavar="T", type=float, default=0.0, help="0 is greedy")
     add("--batch-size", metavar="N", type=int, default=1, help="prompts in flight (default 1)")
-    prompting.add_flags(parser)
+    chat.add_flags(parser)
 
     add = parser.add_argument_group("your numbers, in place of the models").add_argument
     add("--acceptance", metavar="RATES", help="one rate, or one for each position, as in .9,.8,.6")
@@ -61,7 +62,7 @@ def _typed(a: argparse.Namespace, costs: dict[str, str]) -> ledger.Ledger:
 
 
 def _measured(a: argparse.Namespace) -> str:
-    template = prompting.keywords(a)
+    template = chat.keywords(a)
     questions = read_questions(a.prompts, limit=a.limit, prompt_key=a.prompt_key)
     integer("batch_size", a.batch_size, minimum=1)
     integer("max_new_tokens", a.max_new_tokens, minimum=1)

@@ -9,16 +9,18 @@ from typing import Any
 import numpy as np
 
 from specjax import training
-from specjax.arguments import integer
-from specjax.chat import ChatOptions
-from specjax.cli import devices, prompting, terminal
-from specjax.cli.corpus_file import read_corpus
+from specjax.cli import terminal
+from specjax.cli.flags import chat as prompting
+from specjax.cli.flags import devices
 from specjax.drafters import KINDS
+from specjax.inputs.chat import ChatOptions
+from specjax.inputs.files import read_prompts
+from specjax.inputs.files.corpus import read_corpus
 from specjax.loading import load
-from specjax.prompt_file import read_prompts
-from specjax.training import Texts, folders, trainees
+from specjax.support.validation import integer
+from specjax.training import Texts, run_folder, trainees
+from specjax.training.api import checked_settings, placement_for
 from specjax.training.losses import loss_for
-from specjax.training.running import checked_settings, placement_for
 from specjax.training.texts import DEFAULT_LENGTH, checked_length
 from specjax_models import CheckpointError, Model, storage
 from specjax_models.checkpoints import loading
@@ -98,8 +100,8 @@ def run(a: argparse.Namespace) -> int:
         if isinstance(model, Model):
             checked_length(a.length, model.card)
     known = {"kind": a.what} if a.vocabulary else trainees.shape(trainee)
-    folders.require_same(
-        folders.claim(a.out), known | recorded, trainees.tokenizer(trainee, target)
+    run_folder.require_same(
+        run_folder.claim(a.out), known | recorded, trainees.tokenizer(trainee, target)
     )
     texts = _texts(a, given, target or trainee, template)
     if a.vocabulary:

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.arguments import MAX_K
-from specjax.context import Feedback
-from specjax.describing import describe
+from specjax.core.context import Feedback
+from specjax.core.part import Part
 from specjax.drafters import Drafter
-from specjax.part import Part
+from specjax.support.descriptions import describe
+from specjax.support.validation import MAX_K
 from specjax_models import Model
 
 # What one more token adds to a pass of the target. Accelerators have arithmetic to spare.

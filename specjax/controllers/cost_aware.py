@@ -5,10 +5,10 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.arguments import MAX_K, integer, real
-from specjax.closed_forms import expected_tokens
-from specjax.context import DEFAULT_K, Feedback
 from specjax.controllers.base import Controller, Outlook, Price
+from specjax.controllers.closed_forms import expected_tokens
+from specjax.core.context import DEFAULT_K, Feedback
+from specjax.support.validation import MAX_K, integer, real
 
 _HOPE, _FIRST_TRIALS, _LEAST_TRIALS = 0.7, 5.0, 0.01
 _OFTEN_WRONG = 0.2  # the doubts of a drafter that is rejected less often count for less

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Int
 
-from specjax.arguments import MAX_K, integer, real
-from specjax.context import DEFAULT_K, Feedback
 from specjax.controllers.base import Controller, Outlook, Price
+from specjax.core.context import DEFAULT_K, Feedback
+from specjax.support.validation import MAX_K, integer, real
 
 Counts = Int[Array, " batch"]
 

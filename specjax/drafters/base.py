@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from specjax.context import Context, Extent, Feedback, Hidden
-from specjax.describing import models_in
-from specjax.draft import Draft
-from specjax.part import Part
-from specjax.randomness import Stream
+from specjax.core.context import Context, Extent, Feedback, Hidden
+from specjax.core.draft import Draft
+from specjax.core.part import Part
+from specjax.core.randomness import Stream
+from specjax.support.descriptions import models_in
 from specjax.trees.base import Shape
 from specjax_models import Card, Model
 

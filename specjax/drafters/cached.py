@@ -5,10 +5,10 @@ import abc
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.context import Context
-from specjax.draft import Draft
+from specjax.core.context import Context
+from specjax.core.draft import Draft
 from specjax.drafters.stepwise import Logits, Stepwise
-from specjax.history import History
+from specjax.sampling.history import History
 from specjax_models import Block, Cache, Model
 
 # After a fully accepted chain the cache lacks two tokens: the last draft and the bonus token.

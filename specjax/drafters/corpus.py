@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 import numpy as np
 from jaxtyping import Int
 
-from specjax.arguments import is_integer, is_list, plain
+from specjax.support.validation import is_integer, is_list, plain
 from specjax_models import Model
 from specjax_models.devices.forking import require_unforked
 

@@ -11,15 +11,15 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from specjax.arguments import integer
-from specjax.context import Context, Feedback
-from specjax.draft import Draft, point_mass, probability
+from specjax.core.context import Context, Feedback
+from specjax.core.draft import Draft, point_mass, probability
+from specjax.core.randomness import Stream
 from specjax.drafters.base import Drafter
-from specjax.drafters.bridge import LOOK_BEHIND, UNMAPPED, Bridge, Fault, Tokens, bridge_between
 from specjax.drafters.cached import CHAIN_LAG, read_rest
+from specjax.drafters.retokenize import LOOK_BEHIND, UNMAPPED, Bridge, Fault, Tokens, bridge_between
 from specjax.drafters.stepwise import Logits, grow_chain
-from specjax.history import History
-from specjax.randomness import Stream
+from specjax.sampling.history import History
+from specjax.support.validation import integer
 from specjax_models import Cache, Card, Model, catch_up
 
 METHODS = ("auto", "string-level", "vocabulary-intersection")

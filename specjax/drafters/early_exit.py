@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float
 
-from specjax.arguments import integer
-from specjax.context import Context
-from specjax.draft import Draft
+from specjax.core.context import Context
+from specjax.core.draft import Draft
+from specjax.core.randomness import Stream
 from specjax.drafters.cached import Cached
-from specjax.randomness import Stream
+from specjax.support.validation import integer
 from specjax_models import Block, Cache, Card, Model
 
 

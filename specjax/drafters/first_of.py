@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 from jaxtyping import Array, Int
 
-from specjax.arguments import is_list
-from specjax.context import Context, Extent, Feedback, Hidden
-from specjax.draft import Draft, point_mass
+from specjax.core.context import Context, Extent, Feedback, Hidden
+from specjax.core.draft import Draft, point_mass
+from specjax.core.randomness import Stream
 from specjax.drafters.base import Drafter
-from specjax.randomness import Stream
+from specjax.support.validation import is_list
 from specjax.trees.base import Shape
 from specjax_models import Card
 

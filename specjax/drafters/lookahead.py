@@ -7,11 +7,11 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from specjax.arguments import MAX_K, integer
-from specjax.context import Context, Extent, Feedback
-from specjax.draft import Draft
+from specjax.core.context import Context, Extent, Feedback
+from specjax.core.draft import Draft
+from specjax.core.randomness import Stream
 from specjax.drafters.base import Drafter
-from specjax.randomness import Stream
+from specjax.support.validation import MAX_K, integer
 from specjax_models import Card
 
 _POOL = 256  # the most recent n-grams are kept

@@ -6,11 +6,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from specjax.arguments import integer
-from specjax.context import Context
-from specjax.draft import Draft
+from specjax.core.context import Context
+from specjax.core.draft import Draft
+from specjax.core.randomness import Stream
 from specjax.drafters.base import Drafter
-from specjax.randomness import Stream
+from specjax.support.validation import integer
 from specjax_models import Card
 
 MAX_MATCH = 1024

@@ -2,10 +2,10 @@
 
 import jax.numpy as jnp
 
-from specjax.context import Context, Feedback
-from specjax.draft import Draft
+from specjax.core.context import Context, Feedback
+from specjax.core.draft import Draft
+from specjax.core.randomness import Stream
 from specjax.drafters.cached import Cached
-from specjax.randomness import Stream
 from specjax_models import Cache, Card, Model, catch_up, prefill
 
 

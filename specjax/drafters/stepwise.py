@@ -10,12 +10,12 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.context import Context, Extent
-from specjax.draft import Draft, probability
+from specjax.core.context import Context, Extent
+from specjax.core.draft import Draft, probability
+from specjax.core.randomness import Stream
 from specjax.drafters.base import Drafter
-from specjax.history import History
-from specjax.processing import Policy, soften, temper
-from specjax.randomness import Stream
+from specjax.sampling.history import History
+from specjax.sampling.policy import Policy, soften, temper
 from specjax.trees.base import Shape
 from specjax_models import Card
 

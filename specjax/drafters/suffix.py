@@ -9,13 +9,13 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from specjax.arguments import integer, real
-from specjax.context import Context
-from specjax.draft import Draft
+from specjax.core.context import Context
+from specjax.core.draft import Draft
+from specjax.core.randomness import Stream
 from specjax.drafters.base import Drafter
 from specjax.drafters.corpus import SEPARATOR, Corpus, joined
 from specjax.drafters.lookup import match_lengths
-from specjax.randomness import Stream
+from specjax.support.validation import integer, real
 from specjax_models import Card, Model
 
 MAX_CAPACITY = 2**28

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.arguments import integer
-from specjax.context import Context
-from specjax.draft import Draft
+from specjax.core.context import Context
+from specjax.core.draft import Draft
 from specjax.drafters.corpus import SEPARATOR, Corpus, joined
 from specjax.drafters.stepwise import Logits, Stepwise
-from specjax.history import History
+from specjax.sampling.history import History
+from specjax.support.validation import integer
 from specjax_models import Card, Model
 
 

@@ -5,12 +5,12 @@
 (3.5232, 1.96, 3)
 """
 
-from specjax.closed_forms import best_k, expected_tokens, operations, speedup
-from specjax.ledger.account import Ledger
+from specjax.controllers.closed_forms import best_k, expected_tokens, operations, speedup
+from specjax.ledger.acceptance import Estimate, estimate
 from specjax.ledger.costs import Costs
 from specjax.ledger.counts import Counts
-from specjax.ledger.estimating import Estimate, estimate
-from specjax.ledger.measuring import measure_costs
+from specjax.ledger.ledger import Ledger
+from specjax.ledger.stage_timing import measure_costs
 
 __all__ = [
     "Costs",

@@ -6,8 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from specjax.arguments import is_list, plain, real
-from specjax.results import Result
+from specjax.generation.results import Result
+from specjax.support.validation import is_list, plain, real
 
 Cost = float | Sequence[float]
 STAGES = ("draft", "verify", "state", "queue")

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Self
 
-from specjax.results import Result
+from specjax.generation.results import Result
 
 _SHORTEST_BUCKET = 64
 _NEARLY = 0.9

@@ -8,11 +8,11 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.arguments import check_shapes
-from specjax.draft import Draft
-from specjax.part import Part
-from specjax.randomness import Purpose, Stream
-from specjax.scores import Scores
+from specjax.core.draft import Draft
+from specjax.core.part import Part
+from specjax.core.randomness import Purpose, Stream
+from specjax.core.scores import Scores
+from specjax.support.validation import check_shapes
 
 Logits = Float[Array, "batch vocab"]
 

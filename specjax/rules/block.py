@@ -6,13 +6,13 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from specjax.core.draft import Draft
+from specjax.core.randomness import Stream
+from specjax.core.scores import Scores
 from specjax.coupling import capped_ratio
-from specjax.draft import Draft
-from specjax.randomness import Stream
-from specjax.rules import walking
+from specjax.rules import tree_walk
 from specjax.rules.base import AcceptanceRule, Decision
-from specjax.rules.walking import Nodes, at
-from specjax.scores import Scores
+from specjax.rules.tree_walk import Nodes, at
 
 
 class _Visit(struct.PyTreeNode):
@@ -46,10 +46,10 @@ class BlockRule(AcceptanceRule):
         self, scores: Scores, draft: Draft, acceptance: Stream, terminal: Stream
     ) -> Decision:
         rows, width = jnp.arange(len(scores.p)), scores.p.shape[1]
-        parents = walking.by_node(draft.parent_nodes)
+        parents = tree_walk.by_node(draft.parent_nodes)
 
         def move(visit: _Visit) -> _Visit:
-            child = walking.next_child(draft, visit.node, visit.after)
+            child = tree_walk.next_child(draft, visit.node, visit.after)
             descends = ~visit.done & (child > 0)
             tested = ~visit.done & ~descends & (visit.node > 0)
             chance = jnp.where(tested, at(visit.weights, visit.node), 0)
@@ -61,8 +61,8 @@ class BlockRule(AcceptanceRule):
             lower = jnp.where(descends, child, visit.node)
             upper = at(parents, lower)
             weight, left = at(visit.weights, upper), at(visit.left, upper)
-            q, under_p, under_q = walking.proposal(draft, lower, left)
-            residual, mass = walking.excess(left, q, weight)
+            q, under_p, under_q = tree_walk.proposal(draft, lower, left)
+            residual, mass = tree_walk.excess(left, q, weight)
             shrunk = mass / jnp.where(mass > 0, mass + (1 - weight), 1)
             weight = jnp.where(descends, capped_ratio(weight * under_p, under_q), shrunk)
 
@@ -73,8 +73,8 @@ class BlockRule(AcceptanceRule):
             return _Visit(node, lower, weights, lefts, chances, ~moved)
 
         root, p = jnp.zeros(len(rows), jnp.int32), jax.nn.softmax(scores.p)
-        weights, chances = jnp.ones(p.shape[:2], p.dtype), walking.untested(draft, p.dtype)
+        weights, chances = jnp.ones(p.shape[:2], p.dtype), tree_walk.untested(draft, p.dtype)
         first = _Visit(root, root, weights, p, chances, draft.count == 0)
         last = lax.while_loop(lambda visit: ~visit.done.all(), move, first)
         token = terminal.categorical(jnp.log(at(last.left, last.node)))
-        return walking.ending_at(draft, last.node, token).replace(chances=last.chances[:, 1:])
+        return tree_walk.ending_at(draft, last.node, token).replace(chances=last.chances[:, 1:])

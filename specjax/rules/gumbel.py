@@ -4,12 +4,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from specjax.draft import Draft
-from specjax.randomness import Purpose, Stream
-from specjax.rules import walking
+from specjax.core.draft import Draft
+from specjax.core.randomness import Purpose, Stream
+from specjax.core.scores import Scores
+from specjax.rules import tree_walk
 from specjax.rules.base import AcceptanceRule, Decision, Logits
-from specjax.rules.walking import Nodes
-from specjax.scores import Scores
+from specjax.rules.tree_walk import Nodes
 
 _Carry = tuple[Nodes, Int[Array, " batch"], Int[Array, " batch"], Bool[Array, " batch"]]
 
@@ -35,14 +35,14 @@ class GumbelRule(AcceptanceRule):
     ) -> Decision:
         def advance(carry: _Carry) -> _Carry:
             node, depth, _, _ = carry  # a row that has ended draws its last token again
-            token = terminal.categorical(walking.at(scores.p, node), depth)
-            child = walking.first_child(draft, node, draft.tokens == token[:, None])
+            token = terminal.categorical(tree_walk.at(scores.p, node), depth)
+            child = tree_walk.first_child(draft, node, draft.tokens == token[:, None])
             return jnp.where(child > 0, child, node), depth + (child > 0), token, child > 0
 
         zero = jnp.zeros(len(scores.p), jnp.int32)
         first = (zero, zero, zero, zero == 0)
         node, _, token, _ = lax.while_loop(lambda carry: carry[3].any(), advance, first)
-        decision = walking.ending_at(draft, node, token)
+        decision = tree_walk.ending_at(draft, node, token)
         return decision.replace(
             draws=0 * decision.draws,
             terminal_draws=jnp.ones_like(decision.draws).cumsum(axis=1, dtype=jnp.int32),

@@ -4,14 +4,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from specjax.arguments import integer, real
+from specjax.core.draft import Draft, probability
+from specjax.core.randomness import Stream
+from specjax.core.scores import Scores
 from specjax.coupling import capped_ratio
-from specjax.draft import Draft, probability
-from specjax.randomness import Stream
-from specjax.rules import walking
+from specjax.rules import tree_walk
 from specjax.rules.base import AcceptanceRule, Decision
 from specjax.rules.token import up_to_first_failure
-from specjax.scores import Scores
+from specjax.support.validation import integer, real
 
 
 class Lenient(AcceptanceRule):
@@ -97,8 +97,8 @@ def _longest_path(
     scores: Scores, draft: Draft, passed: Bool[Array, "batch k"], terminal: Stream
 ) -> Decision:
     """Keeps the first of the longest paths that passed throughout, and then draws from p."""
-    ancestry, failed = draft.ancestry, ~walking.by_node(passed & draft.drafted, True)
+    ancestry, failed = draft.ancestry, ~tree_walk.by_node(passed & draft.drafted, True)
     lengths = jnp.where((ancestry & failed[:, None, :]).any(axis=2), 0, ancestry.sum(axis=2))
     node = jax.lax.argmax(lengths, 1, jnp.int32)
-    decision = walking.ending_at(draft, node, terminal.categorical(walking.at(scores.p, node)))
+    decision = tree_walk.ending_at(draft, node, terminal.categorical(tree_walk.at(scores.p, node)))
     return decision.replace(draws=0 * decision.draws, from_residual=jnp.zeros(len(node), bool))

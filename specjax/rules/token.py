@@ -5,13 +5,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from specjax.core.draft import Draft
+from specjax.core.randomness import Stream
+from specjax.core.scores import Scores
 from specjax.coupling import capped_ratio
-from specjax.draft import Draft
-from specjax.randomness import Stream
-from specjax.rules import walking
+from specjax.rules import tree_walk
 from specjax.rules.base import AcceptanceRule, Decision, Logits
-from specjax.rules.walking import Nodes, Probabilities
-from specjax.scores import Scores
+from specjax.rules.tree_walk import Nodes, Probabilities
 
 Rows = Float[Array, "batch k+1 vocab"]
 _Carry = tuple[Nodes, Nodes, Probabilities, Float[Array, "batch k+1"]]
@@ -77,19 +77,24 @@ def _top_down(p: Rows, draft: Draft, acceptance: Stream, terminal: Stream) -> De
 
     def test(carry: _Carry) -> _Carry:
         node, child, left, chances = carry
-        q, under_p, under_q = walking.proposal(draft, child, left)
+        q, under_p, under_q = tree_walk.proposal(draft, child, left)
         ratio = jnp.where(child > 0, capped_ratio(under_p, under_q), 0)
         chances = chances.at[jnp.arange(len(p)), child].set(ratio)
         passed = acceptance.bernoulli(ratio[:, None], jnp.maximum(child - 1, 0))[:, 0]
-        residual, _ = walking.excess(left, q, jnp.ones_like(ratio))
+        residual, _ = tree_walk.excess(left, q, jnp.ones_like(ratio))
         left = jnp.where((child > 0)[:, None], residual, left)
-        left = jnp.where(passed[:, None], jax.nn.softmax(walking.at(p, child)), left)
+        left = jnp.where(passed[:, None], jax.nn.softmax(tree_walk.at(p, child)), left)
         node = jnp.where(passed, child, node)
-        return node, jnp.where(child > 0, walking.next_child(draft, node, child), 0), left, chances
+        return (
+            node,
+            jnp.where(child > 0, tree_walk.next_child(draft, node, child), 0),
+            left,
+            chances,
+        )
 
     root = jnp.zeros(len(p), jnp.int32)
-    child, left = walking.next_child(draft, root, root), jax.nn.softmax(p[:, 0])
-    first = (root, child, left, walking.untested(draft, p.dtype))
+    child, left = tree_walk.next_child(draft, root, root), jax.nn.softmax(p[:, 0])
+    first = (root, child, left, tree_walk.untested(draft, p.dtype))
     node, _, left, chances = lax.while_loop(lambda carry: carry[1].any(), test, first)
-    decision = walking.ending_at(draft, node, terminal.categorical(jnp.log(left)))
+    decision = tree_walk.ending_at(draft, node, terminal.categorical(jnp.log(left)))
     return decision.replace(chances=chances[:, 1:])

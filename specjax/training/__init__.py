@@ -1,11 +1,11 @@
 """Training learned drafters, distilling draft models, and small language models from scratch."""
 
 from specjax.drafters.learned.base import Guess
+from specjax.training.api import Score, Trained, train
 from specjax.training.losses import LOSSES
-from specjax.training.measuring import Metrics
-from specjax.training.running import Score, Trained, train
-from specjax.training.sampling import sample
+from specjax.training.metrics import Metrics
 from specjax.training.steps import TrainState, annotate, evaluate, init, train_step
+from specjax.training.target_samples import sample
 from specjax.training.texts import Texts, read
 from specjax.training.trainees import language_model
 

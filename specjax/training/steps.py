@@ -12,7 +12,7 @@ from jaxtyping import Array, Int, PRNGKeyArray, UInt32
 
 from specjax.training import trainees
 from specjax.training.losses import Loss, loss_for
-from specjax.training.measuring import Metrics, measure
+from specjax.training.metrics import Metrics, measure
 from specjax.training.texts import Texts
 from specjax.training.trainees import Trainee
 from specjax_models import Block, Model

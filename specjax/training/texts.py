@@ -9,9 +9,9 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Int
 
-from specjax.arguments import integer
-from specjax.decoder import checked_target
+from specjax.decoder.decoder import checked_target
 from specjax.drafters.corpus import SEPARATOR, Corpus, joined
+from specjax.support.validation import integer
 from specjax_models import Card, Model
 from specjax_models.contract.model import States
 

@@ -7,13 +7,13 @@ from typing import Any, TypeAlias
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from specjax.arguments import integer
-from specjax.decoder import checked_target
-from specjax.drafters.learned import storing
+from specjax.decoder.decoder import checked_target
+from specjax.decoder.method import require_layers
+from specjax.drafters.learned import checkpoint
 from specjax.drafters.learned.base import MAX_LAYERS, MAX_WIDTH, Guess, Learned
 from specjax.drafters.learned.spec import Spec
 from specjax.drafters.model import check_token_mapping
-from specjax.methods import require_layers
+from specjax.support.validation import integer
 from specjax.training.texts import Texts
 from specjax_models import LAST, Card, Model
 from specjax_models.checkpoints import saving, trainable_weights
@@ -121,7 +121,7 @@ def with_params(trainee: Trainee, params: Any, step: Array) -> Trainee:
 
 def require_storable(trainee: Trainee) -> None:
     if isinstance(trainee, Learned):
-        storing.require_kind(trainee)
+        checkpoint.require_kind(trainee)
     elif isinstance(trainee, Transformer):
         trainee.card.tokenizer.require("saving a language model")
     else:
@@ -132,5 +132,5 @@ def require_storable(trainee: Trainee) -> None:
 
 
 def save(folder: Path, trainee: Trainee, notes: Mapping[str, Any]) -> None:
-    write: Any = storing.save if isinstance(trainee, Learned) else saving.save_model
+    write: Any = checkpoint.save if isinstance(trainee, Learned) else saving.save_model
     write(folder, trainee, notes)

@@ -6,10 +6,10 @@ from typing import Any
 
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.context import Context, Extent
-from specjax.draft import Draft
-from specjax.part import Part
-from specjax.randomness import Stream
+from specjax.core.context import Context, Extent
+from specjax.core.draft import Draft
+from specjax.core.part import Part
+from specjax.core.randomness import Stream
 
 #: From a drafter's state, a draft, the indices of some of its tokens and which of those matter, to
 #: the raw logits after each of them and the next state.

@@ -8,11 +8,11 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.arguments import MAX_K, integer, real
-from specjax.context import Context, Extent
-from specjax.draft import Draft
-from specjax.processing import soften
-from specjax.randomness import Stream
+from specjax.core.context import Context, Extent
+from specjax.core.draft import Draft
+from specjax.core.randomness import Stream
+from specjax.sampling.policy import soften
+from specjax.support.validation import MAX_K, integer, real
 from specjax.trees.base import Peek, Shape
 
 

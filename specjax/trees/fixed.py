@@ -11,11 +11,11 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.arguments import MAX_K, integer, is_list, plain
-from specjax.context import Context, Extent
-from specjax.draft import Draft, point_mass, probability
-from specjax.processing import soften, temper
-from specjax.randomness import Stream
+from specjax.core.context import Context, Extent
+from specjax.core.draft import Draft, point_mass, probability
+from specjax.core.randomness import Stream
+from specjax.sampling.policy import soften, temper
+from specjax.support.validation import MAX_K, integer, is_list, plain
 from specjax.trees.base import Peek, Shape
 
 Logits = Float[Array, "batch vocab"]

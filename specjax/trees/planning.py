@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 from jaxtyping import Float, Int
 
-from specjax.arguments import MAX_K, integer, is_list, plain, real
+from specjax.support.validation import MAX_K, integer, is_list, plain, real
 from specjax.trees.fixed import Tree
 
 if TYPE_CHECKING:
-    from specjax.results import Result
+    from specjax.generation.results import Result
 
 
 def measure(results: "Result | Iterable[Result]") -> list[float]:

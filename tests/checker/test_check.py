@@ -7,9 +7,9 @@ import pytest
 
 import specjax as sj
 from experiments.failure_lab import TemperatureOnly
-from specjax.checker.bench import Bench
 from specjax.checker.greedy import check_greedy
-from specjax.requests import Request
+from specjax.checker.harness import Bench
+from specjax.inputs.requests import Request
 from specjax.rules import TokenRule
 from tests.plug_ins import Affine, Penalty, Repeat
 

@@ -8,11 +8,11 @@ from scipy.special import softmax
 
 import specjax as sj
 from specjax.checker import enumeration
-from specjax.checker.bench import Bench
 from specjax.checker.exact import check_exact, in_float64
+from specjax.checker.harness import Bench
 from specjax.checker.toy import toy_pair
-from specjax.layouts import LAYOUTS
-from specjax.requests import Request
+from specjax.decoder.layouts import LAYOUTS
+from specjax.inputs.requests import Request
 from specjax.rules import TokenRule
 from tests.plug_ins import SampledWalk, Siblings
 

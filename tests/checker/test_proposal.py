@@ -9,10 +9,10 @@ from scipy.stats import binom, kstest
 import specjax as sj
 from experiments import failure_lab
 from specjax.checker import proposal
-from specjax.checker.bench import Bench
+from specjax.checker.harness import Bench
 from specjax.checker.proposal import check_proposal
 from specjax.checker.toy import toy_pair
-from specjax.requests import Request
+from specjax.inputs.requests import Request
 from specjax.rules import TokenRule
 
 SIZE, K, KEYS = 1024, 3, 1024

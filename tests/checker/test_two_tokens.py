@@ -12,11 +12,11 @@ from numpy.testing import assert_allclose
 from scipy.stats import chisquare
 
 import specjax as sj
-from specjax.checker.bench import Bench
 from specjax.checker.enumeration import enumerate_laws
 from specjax.checker.exact import in_float64
+from specjax.checker.harness import Bench
 from specjax.checker.toy import toy_pair
-from specjax.requests import Request
+from specjax.inputs.requests import Request
 from specjax_models.devices.backends import choose
 from tests.plug_ins import Affine
 

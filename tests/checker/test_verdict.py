@@ -8,10 +8,10 @@ from flax import struct
 
 import specjax as sj
 from specjax.checker import Finding, plan
-from specjax.checker.bench import Bench
+from specjax.checker.harness import Bench
 from specjax.checker.invariants import check_state
 from specjax.cli import main
-from specjax.requests import Request
+from specjax.inputs.requests import Request
 from specjax.rules import TokenRule
 from specjax_models import Card
 from specjax_models.devices import backends

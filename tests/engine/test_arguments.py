@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import specjax as sj
-from specjax.chat import ChatOptions
-from specjax.prompts import encode_all
+from specjax.inputs.chat import ChatOptions
+from specjax.inputs.prompts import encode_all
 from tests.checkpoints import BOS, EOS, byte_tokenizer, llama, write
 
 MESSAGES = [{"role": "user", "content": "hi"}]

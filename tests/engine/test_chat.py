@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import specjax as sj
-from specjax import prompts
 from specjax.cli import main
+from specjax.inputs import prompts
 from tests import pieces
 from tests.pieces import BOS, NEXT, SPACED_B, TEMPLATE, spelled
 

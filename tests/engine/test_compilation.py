@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import specjax as sj
-from specjax import code_space, scheduling
+from specjax.generation import scheduler
+from specjax.support import jit_memory
 from tests.checkpoints import llama, write
 from tests.compiling import own_programs
 from tests.plug_ins import Penalty
@@ -38,14 +39,14 @@ def test_new_prompts_seeds_temperatures_budgets_and_weights_compile_nothing(tiny
 def test_a_count_depends_neither_on_earlier_programs_nor_on_the_room_left(monkeypatch):
     double, dropped = jax.jit(lambda x: 2 * x), []
     double(1)
-    monkeypatch.setattr(code_space, "_FULL", 0)
+    monkeypatch.setattr(jit_memory, "_FULL", 0)
     monkeypatch.setattr(jax, "clear_caches", lambda: dropped.append(None))  # others need them
     with own_programs() as compilations:
         before = len(dropped)
         with compilations() as events:
             double(1)
-        code_space.make_room()
-    assert events and len(dropped) == before == code_space._USED.exists()
+        jit_memory.make_room()
+    assert events and len(dropped) == before == jit_memory._USED.exists()
 
 
 @pytest.mark.parametrize("base", [sj.rules.TokenRule, sj.drafters.Lookup, sj.Controller, Penalty])
@@ -56,18 +57,18 @@ def test_parts_that_differ_in_their_class_alone_never_share_a_program(base):
 
 
 @pytest.mark.thorough
-@pytest.mark.skipif(not code_space._USED.exists(), reason="the limit is Linux's")
+@pytest.mark.skipif(not jit_memory._USED.exists(), reason="the limit is Linux's")
 def test_compiled_programs_are_dropped_before_the_system_runs_out_of_mappings(
     tiny, monkeypatch, tmp_path
 ):
     def mappings(k):
         sj.generate(tiny(), "hi", draft="lookup", k=k, max_new_tokens=2)
-        return code_space._USED.read_bytes().count(b"\n")
+        return jit_memory._USED.read_bytes().count(b"\n")
 
     jax.clear_caches()
     used = [mappings(k) for k in (1, 2, 3)]
     (limit := tmp_path / "limit").write_text(str(used[-1]))
-    monkeypatch.setattr(code_space, "_LIMIT", limit)
+    monkeypatch.setattr(jit_memory, "_LIMIT", limit)
     assert mappings(4) <= used[-1]
 
 
@@ -87,10 +88,10 @@ def test_only_text_that_outgrows_the_cache_compiles_and_only_once(table, compila
 
 
 def test_a_batch_takes_two_calls_to_the_device(tiny, monkeypatch):
-    calls, call = [], scheduling.Programs.call
-    monkeypatch.setattr(scheduling.Programs, "call", lambda *a: calls.append(a[1]) or call(*a))
+    calls, call = [], scheduler.Programs.call
+    monkeypatch.setattr(scheduler.Programs, "call", lambda *a: calls.append(a[1]) or call(*a))
     (result,) = sj.generate(tiny(), [1], draft=tiny(noise=0.05), k=4, max_new_tokens=100)
-    assert result.stats.rounds > 20 and calls == [scheduling.start, scheduling.loop]
+    assert result.stats.rounds > 20 and calls == [scheduler.start, scheduler.loop]
 
 
 @pytest.mark.native
@@ -113,7 +114,7 @@ def test_the_loop_copies_neither_the_cache_nor_the_weights(tmp_path, method):
         decoder = sj.Decoder(model, **{"draft": model, "k": 4} | method)
         state = sj.init(decoder, [1], jax.random.key(0), max_new_tokens=4000)
         memory = (
-            scheduling.loop.lower(decoder, state, np.int32(1), np.int32(0))
+            scheduler.loop.lower(decoder, state, np.int32(1), np.int32(0))
             .compile()
             .memory_analysis()
         )
@@ -139,7 +140,7 @@ def test_a_function_that_may_be_scored_again_keeps_its_cache_in_place():
     decoder = sj.Decoder(model, draft="lookup", k=4)
     start = functools.partial(sj.init, decoder, [1], max_new_tokens=4000)
     state = jax.eval_shape(start, jax.random.key(0))
-    program = scheduling.loop.lower(decoder, state, np.int32(1), np.int32(0)).compile()
+    program = scheduler.loop.lower(decoder, state, np.int32(1), np.int32(0)).compile()
     assert program.memory_analysis().temp_size_in_bytes < 4 * state.cache.buffers.size
 
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import specjax as sj
-from specjax.chat import ChatOptions
-from specjax.prompts import encode_all
+from specjax.inputs.chat import ChatOptions
+from specjax.inputs.prompts import encode_all
 from tests import checkpoints, golden
 
 GOLDEN = golden.read("families")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import specjax as sj
-from specjax import grammar
+from specjax.sampling import grammar
 from tests import checkpoints
 from tests.engine.test_text import CARD
 

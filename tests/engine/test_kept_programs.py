@@ -3,7 +3,7 @@ import os
 import subprocess
 import sys
 
-from specjax.cli import kept_programs
+from specjax.cli import compilation_cache
 from specjax_models.devices.native import machine
 
 
@@ -31,9 +31,9 @@ def test_a_second_run_compiles_nothing_and_a_damaged_cache_heals(folder, tmp_pat
 
 def test_the_oldest_programs_make_room(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    (folder := kept_programs._folder()).mkdir(parents=True)
+    (folder := compilation_cache._folder()).mkdir(parents=True)
     for age, name in enumerate(["b-cache", "c-cache", "a-cache", "notes"]):
         (folder / name).write_bytes(bytes(10))
         os.utime(folder / name, (100 - age, 100 - age))
-    kept_programs.trim(25)
+    compilation_cache.trim(25)
     assert sorted(path.name for path in folder.iterdir()) == ["b-cache", "c-cache", "notes"]

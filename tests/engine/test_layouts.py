@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import specjax as sj
-from specjax.layouts import LAYOUTS
+from specjax.decoder.layouts import LAYOUTS
 from tests import golden
 from tests.checkpoints import counting
 

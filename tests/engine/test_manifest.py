@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import specjax as sj
-from specjax.describing import describe
+from specjax.support.descriptions import describe
 from tests.plug_ins import Affine, Penalty
 
 COMPARED = [field.name for field in dataclasses.fields(sj.Manifest) if field.compare]

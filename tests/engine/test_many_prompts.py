@@ -11,9 +11,9 @@ import pytest
 import rich.console
 
 import specjax as sj
-from specjax import scheduling
 from specjax.cli import main
-from specjax.requests import Request
+from specjax.generation import scheduler
+from specjax.inputs.requests import Request
 from tests.checkpoints import counting, llama, write, write_table
 
 KEY = jax.random.key(0)
@@ -21,9 +21,9 @@ KEY = jax.random.key(0)
 
 @pytest.fixture
 def calls(monkeypatch):
-    names, call = [], scheduling.Programs.call
+    names, call = [], scheduler.Programs.call
     monkeypatch.setattr(
-        scheduling.Programs, "call", lambda *a: names.append(a[1].__name__) or call(*a)
+        scheduler.Programs, "call", lambda *a: names.append(a[1].__name__) or call(*a)
     )
     return names
 
@@ -45,7 +45,7 @@ def counter(table):
 
 def test_a_finished_row_is_refilled_while_the_others_go_on(counter):
     requests = [Request([i], max_new_tokens=n) for i, n in enumerate([20, 2, 0, 3, 4, 30])]
-    updates = scheduling.Run(sj.Decoder(counter), requests, batch_size=2)
+    updates = scheduler.Run(sj.Decoder(counter), requests, batch_size=2)
     assert [update.index for update in updates if update.result] == [1, 2, 3, 4, 0, 5]
 
 
@@ -78,7 +78,7 @@ def test_samples_share_one_prefill_and_are_independent(tiny, calls):
 def test_work_grows_with_the_prompts_and_memory_does_not(counter, calls):
     def peak(count):
         requests = [Request([0], max_new_tokens=1 + i % 5) for i in range(count)]
-        run = scheduling.Run(sj.Decoder(counter), requests, batch_size=2)
+        run = scheduler.Run(sj.Decoder(counter), requests, batch_size=2)
         gc.collect()
         calls.clear()
         return max(sum(array.nbytes for array in jax.live_arrays()) for _ in run), len(calls)
@@ -134,16 +134,16 @@ def test_the_command_writes_results_as_they_come_and_keeps_them_when_interrupted
     assert main(command) == 1 and "p.csv, line 5: the prompt is too long" in capsys.readouterr().err
 
     (tmp_path / "p.csv").write_text("id;Prompt\n1;x\n2;a\n3;v\n")
-    call, written = scheduling.Programs.call, []
+    call, written = scheduler.Programs.call, []
 
     def interrupt_the_third_loop(programs, function, *rest):
-        if function is scheduling.loop:
+        if function is scheduler.loop:
             written.append(capsys.readouterr().out)
         if len(written) == 3:
             raise KeyboardInterrupt
         return call(programs, function, *rest)
 
-    monkeypatch.setattr(scheduling.Programs, "call", interrupt_the_third_loop)
+    monkeypatch.setattr(scheduler.Programs, "call", interrupt_the_third_loop)
     monkeypatch.setattr("os._exit", lambda status: None)
     main([*command, "--json", "--logprobs", "--stop", "z", "--logit-bias", '{"0": -1}'])
     records = [json.loads(out) for out in (written[1], capsys.readouterr().out)]

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from specjax.prompt_file import read_numbered, read_prompts, source
+from specjax.inputs.files import read_numbered, read_prompts
+from specjax.inputs.files import text as source
 
 CHAT = [{"role": "user", "content": "hi"}]
 FILES = {

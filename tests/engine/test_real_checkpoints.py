@@ -3,8 +3,8 @@
 import pytest
 
 import specjax as sj
-from specjax.chat import ChatOptions
-from specjax.prompts import encode_all
+from specjax.inputs.chat import ChatOptions
+from specjax.inputs.prompts import encode_all
 from tests import golden
 from tests.models.test_loading import load_peak
 

@@ -9,9 +9,10 @@ import pyarrow.parquet
 import pytest
 
 from specjax.benchmark import read_questions
-from specjax.chat import ChatPrompt
-from specjax.cli.corpus_file import read_corpus
-from specjax.prompt_file import read_numbered, read_prompts, source
+from specjax.inputs.chat import ChatPrompt
+from specjax.inputs.files import read_numbered, read_prompts
+from specjax.inputs.files import text as source
+from specjax.inputs.files.corpus import read_corpus
 
 USER, ANSWER = {"role": "user", "content": "x"}, {"role": "assistant", "content": "y"}
 SYSTEM = {"role": "system", "content": "s"}

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import specjax as sj
+from specjax.core.randomness import Purpose, Stream
 from specjax.drafters import ModelDrafter
-from specjax.randomness import Purpose, Stream
 from specjax_models import prefill
 from tests import golden
 from tests.checkpoints import counting

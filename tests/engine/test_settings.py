@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import specjax as sj
-from specjax.checker import plain
-from specjax.processing import temper
-from specjax.requests import Request
-from specjax.settings import Settings
+from specjax.checker import reference_settings
+from specjax.inputs.requests import Request
+from specjax.sampling.policy import temper
+from specjax.sampling.settings import Settings
 from tests import golden
 from tests.checkpoints import counting
 
@@ -84,7 +84,9 @@ def test_truncation_at_its_edges(p, options, expected):
 )
 def test_truncation_equals_a_sort(logits, top_k, top_p, min_p):
     logits, options = [*logits, 0.0], {"top_k": top_k, "top_p": top_p, "min_p": min_p}
-    expected = plain.probabilities(np.array(logits), Request([0], temperature=1.0, **options))
+    expected = reference_settings.probabilities(
+        np.array(logits), Request([0], temperature=1.0, **options)
+    )
     assert_allclose(law(logits, **options), expected, atol=1e-6)
 
 

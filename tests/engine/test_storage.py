@@ -16,7 +16,7 @@ from fsspec.registry import _registry
 import specjax as sj
 from specjax import cli, training
 from specjax.benchmark import Benchmark
-from specjax.benchmark.logbook import Logbook
+from specjax.benchmark.sample_file import Logbook
 from specjax.training import trainees
 from specjax_models.files import Files
 from tests import buckets

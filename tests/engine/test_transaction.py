@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import specjax as sj
-from specjax import transaction
-from specjax.layouts import LAYOUTS
+from specjax.decoder.layouts import LAYOUTS
+from specjax.persistence import transaction
 from tests.plug_ins import Penalty
 
 

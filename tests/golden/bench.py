@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 import specjax as sj
-from specjax.benchmark.logbook import FORMAT_VERSION
+from specjax.benchmark.sample_file import FORMAT_VERSION
 from tests import checkpoints
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from pathlib import Path
 import jax
 
 import specjax as sj
-from specjax.saving import FORMAT_VERSION
+from specjax.persistence.saving import FORMAT_VERSION
 from tests import checkpoints
 from tests.plug_ins import Penalty
 

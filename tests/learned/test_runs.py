@@ -14,9 +14,9 @@ import pytest
 
 import specjax as sj
 from specjax import cli, training
-from specjax.chat import ChatPrompt
-from specjax.cli.corpus_file import read_corpus
 from specjax.drafters import KINDS
+from specjax.inputs.chat import ChatPrompt
+from specjax.inputs.files.corpus import read_corpus
 from specjax.training import trainees
 from tests.golden import drafters
 from tests.learned.test_drafters import shaken

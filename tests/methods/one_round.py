@@ -7,11 +7,11 @@ import numpy as np
 
 import specjax as sj
 from specjax.checker import enumeration
-from specjax.checker.bench import Bench
 from specjax.checker.exact import in_float64
+from specjax.checker.harness import Bench
 from specjax.checker.toy import ROWS, Toy, toy_card
-from specjax.requests import Request
-from specjax.state import Status
+from specjax.core.state import Status
+from specjax.inputs.requests import Request
 from specjax_models.devices.backends import Backend
 
 TOY_A = [0.30, 0.55, 0.15], [0.6, 0.3, 0.1]

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import specjax as sj
-from specjax.checker.bench import Bench
+from specjax.checker.harness import Bench
 from specjax.checker.proposal import check_proposal, reports_q
 from specjax.checker.toy import toy_pair
-from specjax.layouts import LAYOUTS
-from specjax.requests import Request
+from specjax.decoder.layouts import LAYOUTS
+from specjax.inputs.requests import Request
 from tests.methods import catalogue
 from tests.methods.catalogue import COMBINATIONS, EACH_ONCE, around, keywords, name
 from tests.plug_ins import Penalty

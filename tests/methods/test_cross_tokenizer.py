@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import specjax as sj
-from specjax.drafters.bridge import UNMAPPED, Bridge, Fault
+from specjax.drafters.retokenize import UNMAPPED, Bridge, Fault
 from specjax_models import Card
 from specjax_models.text.tokenizer import Tokenizer
 from tests.checkpoints import BOS, EOS, byte_tokenizer, llama, random_tensors, write

@@ -6,7 +6,7 @@ import pytest
 
 import specjax as sj
 from specjax.checker.reference import Reference, distance
-from specjax.requests import Request
+from specjax.inputs.requests import Request
 from specjax.rules import Lenient, Relaxed, Typical
 from tests.methods.one_round import TOY_A, accepted, constant, first_token, law
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import specjax as sj
-from specjax.state import Status
+from specjax.core.state import Status
 from specjax_models.contract import digests
 from tests.own.networks import PROMPTS, cached, greedy, weights
 

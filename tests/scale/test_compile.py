@@ -10,10 +10,10 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, use_abstract_mes
 
 import specjax as sj
 from experiments.real_shapes import LLAMA_1B, LLAMA_8B, LLAMA_70B
-from specjax import start
-from specjax.chat import ChatOptions
-from specjax.requests import make_requests
-from specjax.settings import shapes_for
+from specjax.batch import prefill
+from specjax.inputs.chat import ChatOptions
+from specjax.inputs.requests import make_requests
+from specjax.sampling.settings import shapes_for
 from specjax_models.checkpoints.loading import Plan
 from specjax_models.devices.backends import Backend
 from specjax_models.devices.mesh import Placement
@@ -94,9 +94,9 @@ def traced_round(kernels, mesh, size):
     decoder = sj.Decoder(target, draft=model(LLAMA_1B, shards if shards > 8 else 1), k=K)
     options = {"k": K, "max_new_tokens": 9, "temperature": 1.0}
     requests = make_requests(target.card, [[1, 2]] * ROWS, options, chat=ChatOptions())
-    rows = start.lay_out(decoder, requests, CAPACITY, shapes_for(requests, reserve=True))
+    rows = prefill.lay_out(decoder, requests, CAPACITY, shapes_for(requests, reserve=True))
     decoder = placed(decoder, None)
-    state = placed(jax.eval_shape(start.start, decoder, rows), "data")
+    state = placed(jax.eval_shape(prefill.start, decoder, rows), "data")
     assert state.cache.keys.dtype == jnp.bfloat16
     return jax.jit(sj.step, donate_argnums=1).trace(decoder, state), state
 

@@ -5,7 +5,7 @@ import pytest
 
 import specjax as sj
 from specjax import cli, training
-from specjax.training import folders, running
+from specjax.training import api, run_folder
 from tests.scale.meshes import mesh_of
 
 TEXTS = np.random.default_rng(0).integers(9, size=(40, 12), dtype=np.int32)
@@ -36,7 +36,7 @@ def test_a_mesh_gives_the_scores_of_one_device(spread, tmp_path, monkeypatch, ki
         return training.train_step(state, target, texts, **options)
 
     alone, rows = train(None), set()
-    monkeypatch.setattr(running, "train_step", spy)
+    monkeypatch.setattr(api, "train_step", spy)
     together = train(shape)
     assert rows == {4 // int(shape[0])}
     losses = [[score.loss for score in each.scores] for each in (together, alone)]
@@ -46,8 +46,8 @@ def test_a_mesh_gives_the_scores_of_one_device(spread, tmp_path, monkeypatch, ki
 
 
 def test_a_host_does_not_restore_from_a_folder_that_a_quicker_one_has_just_made(tmp_path):
-    (tmp_path / folders.CHECKPOINTS).mkdir()
-    assert folders.restore(tmp_path, None) is None
+    (tmp_path / run_folder.CHECKPOINTS).mkdir()
+    assert run_folder.restore(tmp_path, None) is None
 
 
 def test_what_cannot_be_spread_is_refused_before_any_work(spread, tmp_path, capsys):

@@ -9,10 +9,10 @@ from unittest import mock
 import pytest
 
 import specjax as sj
-from specjax.benchmark import Benchmark, Question, asking, read_questions, running
-from specjax.chat import ChatOptions
+from specjax.benchmark import Benchmark, Question, api, question_prompts, read_questions
 from specjax.cli import main
-from specjax.prompts import encode_all
+from specjax.inputs.chat import ChatOptions
+from specjax.inputs.prompts import encode_all
 
 QUESTIONS = [
     Question("one", category="chat", follow_ups=("and then?",)),
@@ -34,7 +34,7 @@ def run(tiny):
 @pytest.fixture
 def calls(monkeypatch):
     """The k of each decoder that was timed. The last item is the count to interrupt at."""
-    found, timed = [None], running.timed
+    found, timed = [None], api.timed
 
     def spy(decoder, requests):
         if len(found) - 1 == found[-1]:
@@ -42,7 +42,7 @@ def calls(monkeypatch):
         found.insert(-1, decoder.k)
         return timed(decoder, requests)
 
-    monkeypatch.setattr(running, "timed", spy)
+    monkeypatch.setattr(api, "timed", spy)
     return found
 
 
@@ -144,7 +144,7 @@ def test_a_resized_prompt_keeps_its_template_and_its_end(tiny, length):
     card = tiny().card
     first, second = "The first prompt is this long", "And the second?"
     own = encode_all(card, [first, second], chat=ChatOptions())
-    found = asking.resized(card, own, length, chat=ChatOptions())
+    found = question_prompts.resized(card, own, length, chat=ChatOptions())
     room = length - len(own[0]) + len(first)
     expected = [
         ((b + a) * 9)[: max(0, room - len(a))] + a for a, b in [(first, second), (second, first)]

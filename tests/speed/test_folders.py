@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import specjax as sj
-from specjax.benchmark import Benchmark, running
+from specjax.benchmark import Benchmark, api
 from specjax.benchmark.own_code import code_digest
 from specjax.cli import main
 from tests.speed.made_up import benchmark
@@ -84,7 +84,7 @@ def untimed(monkeypatch, report):
             call(*arguments, **options)
         return planned.value.args
 
-    monkeypatch.setattr(running, "_run", run)
+    monkeypatch.setattr(api, "_run", run)
     return outcome
 
 

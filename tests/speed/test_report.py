@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from specjax.benchmark import Benchmark, Question
-from specjax.benchmark.logbook import Logbook
+from specjax.benchmark.sample_file import Logbook
 from specjax.benchmark.summary import ratio
 from specjax.benchmark.timing import share_of
 from tests.speed.made_up import benchmark

@@ -10,10 +10,10 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from specjax.arguments import MAX_K, integer, is_list, plain
 from specjax.drafters.base import share_of, weight_bytes
 from specjax.drafters.learned.spec import FAMILY, Spec, facts_of
 from specjax.drafters.stepwise import Stepwise
+from specjax.support.validation import MAX_K, integer, is_list, plain
 from specjax_models import LAST, Card, Model
 from specjax_models.checkpoints.trainable_weights import FreshWeights, layer_config
 from specjax_models.contract.digests import text_digest, tree_digest

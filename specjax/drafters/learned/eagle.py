@@ -9,7 +9,7 @@ from jaxtyping import PRNGKeyArray
 
 from specjax.drafters.learned.base import Guess
 from specjax.drafters.learned.features import FeatureLevel
-from specjax.drafters.learned.parts import Fusion
+from specjax.drafters.learned.layers import Fusion
 from specjax.drafters.learned.spec import Spec
 from specjax_models import LAST
 from specjax_models.contract.model import States

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from specjax.context import Context, Hidden
-from specjax.drafters.learned.at_once import AtOnce
+from specjax.core.context import Context, Hidden
 from specjax.drafters.learned.base import Guess, Tokens
+from specjax.drafters.learned.parallel import AtOnce
 from specjax.drafters.learned.spec import Spec
 from specjax_models import LAST, Model
 from specjax_models.contract.model import States

@@ -11,16 +11,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from specjax.context import Context, Hidden
-from specjax.drafters.learned.at_once import AtOnce
+from specjax.core.context import Context, Hidden
 from specjax.drafters.learned.base import Guess, Tokens
-from specjax.drafters.learned.parts import (
+from specjax.drafters.learned.layers import (
     Attention,
     CachedAttention,
     DenseAttention,
     Fusion,
     empty_cache,
 )
+from specjax.drafters.learned.parallel import AtOnce
 from specjax.drafters.learned.spec import Spec
 from specjax_models import Block, Card, Model
 from specjax_models.contract.model import States

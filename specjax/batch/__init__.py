@@ -1,0 +1,1 @@
+"""This package looks after a state over time: prefill, admission, growth and the loop."""

@@ -1,0 +1,237 @@
+"""The checks of a model alone. However a text reaches it, its logits must be the same."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from specjax.batch.prefill import MIN_CAPACITY
+from specjax.checker.invariants import is_narrow
+from specjax.checker.report import Check, Finding, Report
+from specjax_models import Block, Cache, Model
+from specjax_models.contract.model import first_cache
+
+_ROWS, _WIDTH, _SHORTEST, _LONGEST = 3, 5, 9, 24
+_BRANCHES = ([0, 1, 3], [0, 2, 4])  # of the tree
+
+_Tokens = Int[np.ndarray, "rows _"]
+_Logits = Float[np.ndarray, "rows _ vocab"]
+_Pair = tuple[_Logits, _Logits]  # found, and expected
+
+
+def check_model(model: Model, seed: int) -> Report:
+    if not isinstance(model, Model):
+        raise TypeError(f"model must be a Model, such as from_function gives, not {model!r:.60}")
+    if model.card.context_length < _SHORTEST:
+        raise ValueError(f"the check of a model needs a context of {_SHORTEST} tokens")
+    checks = [each for each in _CHECKS if each.name != "forward" or hasattr(model, "forward")]
+    with jax.default_matmul_precision("highest"), model.backend.placement.entered():
+        tolerance = 0.05 if is_narrow(model) else 1e-3
+        trial = _Trial(model, np.random.default_rng(seed))
+        findings = tuple(each.run(trial, tolerance) for each in checks)
+    return Report("a model alone", findings)
+
+
+class _Trial:
+    """Random texts, read one token at a time. `cache` holds each up to `start`."""
+
+    def __init__(self, model: Model, rng: np.random.Generator) -> None:
+        length, size = min(_LONGEST, model.card.context_length), model.card.vocab_size
+        self.model, self.start = model, length - _WIDTH - 1
+        self.text = rng.integers(size, size=(_ROWS, length), dtype=np.int32)
+        self.other = (self.text + rng.integers(1, max(2, size), self.text.shape, np.int32)) % size
+        self.empty = _first_cache(model, self.text, np.ones(_ROWS, np.int32))
+        self.source = int(self.empty.length[0])  # an encoder takes the first token
+        early, self.cache = self.steps(self.empty, self.text[:, self.source : self.start])
+        self.rest = self.text[:, self.start :]
+        self.late = self.steps(self.cache, self.rest)[0]
+        self.whole = np.concatenate([early, self.late], axis=1)
+
+    def chain(self, cache: Cache, tokens: _Tokens, count: Any = None) -> tuple[_Logits, Cache]:
+        """Scores the tokens as one block, and commits the first `count` of each row."""
+        count = np.full(_ROWS, tokens.shape[1] if count is None else count, np.int32)
+        logits, cache = _chain(self.model, cache, tokens, count)
+        return np.asarray(logits), cache
+
+    def steps(self, cache: Cache, tokens: _Tokens, count: Any = None) -> tuple[_Logits, Cache]:
+        """The same, one token at a time."""
+        found = []
+        for i in range(tokens.shape[1]):
+            logits, cache = self.chain(cache, tokens[:, [i]], None if count is None else i < count)
+            found.append(logits)
+        return np.concatenate(found, axis=1), cache
+
+    @functools.cached_property
+    def tree(self) -> tuple[_Logits, Cache]:
+        visible = np.zeros((_ROWS, _WIDTH, _WIDTH), bool)
+        for branch in _BRANCHES:
+            for depth, node in enumerate(branch):
+                visible[:, node, branch[: depth + 1]] = True
+        parts = self.rest[:, :_WIDTH], visible.sum(axis=2, dtype=np.int32) - 1, visible
+        logits, cache = _score(self.model, self.cache, Block(*map(jax.device_put, parts)))
+        return np.asarray(logits), cache
+
+
+def _causal(t: _Trial) -> _Pair:
+    changed = np.concatenate([t.rest[:, :2], t.other[:, t.start + 2 : -1]], axis=1)
+    return t.chain(t.cache, changed)[0][:, :2], t.chain(t.cache, t.rest[:, :-1])[0][:, :2]
+
+
+def _block(t: _Trial) -> _Pair:
+    logits, cache = t.chain(t.cache, t.rest[:, :-1])
+    return np.concatenate([logits, t.steps(cache, t.rest[:, -1:])[0]], axis=1), t.late
+
+
+def _rollback(t: _Trial) -> _Pair:
+    _, cache = t.chain(t.cache, t.other[:, t.start : -1])
+    return t.steps(_commit(t.model, cache, t.cache.length, None), t.rest)[0], t.late
+
+
+def _tree(t: _Trial) -> _Pair:
+    expected = [t.steps(t.cache, t.rest[:, branch])[0] for branch in _BRANCHES]
+    return t.tree[0][:, np.concatenate(_BRANCHES)], np.concatenate(expected, axis=1)
+
+
+def _path(t: _Trial) -> _Pair:
+    path = np.array([branch := _BRANCHES[-1]] * _ROWS, np.int32)
+    kept = _commit(t.model, t.tree[1], np.asarray(t.cache.length) + len(branch), path)
+    return t.steps(kept, t.rest[:, -1:])[0], t.steps(t.cache, t.rest[:, [*branch, -1]])[0][:, -1:]
+
+
+def _padding(t: _Trial) -> _Pair:
+    ends, count = np.array([t.start, t.source + 1, t.start - 1]), np.array([2, _WIDTH, 0])
+    _, cache = t.steps(t.empty, t.text[:, t.source : t.start], ends - t.source)
+    rows, at = np.arange(_ROWS)[:, None], ends[:, None] + np.arange(_WIDTH)[None, :]
+    live, after = at < (ends + count)[:, None], (ends + count)[:, None]
+    logits, cache = t.chain(cache, np.where(live, t.text[rows, at], t.other[rows, at]), count)
+    found = np.concatenate([logits[live], t.steps(cache, t.text[rows, after])[0][:, 0]])
+    expected = [t.whole[rows, at - t.source][live], t.whole[rows, after - t.source][:, 0]]
+    return found, np.concatenate(expected)
+
+
+def _growth(t: _Trial) -> _Pair:
+    def pad(leaf: Array, like: jax.ShapeDtypeStruct) -> Array:
+        return jnp.pad(leaf, [(0, b - a) for a, b in zip(leaf.shape, like.shape, strict=True)])
+
+    capacity = min(MIN_CAPACITY, t.model.card.context_length + _WIDTH)
+    larger = jax.eval_shape(functools.partial(t.model.empty_cache, _ROWS, capacity))
+    return t.steps(jax.tree.map(pad, t.cache, larger), t.rest)[0], t.late
+
+
+def _forward(t: _Trial) -> _Pair:
+    return t.whole, np.asarray(jax.jit(lambda model, text: model.forward(text))(t.model, t.text))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Check:
+    name: Check
+    compare: Callable[[_Trial], _Pair]
+    claim: str
+    cause: str
+
+    def run(self, trial: _Trial, tolerance: float) -> Finding:
+        error = _distance(*self.compare(trial))
+        figure = f"to {error:.1e} (tolerance {tolerance:g})"
+        if passed := error <= tolerance:
+            summary = f"{self.claim}, {figure}"
+        else:
+            how = "are NaN or infinite" if error == np.inf else f"agree only {figure}"
+            summary = f"the logits {how}. {self.cause}"
+        return Finding(
+            check=self.name,
+            model=trial.model.card.name,
+            layout="",
+            status="passed" if passed else "failed",
+            summary=summary,
+            figures={"error": error},
+        )
+
+
+_CHECKS = (
+    _Check(
+        "causal",
+        _causal,
+        "later tokens change no logit",
+        "They change with later tokens: attention lacks a causal mask, or ignores slots.mask",
+    ),
+    _Check(
+        "block",
+        _block,
+        "a block gives the logits of single steps",
+        "A block differs from single steps: give each token its own position and slot",
+    ),
+    _Check(
+        "rollback",
+        _rollback,
+        "rejected tokens leave no trace",
+        "Rejected tokens leave a trace: overwrite their slots, and read none past the length",
+    ),
+    _Check(
+        "tree",
+        _tree,
+        "each branch of a tree gives the logits of a chain",
+        "A tree differs from its branches: take positions and the mask from the block, and not "
+        "from the order of its slots",
+    ),
+    _Check(
+        "path",
+        _path,
+        "a tree's committed path serves as a chain does",
+        "A tree's committed path differs from a chain: commit must move its slots, and what a "
+        "slot holds must not depend on where it was written",
+    ),
+    _Check(
+        "padding",
+        _padding,
+        "rows may differ in length, and padding leaves no trace",
+        "Ragged rows differ from even ones: each row has its own length, sees no other row, and "
+        "stores no padding",
+    ),
+    _Check(
+        "growth",
+        _growth,
+        "a cache padded with zeros serves as a larger one",
+        "They change in a larger cache: nothing may depend on the capacity or the padded length. "
+        "If the model has fewer positions than that, give its context_length",
+    ),
+    _Check(
+        "forward",
+        _forward,
+        "decoding gives the logits of one plain pass",
+        "Decoding differs from one plain pass: extend must compute what apply does",
+    ),
+)
+
+
+def _distance(found: _Logits, expected: _Logits) -> float:
+    """The largest difference, over the range of the logits. Both may rule a token out."""
+    allowed = (found != -np.inf) | (expected != -np.inf)
+    found, expected = found[allowed], expected[allowed]
+    if not (found.size and np.isfinite([found, expected]).all()):
+        return np.inf
+    return float(np.abs(found - expected).max() / max(np.ptp(expected), 1e-30))
+
+
+_first_cache = jax.jit(first_cache)
+
+
+@jax.jit
+def _score(model: Model, cache: Cache, block: Block) -> tuple[Float[Array, "rows _ vocab"], Cache]:
+    features, cache = model.extend(cache, block)
+    return model.logits(features, block.live), cache
+
+
+@jax.jit
+def _chain(model: Model, cache: Cache, tokens: Array, count: Array) -> tuple[Array, Cache]:
+    logits, extended = _score(model, cache, Block.chain(tokens, count))
+    return logits, model.commit(extended, cache.length + count)
+
+
+@jax.jit
+def _commit(model: Model, cache: Cache, length: Array, path: Array | None) -> Cache:
+    return model.commit(cache, length, path)

@@ -1,0 +1,1 @@
+"""This package holds the groups of flags that several commands share."""

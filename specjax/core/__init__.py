@@ -1,0 +1,1 @@
+"""This package defines the data that drafters, rules and controllers see."""

@@ -1,0 +1,122 @@
+"""The state that one round hands to the next. Every leaf has the row as its first axis."""
+
+import enum
+from typing import TYPE_CHECKING, Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from specjax.errors import NoTokenAllowed, StaleCache
+from specjax.sampling.history import History
+from specjax.sampling.settings import Settings
+from specjax_models import Cache
+from specjax_models.devices.mesh import to_host
+
+if TYPE_CHECKING:
+    from specjax.log import RoundInfo
+
+
+class Status(enum.IntEnum):
+    RUNNING = 0
+    STOP = 1  # an EOS, a stop token or a stop string was published
+    LENGTH = 2  # the budget or the context is used up
+    BAD_LOGITS = 3  # the target gave no distribution at a position that was reached
+    NO_TOKEN = 4  # the settings and the processors ruled out every token there
+    STALE = 5  # the caches are from another version of the weights
+
+
+class Tally(struct.PyTreeNode):
+    """Counts of drafts so far, by depth. A depth is tested only if all before it were accepted."""
+
+    proposed: Int[Array, " batch"]
+    probes: Int[Array, " batch"]
+    tested: Int[Array, "batch k"]
+    accepted: Int[Array, "batch k"]
+
+    def add(self, info: "RoundInfo") -> Self:
+        position = jnp.arange(self.tested.shape[1])[None, :]
+        return self.replace(
+            proposed=self.proposed + info.proposed,
+            probes=self.probes + info.probes,
+            tested=self.tested + (position < (info.accepted + info.rejected)[:, None]),
+            accepted=self.accepted + (position < info.accepted[:, None]),
+        )
+
+
+class State(struct.PyTreeNode):
+    """A batch of requests between two rounds.
+
+    Attributes:
+        tokens: Each row's prompt and then its output, up to `length`.
+        cache: The target's. It holds every token but the last, the frontier. Under
+            "retained_frontier", that of a running row holds the frontier too.
+        frontier_logits: Under "retained_frontier", the target's raw logits after the frontier.
+        frontier_hidden: Likewise, its hidden states there that the drafter reads.
+        drafter: Whatever the drafter keeps, as `controller` is for the controller.
+        processors: The state of each of the target's processors, after the published tokens.
+        draft_processors: The same for the drafter's, if it has its own.
+        key: Threefry key data, one key per request. It never changes; `counters` do.
+        counters: The proposal, acceptance and terminal draws that are used up.
+        origin: Checksums of the target that filled the cache, or zeros. No round reads them.
+        stamps: The versions of the target and the draft models that filled their caches.
+        generation: The number of rounds published.
+        status: A `Status`. A round leaves a finished row as it is.
+    """
+
+    tokens: Int[Array, "batch capacity"]
+    length: Int[Array, " batch"]
+    prompt_length: Int[Array, " batch"]
+    cache: Cache
+    frontier_logits: Float[Array, "batch vocab"] | None
+    frontier_hidden: dict[int, Float[Array, "batch features"]]
+    drafter: Any
+    controller: Any
+    processors: tuple[Any, ...]
+    draft_processors: tuple[Any, ...]
+    settings: Settings
+    key: UInt32[Array, "batch 2"]
+    counters: Int[Array, "batch 3"]
+    origin: UInt32[Array, "batch 3"]
+    stamps: Int[Array, "batch models"]
+    generation: Int[Array, " batch"]
+    status: Int[Array, " batch"]
+    tally: Tally
+
+    @property
+    def history(self) -> History:
+        return History(self.tokens, self.length, self.prompt_length)
+
+    @property
+    def frontier(self) -> Int[Array, " batch"]:
+        return self.history.last
+
+    @property
+    def running(self) -> Bool[Array, " batch"]:
+        return self.status == Status.RUNNING
+
+    @property
+    def remaining(self) -> Int[Array, " batch"]:
+        """How many more tokens each row may publish."""
+        left = self.prompt_length + self.settings.max_new_tokens - self.length
+        return jnp.where(self.running, left, 0)
+
+    def output(self) -> list[list[int]]:
+        """Each row's new tokens, copied to the host."""
+        rows = zip(*to_host((self.tokens, self.prompt_length, self.length)), strict=True)
+        return [tokens[start:end].tolist() for tokens, start, end in rows]
+
+    def raise_on_fault(self) -> None:
+        status = to_host(self.status)
+        for row in np.flatnonzero(status >= Status.BAD_LOGITS).tolist():
+            raise fault(status[row], row, len(self.output()[row]))
+
+
+def fault(status: int, prompt: int, published: int) -> Exception:
+    where = f"for prompt {prompt + 1}, in the round after {published} new tokens"
+    if status == Status.NO_TOKEN:
+        return NoTokenAllowed(f"the settings and processors rule out every token {where}")
+    if status == Status.STALE:
+        return StaleCache(f"the weights changed {where}: call specjax.refresh on the state")
+    return FloatingPointError(f"the target's logits are NaN or infinite {where}")

@@ -1,0 +1,1 @@
+"""This package assembles a target and its plug-ins into a `Decoder`."""

@@ -1,0 +1,85 @@
+"""Where the frontier's keys and values are between rounds. Both layouts give the same tokens."""
+
+import abc
+from collections.abc import Sequence
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from specjax.core.part import Part
+from specjax.core.state import State
+from specjax_models import Block, Cache, Model
+from specjax_models.contract.model import States, tap
+
+#: The logits after each token of a block, its hidden states, and the cache with its slots.
+Scored = tuple[Float[Array, "batch width vocab"], States, Cache]
+
+
+class Layout(Part):
+    """Blocks and paths come with the frontier at index 0, whether or not it is fed again."""
+
+    name: ClassVar[str]
+    #: The slots that the frontier takes in the cache of a running row, between rounds.
+    retained: ClassVar[int]
+
+    @abc.abstractmethod
+    def verify(self, target: Model, state: State, block: Block, reads: Sequence[int]) -> Scored:
+        """Scores the block, whose slots are provisional, and keeps the layers in `reads`."""
+
+    def slots(self, path: Int[Array, "batch k+1"]) -> Int[Array, "batch _"]:
+        """The provisional slots that hold a path."""
+        return jnp.maximum(path[:, self.retained :] - self.retained, 0)
+
+    def prepare(self, target: Model, state: State, reads: Sequence[int]) -> State:
+        """Readies a state whose cache holds all but the frontier for its next round."""
+        return state
+
+
+class ReplayFrontier(Layout):
+    """The frontier goes through the target with the drafts: one pass of k + 1 tokens a round."""
+
+    name = "replay_frontier"
+    retained = 0
+
+    def verify(self, target: Model, state: State, block: Block, reads: Sequence[int]) -> Scored:
+        return _score(target, state.cache, block, reads)
+
+
+class RetainedFrontier(Layout):
+    """The frontier is cached and its logits are carried: a pass of k tokens, and one of 1."""
+
+    name = "retained_frontier"
+    retained = 1
+
+    def verify(self, target: Model, state: State, block: Block, reads: Sequence[int]) -> Scored:
+        first = jax.tree.map(lambda x: x[:, None], (state.frontier_logits, state.frontier_hidden))
+        if block.tokens.shape[1] == 1:
+            return first[0], first[1], state.cache
+        drafts = Block(block.tokens[:, 1:], block.depth[:, 1:] - 1, block.visible[:, 1:, 1:])
+        logits, states, cache = _score(target, state.cache, drafts, reads)
+        logits, states = jax.tree.map(lambda *x: jnp.concatenate(x, 1), first, (logits, states))
+        return logits, states, cache
+
+    def prepare(self, target: Model, state: State, reads: Sequence[int]) -> State:
+        fed = state.running.astype(jnp.int32)  # a stopped row is not woken to fill its cache
+        block = Block.chain(state.frontier[:, None], fed)
+        *scored, cache = _score(target, state.cache, block, reads)
+        logits, states = jax.tree.map(lambda x: jnp.where(fed[:, None], x[:, 0], 0), scored)
+        cache = target.commit(cache, cache.length + fed)
+        return state.replace(cache=cache, frontier_logits=logits, frontier_hidden=states)
+
+
+LAYOUTS: dict[str, Layout] = {kind.name: kind for kind in (ReplayFrontier(), RetainedFrontier())}
+
+
+def layout_named(name: str) -> Layout:
+    if isinstance(name, str) and name in LAYOUTS:
+        return LAYOUTS[name]
+    raise ValueError(f"unknown layout {name!r:.60}; give {' or '.join(LAYOUTS)}")
+
+
+def _score(target: Model, cache: Cache, block: Block, reads: Sequence[int]) -> Scored:
+    features, states, cache = tap(target, cache, block, reads)
+    return target.logits(features, block.live), states, cache

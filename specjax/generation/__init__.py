@@ -1,0 +1,1 @@
+"""This package holds `generate`, `stream` and `rollout`, and their results."""

@@ -1,0 +1,97 @@
+"""What `generate` returns."""
+
+import dataclasses
+from typing import Literal
+
+from specjax.batch.profiling import Profile
+from specjax.persistence.manifest import Manifest
+from specjax.trace.records import Trace
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Stats:
+    """How one prompt's rounds went. Nothing after a stop is counted.
+
+    Attributes:
+        new_tokens: The tokens published.
+        rounds: The target's passes, the prompt's aside.
+        proposed: The drafts that were verified, those after a rejection included.
+        probes: The tokens that the target scored for the drafter alone, as Lookahead asks.
+        accepted: The drafts that were published.
+        acceptance_by_position: For each depth, the share accepted of the rounds that reached it;
+            None if none did.
+        drafter_counts: Whatever the drafter counts, such as the drafts that it withheld.
+        provisional_kv_bytes: What the rounds wrote to the target's cache.
+        committed_kv_bytes: The part of that which was kept.
+        seconds: The wall time from its prefill to its end, which the other rows shared.
+        compile_seconds: The time spent compiling meanwhile, which `seconds` leaves out.
+        profile: With `profile=True`, those seconds by stage.
+    """
+
+    new_tokens: int
+    rounds: int
+    proposed: int
+    probes: int
+    accepted: int
+    acceptance_by_position: list[float | None]
+    drafter_counts: dict[str, int]
+    provisional_kv_bytes: int
+    committed_kv_bytes: int
+    seconds: float = dataclasses.field(compare=False)
+    compile_seconds: float = dataclasses.field(compare=False)
+    profile: Profile | None = dataclasses.field(compare=False)
+
+    @property
+    def acceptance(self) -> float | None:
+        """Accepted over proposed; None if nothing was proposed."""
+        return self.accepted / self.proposed if self.proposed else None
+
+    @property
+    def verified_positions(self) -> int:
+        """The positions that the target scored: drafts, probes, and each round's frontier."""
+        return self.proposed + self.probes + self.rounds
+
+    @property
+    def tokens_per_position(self) -> float:
+        """Published tokens over verified positions. Plain decoding has 1."""
+        return self.new_tokens / self.verified_positions if self.rounds else 0.0
+
+    @property
+    def tokens_per_round(self) -> float:
+        return self.new_tokens / self.rounds if self.rounds else 0.0
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.new_tokens / self.seconds if self.seconds else 0.0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Result:
+    """The continuation of one prompt.
+
+    Attributes:
+        text: The new text, without special tokens, a stop token, or a stop string and what follows.
+        tokens: The new tokens, up to and with the one that stopped them.
+        finish_reason: "length" at `max_new_tokens` or the end of the context, or else "stop".
+        stop_reason: The stop string or the id of the token that ended it; None for "length".
+        exact: Whether the rule claims to keep the target's distribution.
+        drafter: What drafted, such as "model", "lookup", "string-level" or "none".
+        version: That of the target's weights, if `with_params` gave them one.
+        logprobs: With `logprobs=True`, each token's under the target's raw logits.
+        sampling_logprobs: The same under the distribution that it was drawn from.
+        trace: The acceptance log, round by round.
+        manifest: That of the first round, from which the rest follow.
+    """
+
+    text: str
+    tokens: list[int]
+    finish_reason: Literal["stop", "length"]
+    stop_reason: str | int | None
+    exact: bool
+    drafter: str
+    version: int | str | None = dataclasses.field(compare=False)
+    logprobs: list[float] | None
+    sampling_logprobs: list[float] | None
+    stats: Stats
+    trace: Trace = dataclasses.field(compare=False)
+    manifest: Manifest = dataclasses.field(compare=False, repr=False)

@@ -1,0 +1,1 @@
+"""This package checks prompts, keywords and prompt files on the host."""

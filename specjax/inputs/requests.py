@@ -1,0 +1,113 @@
+"""Prompts and their settings, checked on the host before anything runs."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from specjax.inputs.chat import ChatOptions
+from specjax.inputs.keywords import per_prompt
+from specjax.inputs.prompts import Prompt, encode_all, listed
+from specjax.sampling import grammar as grammars
+from specjax.support.validation import is_list, plain
+from specjax_models import Card
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Request:
+    """One prompt. Its key is `fold_in(key(seed), index)`, and its budget fits the context.
+
+    `continues_text` says whether the output goes on from the prompt's own text, and so keeps the
+    space that it starts with. An answer in a chat starts a new text. It is None where the tokenizer
+    spells both alike. The fields after it are those of `Settings`, and None where they are off.
+    """
+
+    tokens: Sequence[int]
+    k: int = 0
+    max_new_tokens: int = 0
+    temperature: float = 0.0
+    seed: int = 0
+    index: int = 0
+    n: int = 1
+    continues_text: bool | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    draft_temperature: float | None = None
+    draft_top_k: int | None = None
+    draft_top_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    no_repeat_ngram_size: int | None = None
+    min_new_tokens: int | None = None
+    bias_ids: tuple[int, ...] | None = None
+    bias_values: tuple[float, ...] | None = None
+    stop_token_ids: tuple[int, ...] | None = None
+    stop_bytes: tuple[bytes, ...] | None = None
+    grammar: bytes | None = None
+
+    @property
+    def stops(self) -> list[bytes]:
+        return [stop[::-1] for stop in self.stop_bytes or ()]
+
+    @property
+    def keeps_first_space(self) -> bool | None:
+        """`continues_text`, if the round must know it to match stop strings or a grammar."""
+        return self.continues_text if self.stop_bytes or self.grammar else None
+
+
+def make_requests(
+    card: Card,
+    prompts: Prompt | Iterable[Prompt],
+    options: Mapping[str, Any],
+    *,
+    chat: ChatOptions,
+    labels: Sequence[str] | None = None,
+) -> list[Request]:
+    """`options` are keywords of `generate`, as the user gave them. Errors use the `labels`."""
+    encoded = encode_all(card, prompts := listed(prompts), chat=chat, labels=labels)
+    columns = per_prompt(options, len(encoded))
+    own_seeds = is_list(plain(options.get("seed")))
+    requests = []
+    for index, tokens in enumerate(encoded):
+        fields = {name: column[index] for name, column in columns.items()}
+        fields["max_new_tokens"] = min(fields["max_new_tokens"], card.context_length - len(tokens))
+        fields["continues_text"] = _continues_text(card, prompts[index], tokens, chat)
+        fields = _for_the_device(card, **fields)
+        requests.append(Request(tokens, index=0 if own_seeds else index, **fields))
+    return requests
+
+
+def _continues_text(card: Card, prompt: Any, tokens: list[int], chat: ChatOptions) -> bool | None:
+    if card.decoder_start_id is not None or not card.tokenizer.drops_first_space:
+        return None
+    return not chat.wraps(prompt, card.tokenizer) and any(map(card.tokenizer.spell, tokens))
+
+
+def _for_the_device(
+    card: Card,
+    *,
+    logit_bias: Mapping[int, float] | None = None,
+    stop: Sequence[str] | None = None,
+    stop_token_ids: Sequence[int] | None = None,
+    json_schema: str | None = None,
+    regex: str | None = None,
+    **fields: Any,
+) -> dict[str, Any]:
+    for name, ids in ("logit_bias", logit_bias), ("stop_token_ids", stop_token_ids):
+        if ids and max(ids) >= card.vocab_size:
+            raise ValueError(f"{name} has id {max(ids)}, and the vocabulary has {card.vocab_size}")
+    for name, text in ("stop", stop), ("json_schema", json_schema), ("regex", regex):
+        if text:
+            card.tokenizer.require(f"`{name}`")
+    if logit_bias:
+        fields["bias_ids"], fields["bias_values"] = zip(*sorted(logit_bias.items()), strict=True)
+    if stop or stop_token_ids:
+        # A special token spells nothing in the text, so a stop string that names one is its id.
+        named = (card.tokenizer.special_ids.get(text) for text in stop or ())
+        end_ids = {*(stop_token_ids or ()), *(token for token in named if token is not None)}
+        fields["stop_token_ids"] = tuple(sorted(end_ids)) or None
+        fields["stop_bytes"] = tuple(text.encode()[::-1] for text in stop or ()) or None
+    if json_schema or regex:
+        fields["grammar"] = grammars.source(card, json_schema, regex, not fields["continues_text"])
+    return fields

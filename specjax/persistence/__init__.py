@@ -1,0 +1,1 @@
+"""This package holds manifests, saved states and transactions."""

@@ -1,0 +1,146 @@
+"""A decoding state on disk or in a bucket: a checkpoint of its arrays, with a JSON header."""
+
+import dataclasses
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax.batch.compatibility import require_origin
+from specjax.batch.prefill import lay_out, start
+from specjax.core.state import State
+from specjax.decoder.decoder import Decoder, checked_decoder
+from specjax.errors import SaveError, ScheduleMismatch
+from specjax.inputs.requests import Request
+from specjax.persistence import checkpoints
+from specjax.persistence.manifest import Manifest, decoder_fields
+from specjax.sampling.settings import OPTIONAL
+from specjax_models import Card, storage
+from specjax_models.checkpoints.loading import with_tokenizer_eos
+from specjax_models.devices.mesh import to_host
+from specjax_models.nn.kv_cache import with_copies, without_copies
+from specjax_models.nn.per_device import sent
+
+FORMAT_VERSION = 1
+
+_PREFIX = "specjax-state"  # old steps are deleted by it, so it must match nothing of a user's
+
+
+def save(path: str | os.PathLike[str], decoder: Decoder, state: State) -> None:
+    """Writes `state` and its manifests into a folder, in place of the state that it held.
+
+    `path` may be a URL, such as "gs://bucket/run". If the save fails or is interrupted, the earlier
+    state stays whole. Weights are not saved.
+
+    Raises:
+        OSError: If it cannot be written, as on a full disk.
+    """
+    folder = storage.absolute(path)
+    require_origin(decoder, state)
+    whole = without_copies(to_host(state))
+    arrays = {name: leaf for name, leaf in _named(whole).items() if leaf.size}
+    header = {
+        "format_version": FORMAT_VERSION,
+        "k": decoder.k,
+        "manifests": [manifest.to_dict() for manifest in Manifest.of(decoder, state)],
+    }
+    checkpoints.write(folder, _PREFIX, header, arrays)
+
+
+def resume(path: str | os.PathLike[str], decoder: Decoder) -> State:
+    """The state that `save` wrote, ready for `step` or a `Journal`.
+
+    Raises:
+        ManifestMismatch: If the decoder's models or settings are not those it was saved under.
+            The back end and the versions of software may differ.
+        SaveError: If there is no saved state, or it is damaged or of a newer format.
+    """
+    folder, fields = storage.absolute(path), decoder_fields(checked_decoder(decoder))
+    if (step := checkpoints.newest(folder, _PREFIX)) is None:
+        was_begun = any(name.startswith(f"{_PREFIX}_") for name in storage.names(folder))
+        cause = ": its only save was interrupted" if was_begun else ""
+        raise SaveError(f"{folder} holds no saved state{cause}")
+
+    with checkpoints.local_step(folder, _PREFIX, step) as local:
+        with checkpoints.blaming(folder):
+            header = checkpoints.read_header(local)
+            if (version := header["format_version"]) != FORMAT_VERSION:
+                raise SaveError(
+                    f"the state in {folder} has format version {version!r:.20}, and this specjax "
+                    f"reads version {FORMAT_VERSION}"
+                )
+            stored = map(Manifest.from_dict, header["manifests"])
+            manifests = [_upgraded(manifest, decoder.target.card) for manifest in stored]
+            first, k = manifests[0], header["k"]
+
+        first.require(dataclasses.replace(first, **fields))
+        if k != decoder.k:
+            raise ScheduleMismatch(
+                f"the state was saved with {k} drafts a round, and this decoder has {decoder.k}"
+            )
+
+        with checkpoints.blaming(folder):
+            arrays = checkpoints.read_arrays(local, header)
+            batch, capacity = arrays["tokens"].shape
+            own_k = min(int(arrays["settings.k"][0]), decoder.extent.depth)
+    first.require(dataclasses.replace(first, schedule=decoder.controller.schedule(own_k)))
+    state = _assemble(decoder, arrays, batch, capacity)
+    for saved, found in zip(manifests, Manifest.of(decoder, state), strict=True):
+        saved.require(found)
+    return state
+
+
+def _upgraded(saved: Manifest, card: Card) -> Manifest:
+    """Returns a manifest of specjax 0.1 with the tokens and EOS ids that its checkpoint has now.
+
+    That version read tokenizers without transformers, and did not stop at the tokenizer's EOS.
+    """
+    if any(package.startswith("transformers ") for package in saved.software):
+        return saved
+    if card.tokenizer.has_mapping(saved.token_mapping):
+        saved = dataclasses.replace(saved, token_mapping=card.tokenizer.mapping_digest)
+    if with_tokenizer_eos(saved.eos_ids, card.tokenizer, card.vocab_size) == card.eos_ids:
+        saved = dataclasses.replace(saved, eos_ids=card.eos_ids)
+    return saved
+
+
+def _assemble(decoder: Decoder, arrays: dict[str, Any], batch: int, capacity: int) -> State:
+    """The decoder gives the tree and the types: a cache may be narrower on an accelerator."""
+    optional = {name.removeprefix("settings."): array.shape[1:] for name, array in arrays.items()}
+    used = {name: optional[name] for name in OPTIONAL if name in optional}
+    rows = lay_out(decoder, [Request([0])] * batch, capacity, used)
+    like = jax.eval_shape(lambda *arguments: without_copies(start(*arguments)), decoder, rows)
+    wanted = _named(like)
+    shapes = {name: leaf.shape for name, leaf in wanted.items() if leaf.size}
+    saved = {name: array.shape for name, array in arrays.items()}
+    if differing := sorted(shapes.items() ^ saved.items()):
+        name = differing[0][0]
+        raise SaveError(
+            f"the saved {name} has shape {saved.get(name)}, and this decoder's has "
+            f"{shapes.get(name)}: the code of a plug-in has changed"
+        )
+    leaves = [
+        np.asarray(arrays[name], leaf.dtype) if leaf.size else np.zeros(leaf.shape, leaf.dtype)
+        for name, leaf in wanted.items()
+    ]
+    state = with_copies(jax.tree.unflatten(jax.tree.structure(like), leaves))
+    placement = decoder.backend.placement
+    return jax.tree.map(_like, like, state) if placement.mesh is None else sent(state, placement)
+
+
+def _like(leaf: jax.ShapeDtypeStruct, saved: np.ndarray) -> jax.Array:
+    """On a mesh with Explicit axes, the sharding is part of the type."""
+    array, spec = jnp.asarray(saved), getattr(leaf.sharding, "spec", ())
+    return jax.device_put(array, spec) if any(spec) and _has_mesh() else array
+
+
+def _has_mesh() -> bool:
+    return not jax.sharding.get_abstract_mesh().empty
+
+
+def _named(state: State) -> dict[str, Any]:
+    """Leaves by their path, such as "cache.keys". Orbax cannot store those that are empty."""
+    leaves = jax.tree.leaves_with_path(state)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}

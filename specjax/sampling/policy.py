@@ -1,0 +1,165 @@
+"""From a model's logits to the distribution that tokens are drawn from."""
+
+import abc
+from typing import TYPE_CHECKING, Any, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from specjax.core.part import Part
+from specjax.sampling.history import History
+from specjax.sampling.penalties import penalise
+from specjax.sampling.settings import Settings
+from specjax.sampling.temperature import truncate
+from specjax_models import Card
+
+if TYPE_CHECKING:
+    from specjax.core.context import Context
+
+
+class LogitsProcessor(Part):
+    """Changes the next token's logits, given what came before. It runs ahead of the temperature.
+
+    Subclasses are frozen dataclasses and pytrees, and their methods are pure and run under
+    `jax.jit`. All memory belongs in the state, a pytree whose leaves have the row as their first
+    axis: the round advances copies of it along the drafts, and keeps what the published tokens
+    give. Rows must not depend on each other.
+    """
+
+    def init(self, context: "Context") -> Any:
+        """The state after the prompts."""
+        return ()
+
+    @abc.abstractmethod
+    def process(self, state: Any, logits: Float[Array, "batch vocab"]) -> Array:
+        """New logits of the same shape. -inf rules a token out."""
+
+    def advance(self, state: Any, token: Int[Array, " batch"]) -> Any:
+        """The state after one more token."""
+        return state
+
+
+class Policy(struct.PyTreeNode):
+    """At some point of each row's text: its penalties, the processors, and then its sampling."""
+
+    processors: tuple[LogitsProcessor, ...]
+    states: tuple[Any, ...]
+    settings: Settings
+    history: History
+    card: Card = struct.field(pytree_node=False)
+
+    def __call__(self, logits: Float[Array, "batch vocab"]) -> Float[Array, "batch vocab"]:
+        """The logits that the next token is drawn from."""
+        return temper(self.adjust(logits), self.settings)
+
+    def adjust(self, logits: Float[Array, "batch vocab"]) -> Float[Array, "batch vocab"]:
+        """The penalties and the processors alone, in at least float32."""
+        logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+        logits = penalise(logits, self.history, self.settings, self.card)
+        for processor, state in zip(self.processors, self.states, strict=True):
+            changed = processor.process(state, logits)
+            if jnp.shape(changed) != logits.shape:
+                raise ValueError(
+                    f"{type(processor).__name__} gave logits of shape {jnp.shape(changed)}, "
+                    f"not {logits.shape}"
+                )
+            logits = changed.astype(logits.dtype)
+        return logits
+
+    def advance(
+        self, token: Int[Array, " batch"], live: Bool[Array, " batch"] | bool = True
+    ) -> Self:
+        """The policy after `token`, in the rows that are live."""
+        pairs = zip(self.processors, self.states, strict=True)
+        states = tuple(processor.advance(state, token) for processor, state in pairs)
+        live = jnp.broadcast_to(live, token.shape)
+        return self._at(where_rows(live, (states, self.history.append(token)), self._memory))
+
+    def after(self, tokens: Int[Array, "batch n"]) -> Self:
+        """The policy after each row's tokens, of which a negative one is padding."""
+        if not self.processors:
+            return self
+        return lax.scan(lambda at, token: (at.advance(token, token >= 0), None), self, tokens.T)[0]
+
+    def adjust_block(
+        self,
+        logits: Float[Array, "batch n vocab"],
+        tokens: Int[Array, "batch k"],
+        parents: Int[Array, "batch k"],
+        wanted: Int[Array, "batch n"] | None = None,
+    ) -> Float[Array, "batch n vocab"]:
+        """Node 0 is as of now, and node i + 1 after `tokens[i]`, which follows node `parents[i]`.
+
+        The logits are those of the `wanted` nodes, or else of all.
+        """
+        if not self.processors and not self.settings.shapes:
+            return logits
+        batch, k = tokens.shape
+
+        def visit(i: Int[Array, ""], nodes: Any) -> Any:
+            parent = jax.tree.map(lambda x: x[jnp.arange(batch), parents[:, i]], nodes)
+            child = self._at(parent).advance(tokens[:, i])._memory
+            return jax.tree.map(lambda x, new: x.at[:, i + 1].set(new), nodes, child)
+
+        nodes = jax.tree.map(lambda x: jnp.repeat(x[:, None], k + 1, axis=1), self._memory)
+        nodes = lax.fori_loop(0, k, visit, nodes) if k else nodes
+        if wanted is not None:
+            nodes = jax.tree.map(lambda x: x[jnp.arange(batch)[:, None], wanted], nodes)
+        return jax.vmap(lambda memory, row: self._at(memory).adjust(row), 1, 1)(nodes, logits)
+
+    @property
+    def _memory(self) -> tuple[tuple[Any, ...], History]:
+        return self.states, self.history
+
+    def _at(self, memory: tuple[tuple[Any, ...], History]) -> Self:
+        return self.replace(states=memory[0], history=memory[1])
+
+
+def where_rows(rows: Bool[Array, " batch"], new: Any, old: Any) -> Any:
+    """A state that has those rows of `new`, and the others of `old`."""
+
+    def select(new: Array, old: Array) -> Array:
+        return jnp.where(jnp.expand_dims(rows, range(1, old.ndim)), new.astype(old.dtype), old)
+
+    return jax.tree.map(select, new, old)
+
+
+def is_distribution(logits: Float[Array, "*rows vocab"]) -> Bool[Array, "*rows"]:
+    """False where logits hold NaN or +inf, or rule out every token."""
+    return (logits < jnp.inf).all(axis=-1) & (logits > -jnp.inf).any(axis=-1)
+
+
+def temper(
+    logits: Float[Array, "batch *rows vocab"], settings: Settings
+) -> Float[Array, "batch *rows vocab"]:
+    """Applies each row's temperature and then its top-k, top-p and min-p, in at least float32.
+
+    Temperature 0 gives a point mass on the first of the highest logits. Logits that are no
+    distribution count as uniform, so that no NaN travels further.
+    """
+    logits, temperature = _aligned(logits, settings.temperature)
+    token = lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1)
+    greedy = jnp.where(token == logits.argmax(axis=-1, keepdims=True), 0, -jnp.inf)
+    return truncate(jnp.where(temperature > 0, _heated(logits, temperature), greedy), settings)
+
+
+def soften(
+    logits: Float[Array, "batch *rows vocab"], temperature: Float[Array, " batch"]
+) -> Float[Array, "batch *rows vocab"]:
+    """Log-probabilities that show how sure a model is: uncut, and at temperature 1 if greedy."""
+    return jax.nn.log_softmax(_heated(*_aligned(logits, temperature)))
+
+
+def _aligned(logits: Array, temperature: Array) -> tuple[Array, Array]:
+    logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+    logits = jnp.where(is_distribution(logits)[..., None], logits, 0)
+    return logits, jnp.expand_dims(temperature, range(1, logits.ndim)).astype(logits.dtype)
+
+
+def _heated(logits: Array, temperature: Array) -> Array:
+    return (logits - logits.max(axis=-1, keepdims=True)) / jnp.where(
+        temperature > 0, temperature, 1
+    )

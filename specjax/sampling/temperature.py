@@ -1,0 +1,68 @@
+"""Top-k, top-p and min-p, as transformers has them, without sorting the vocabulary.
+
+Each keeps the tokens within some distance of the best logit. Non-negative floats are ordered as
+their bits are, so that distance is found exactly, one bit for each pass over the row.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from specjax.sampling.settings import Settings
+
+Rows = Float[Array, "batch *rows vocab"]
+
+
+def truncate(logits: Rows, settings: Settings) -> Rows:
+    """The best logit of each row is 0."""
+
+    def column(values: Array) -> Float[Array, "batch *rows 1"]:
+        shaped = jnp.expand_dims(values, range(1, logits.ndim)).astype(logits.dtype)
+        return jnp.broadcast_to(shaped, (*logits.shape[:-1], 1))
+
+    if settings.top_k is not None:  # a tie with the k-th token is kept
+        spare = column(jnp.where(settings.top_k > 0, logits.shape[-1] - settings.top_k, 0))
+        distance = _distance(logits)
+        reach = _reach(distance, jnp.ones_like(logits), jnp.maximum(spare, 0))
+        logits = jnp.where(distance <= reach, logits, -jnp.inf)
+    if settings.top_p is not None:
+        logits = jnp.where(_nucleus(logits, 1 - column(settings.top_p)), logits, -jnp.inf)
+    if settings.min_p is not None:
+        logits = jnp.where(logits >= jnp.log(column(settings.min_p)), logits, -jnp.inf)
+    return logits
+
+
+def _nucleus(
+    logits: Rows, spare: Float[Array, "batch *rows 1"]
+) -> Bool[Array, "batch *rows vocab"]:
+    """Drops the worst tokens while their mass is within `spare`; of equal ones, low ids first."""
+    distance, mass = _distance(logits), jax.nn.softmax(logits)
+    reach = _reach(distance, mass, spare)
+    tied = distance == reach
+    count = tied.sum(axis=-1, keepdims=True)
+
+    def with_ties() -> Array:
+        rank, tail = tied.cumsum(axis=-1), _beyond(distance, mass, reach)
+        return (distance < reach) | (tied & ((tail + rank * mass > spare) | (rank == count)))
+
+    return lax.cond((count > 1).any(), with_ties, lambda: distance <= reach)
+
+
+def _distance(logits: Rows) -> Int[Array, "batch *rows vocab"]:
+    return jnp.abs(logits).view(f"int{8 * logits.dtype.itemsize}")
+
+
+def _reach(distance: Array, weight: Rows, spare: Float[Array, "batch *rows 1"]) -> Array:
+    """The least distance beyond which the weights add up to no more than `spare`."""
+    bits, one = 8 * distance.dtype.itemsize - 1, jnp.ones(spare.shape, distance.dtype)
+
+    def refine(step: Array, found: Array) -> Array:
+        longer = found + (one << jnp.asarray(bits - 1 - step, one.dtype))
+        return jnp.where(_beyond(distance, weight, longer - 1) > spare, longer, found)
+
+    return lax.fori_loop(0, bits, refine, 0 * one)
+
+
+def _beyond(distance: Array, weight: Rows, reach: Int[Array, "batch *rows 1"]) -> Array:
+    return jnp.where(distance > reach, weight, 0).sum(axis=-1, keepdims=True)

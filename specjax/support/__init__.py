@@ -1,0 +1,1 @@
+"""This package holds helpers that know nothing of decoding: checks, digests, output."""

@@ -1,0 +1,1 @@
+"""A trace is one prompt's acceptance log, as Python values, text or HTML."""

@@ -1,0 +1,187 @@
+"""One prompt's acceptance log, round by round, as plain Python values."""
+
+import codecs
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, overload
+
+import numpy as np
+import rich.text
+
+from specjax.log import RoundInfo, Source, Terminal, Verdict
+from specjax.trace import rendering
+from specjax_models.text.tokenizer import Tokenizer
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DraftRecord:
+    """One verified draft.
+
+    Attributes:
+        text: What the token spells. A character split between tokens goes to the last of them.
+        position: Its absolute position, counting the prompt.
+        q: Its probability under the distribution that proposed it; `p` under the target's.
+        ratio: What the rule compared `uniform` with. Without a uniform, it is min(1, p/q).
+        uniform: The acceptance draw with its index, or None if it had no test of its own.
+        verdict: A draft after a rejected one is "discarded", as is a younger sibling of one that
+            is accepted.
+        parent: The index among the round's drafts of the one it follows; None for the frontier.
+    """
+
+    token: int
+    text: str
+    position: int
+    q: float
+    p: float
+    ratio: float
+    uniform: float | None
+    verdict: Literal["accepted", "rejected", "discarded"]
+    parent: int | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TerminalRecord:
+    """The token that the target added. In plain decoding every token is a bonus.
+
+    Attributes:
+        source: What it was drawn from at its position: the "residual" max(p - q, 0), or the
+            "target" p itself. None if the rule does not say.
+    """
+
+    token: int
+    text: str
+    position: int
+    p: float
+    kind: Literal["correction", "bonus"]
+    source: Literal["residual", "target"] | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RoundRecord:
+    """`terminal` is None if an accepted draft ended the text. `committed` counts new tokens."""
+
+    drafts: tuple[DraftRecord, ...]
+    terminal: TerminalRecord | None
+    committed: int
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Trace(Sequence[RoundRecord]):
+    """A sequence of rounds. Print it in a terminal, or leave it last in a notebook's cell."""
+
+    rounds: tuple[RoundRecord, ...]
+
+    @overload
+    def __getitem__(self, index: int) -> RoundRecord: ...
+    @overload
+    def __getitem__(self, index: slice) -> tuple[RoundRecord, ...]: ...
+    def __getitem__(self, index: int | slice) -> RoundRecord | tuple[RoundRecord, ...]:
+        return self.rounds[index]
+
+    def __len__(self) -> int:
+        return len(self.rounds)
+
+    def __repr__(self) -> str:
+        return f"<Trace of {len(self)} rounds>"
+
+    def __str__(self) -> str:
+        return rendering.as_text(self).plain
+
+    def __rich__(self) -> rich.text.Text:
+        return rendering.as_text(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        return self.html()
+
+    def table(self) -> str:
+        """The whole log, with one line for each draft, correction and bonus."""
+        return rendering.as_table(self)
+
+    def html(self) -> str:
+        """A self-contained fragment, without scripts. Each token's numbers are its tooltip."""
+        return rendering.as_html(self)
+
+
+class TraceWriter:
+    """Reads one row's rounds out of the logs. `position` is that of its first new token."""
+
+    def __init__(self, tokenizer: Tokenizer, position: int) -> None:
+        self.rounds: list[RoundRecord] = []
+        self._speller, self._position = _Speller(tokenizer), position
+
+    def trace(self) -> Trace:
+        return Trace(tuple(self.rounds))
+
+    def add(self, infos: RoundInfo, row: int) -> None:
+        """`infos` holds NumPy arrays of [rounds, batch, ...]."""
+        log = infos.log
+        per_round = (infos.tokens, infos.count, log.terminal, log.source, log.terminal_p)
+        per_draft = (
+            log.verdict,
+            log.tokens,
+            log.depth,
+            log.q,
+            log.p,
+            log.ratio,
+            log.uniform,
+            log.parents,
+        )
+        ran = np.count_nonzero(infos.count[:, row])
+        columns = (array[:ran, row].tolist() for array in (*per_round, *per_draft))
+        for tokens, count, kind, source, p, *drafts in zip(*columns, strict=True):
+            texts = [self._speller.publish(token) for token in tokens[:count]]
+            terminal = None
+            if kind != Terminal.STOP:
+                terminal = TerminalRecord(
+                    token=tokens[count - 1],
+                    text=texts[-1],
+                    position=self._position + count - 1,
+                    p=p,
+                    kind=_word(Terminal(kind)),
+                    source=None if source == Source.UNSTATED else _word(Source(source)),
+                )
+            records = tuple(_drafts(drafts, self._position, texts, self._speller))
+            self.rounds.append(RoundRecord(drafts=records, terminal=terminal, committed=count))
+            self._position += count
+
+
+def _drafts(
+    columns: Sequence[list[Any]], start: int, published: Sequence[str], speller: "_Speller"
+) -> Iterator[DraftRecord]:
+    places: dict[int, int] = {}
+    for index, draft in enumerate(zip(*columns, strict=True)):
+        verdict, token, depth, q, p, ratio, uniform, parent = draft
+        if verdict != Verdict.ABSENT:
+            places[index] = len(places)
+            yield DraftRecord(
+                token=token,
+                text=published[depth - 1] if verdict == Verdict.ACCEPTED else speller.alone(token),
+                position=start + depth - 1,
+                q=q,
+                p=p,
+                ratio=ratio,
+                uniform=uniform if uniform >= 0 else None,
+                verdict=_word(Verdict(verdict)),
+                parent=places.get(parent),
+            )
+
+
+def _word(member: Verdict | Terminal | Source) -> Any:
+    return member.name.lower()
+
+
+class _Speller:
+    """Bytes that form no character are written as escapes."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._bytes = tokenizer.token_bytes
+        self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+
+    def publish(self, token: int) -> str:
+        return self._decoder.decode(self._bytes(token))
+
+    def alone(self, token: int) -> str:
+        return self._bytes(token).decode("utf-8", "backslashreplace")

@@ -1,0 +1,131 @@
+"""The folder of a training run: its settings, its checkpoints, and in the end the weights."""
+
+import json
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from specjax.errors import SaveError
+from specjax.persistence import checkpoints
+from specjax.support.hosts import on_first_host
+from specjax_models import storage
+from specjax_models.contract.versions import named_leaves
+from specjax_models.text.tokenizer import Tokenizer
+
+FORMAT_VERSION = 1
+RECORD, SAMPLES, CHECKPOINTS = "training.json", "samples", "checkpoints"
+
+_PREFIX = "specjax-training"
+
+
+def claim(path: str | os.PathLike[str]) -> Path:
+    """The folder must be new, empty or a run's, so that nothing of a user's is overwritten."""
+    folder = storage.absolute(path)
+    if storage.is_file(folder):
+        raise ValueError(f"{folder} is a file, and a run needs a folder")
+    if RECORD not in (names := storage.names(folder)):
+        if found := [name for name in names if not name.startswith(".")]:
+            raise ValueError(f"{folder} holds {found[0]!r} and no training run; give a new folder")
+        _write(folder, {})
+    _read(folder)
+    return folder
+
+
+def require_same(folder: Path, settings: Mapping[str, Any], tokenizer: Tokenizer) -> None:
+    """Refuses settings that differ from those of the folder's checkpoints or of its result."""
+    if not has_result(folder) and checkpoints.newest(folder / CHECKPOINTS, _PREFIX) is None:
+        return
+    saved = _upgraded_settings(folder, settings, tokenizer)
+    for name, value in _as_stored(settings).items():
+        if (before := saved.get(name)) != value:
+            how = f"its {name} is {before!r:.60}, not {value!r:.60}"
+            how = f"it has another {name.removesuffix('_digest')}" if "digest" in name else how
+            raise ValueError(
+                f"{folder} holds a run with other settings: {how}. Resume it as it began, or give "
+                "a new folder"
+            )
+
+
+def _upgraded_settings(
+    folder: Path, settings: Mapping[str, Any], tokenizer: Tokenizer
+) -> dict[str, Any]:
+    """Returns a run's settings, without the differences that come from how text is now encoded.
+
+    Runs that do not name what encoded their text are from specjax 0.1, which did that itself.
+    """
+    stored = _read(folder)
+    saved = dict(stored.get("settings") or {})
+    if "token_mapping" in saved and tokenizer.has_mapping(str(saved["token_mapping"])):
+        saved["token_mapping"] = settings.get("token_mapping")
+    is_unfinished = "encoded_by" not in stored and not stored.get("scores")
+    digest = settings.get("text_digest")
+    if is_unfinished and digest not in (None, saved.get("text_digest")):
+        saved["text_digest"] = digest
+        if all(saved.get(name) == value for name, value in _as_stored(settings).items()):
+            warnings.warn(
+                f"the run in {folder} began on other tokens, since an earlier specjax encoded its "
+                "text otherwise or the text has changed; it goes on with these",
+                stacklevel=1,
+            )
+    return saved
+
+
+def _as_stored(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return json.loads(json.dumps(settings))
+
+
+def record(folder: Path, settings: Mapping[str, Any], scores: Any = None) -> None:
+    """Notes the settings, and the `scores` of a run that has finished. Every host must call it."""
+    fields = {"settings": settings, "scores": scores, "encoded_by": "transformers"}
+    on_first_host(lambda: _write(folder, fields))
+
+
+def final_scores(folder: Path) -> Any:
+    return _read(folder).get("scores") if has_result(folder) else None
+
+
+def has_result(folder: Path) -> bool:
+    return not {"config.json", "model.safetensors"}.isdisjoint(storage.names(folder))
+
+
+def save(folder: Path, step: int, state: Any, history: Any) -> None:
+    """An interrupted save leaves the one before it whole."""
+    arrays = {name: np.asarray(leaf) for name, leaf in named_leaves(state).items()}
+    checkpoints.write(folder / CHECKPOINTS, _PREFIX, {"history": history}, arrays, step)
+
+
+def restore(folder: Path, like: Any) -> tuple[Any, Any] | None:
+    """The newest state and its history, if there is one."""
+    if (step := checkpoints.newest(folder / CHECKPOINTS, _PREFIX)) is None:
+        return None
+    with (
+        checkpoints.local_step(folder / CHECKPOINTS, _PREFIX, step) as local,
+        checkpoints.blaming(folder, f"; delete {CHECKPOINTS}/ to start again"),
+    ):
+        header = checkpoints.read_header(local)
+        arrays = checkpoints.read_arrays(local, header)
+        leaves = [arrays[name] for name in named_leaves(like)]
+        return jax.tree.unflatten(jax.tree.structure(like), leaves), header["history"]
+
+
+def _read(folder: Path) -> dict[str, Any]:
+    content = storage.read(folder / RECORD)
+    with checkpoints.blaming(folder):
+        record = json.loads(content)
+        version = record["format_version"]
+    if version != FORMAT_VERSION:
+        raise SaveError(
+            f"the run in {folder} has format version {version!r:.20}, and this specjax reads "
+            f"version {FORMAT_VERSION}"
+        )
+    return record
+
+
+def _write(folder: Path, record: Mapping[str, Any]) -> None:
+    text = json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2)
+    storage.write(folder, {RECORD: f"{text}\n".encode()})
