@@ -10,8 +10,8 @@ import pytest
 import specjax as sj
 from specjax.support.jit_memory import make_room
 from specjax_models.devices.native import machine
-from tests import checkpoints
-from tests.compiling import own_programs
+from tests.support import checkpoints
+from tests.support.compiling import own_programs
 
 # A stray broadcast is an error in the tests.
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -6,7 +6,7 @@ import jax
 
 import specjax as sj
 from specjax.cli import main
-from tests import pieces
+from tests.support import pieces
 
 
 def test_a_model_loads_generates_saves_trains_and_is_benchmarked(tmp_path, capsys):

@@ -11,7 +11,7 @@ from specjax.checker.greedy import check_greedy
 from specjax.checker.harness import Bench
 from specjax.inputs.requests import Request
 from specjax.rules import TokenRule
-from tests.plug_ins import Affine, Penalty, Repeat
+from tests.support.plug_ins import Affine, Penalty, Repeat
 
 ONE = {"layout": "replay_frontier", "quiet": True}
 

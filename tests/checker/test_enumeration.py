@@ -14,7 +14,7 @@ from specjax.checker.toy import toy_pair
 from specjax.decoder.layouts import LAYOUTS
 from specjax.inputs.requests import Request
 from specjax.rules import TokenRule
-from tests.plug_ins import SampledWalk, Siblings
+from tests.support.plug_ins import SampledWalk, Siblings
 
 PROMPT, EOS = (0, 2, 1), 3
 TARGET, DRAFT = toy_pair(np.random.default_rng(1), 4, PROMPT, 6, zeros=True)

@@ -18,7 +18,7 @@ from specjax.checker.harness import Bench
 from specjax.checker.toy import toy_pair
 from specjax.inputs.requests import Request
 from specjax_models.devices.backends import choose
-from tests.plug_ins import Affine
+from tests.support.plug_ins import Affine
 
 PROMPT = (0, 1)
 # A temperature and a bias, in one order for the target and in the other for the draft.

@@ -15,7 +15,7 @@ from specjax.inputs.requests import Request
 from specjax.rules import TokenRule
 from specjax_models import Card
 from specjax_models.devices import backends
-from tests.plug_ins import Penalty, Repeat
+from tests.support.plug_ins import Penalty, Repeat
 
 SMALL = {"k": 1, "layout": "replay_frontier", "samples": 500, "quiet": True}
 

@@ -13,8 +13,8 @@ from unittest import mock
 import jax
 
 import specjax as sj
-from tests import pieces
 from tests.golden.saved import finish
+from tests.support import pieces
 
 FOLDER = Path(__file__).parent.resolve() / "before-transformers"
 CASES = {

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import specjax as sj
 from specjax.benchmark.sample_file import FORMAT_VERSION
-from tests import checkpoints
+from tests.support import checkpoints
 
 if __name__ == "__main__":
     target = sj.random_model(checkpoints.llama())

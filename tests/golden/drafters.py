@@ -15,7 +15,7 @@ from safetensors.numpy import load_file, save_file
 import specjax as sj
 from specjax.training import trainees
 from specjax_models.checkpoints.saving import FORMAT_VERSION
-from tests import checkpoints
+from tests.support import checkpoints
 
 HERE = Path(__file__).parent
 TOKENS = np.arange(40, 48)[None]

@@ -13,7 +13,7 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests import checkpoints
+from tests.support import checkpoints
 
 CONVERSATION = [
     {"role": "system", "content": "Answer in one line."},

@@ -12,8 +12,8 @@ import torch
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
 from transformers.models.t5.modeling_t5 import T5Attention
 
-from tests import checkpoints
 from tests.golden import make
+from tests.support import checkpoints
 
 SOURCE = 67  # tokens of the text go to an encoder: more than one chunk
 BUCKETS = [(32, 128), (64, 256), (8, 20), (7, 9)]

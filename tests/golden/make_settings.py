@@ -9,8 +9,9 @@ from pathlib import Path
 import torch
 import transformers
 
-from tests import checkpoints, golden
+from tests import golden
 from tests.golden.make import load, save
+from tests.support import checkpoints
 
 EOS = 39  # which the model gives early, left to itself
 ALONE = {

@@ -12,8 +12,8 @@ import jax
 
 import specjax as sj
 from specjax.persistence.saving import FORMAT_VERSION
-from tests import checkpoints
-from tests.plug_ins import Penalty
+from tests.support import checkpoints
+from tests.support.plug_ins import Penalty
 
 HERE = Path(__file__).parent.resolve()
 FOLDER = HERE / "saved-1"

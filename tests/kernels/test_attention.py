@@ -8,7 +8,7 @@ import pytest
 
 from specjax_kernels import blocks, obstacle, verification_attention
 from tests.kernels.backends import FLOAT32, KERNELS, MOSAIC
-from tests.trees import ancestry, random_parents
+from tests.support.trees import ancestry, random_parents
 
 BACKENDS = ["xla", *FLOAT32]
 LAYER = 1

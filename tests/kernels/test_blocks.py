@@ -5,7 +5,7 @@ import pytest
 from jax.sharding import AbstractMesh, use_abstract_mesh
 
 from specjax_kernels import BACKENDS, blocks
-from tests.chips import ABSTRACT
+from tests.support.chips import ABSTRACT
 
 
 @pytest.mark.parametrize("kernel", ["attention", "residual"])

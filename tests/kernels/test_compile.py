@@ -6,8 +6,8 @@ import jax
 import pytest
 
 from specjax_kernels import blocks, sample_residual, verification_attention
-from tests.chips import TPUS, compile_for, lower_for
 from tests.kernels.backends import where_it_runs
+from tests.support.chips import TPUS, compile_for, lower_for
 
 shape = jax.ShapeDtypeStruct
 

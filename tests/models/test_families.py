@@ -14,9 +14,18 @@ from specjax_models.checkpoints.loading import Checkpoint
 from specjax_models.nn.architecture import Encoder
 from specjax_models.nn.relative_positions import buckets
 from tests import golden
-from tests.checkpoints import FAMILIES, FULL, SLIDING, gemma, llama, random_tensors, t5, write
 from tests.models.test_loading import assert_same_weights
-from tests.trees import ancestry
+from tests.support.checkpoints import (
+    FAMILIES,
+    FULL,
+    SLIDING,
+    gemma,
+    llama,
+    random_tensors,
+    t5,
+    write,
+)
+from tests.support.trees import ancestry
 
 GOLDEN = golden.read("families")
 TEXT, SOURCE = GOLDEN["text"], GOLDEN["source"]

@@ -13,7 +13,15 @@ import specjax as sj
 import specjax_models
 from specjax_models.families.base import Config
 from specjax_models.families.positions import rotary_frequencies
-from tests.checkpoints import CONFIGS, LLAMA3_SCALING, gpt2, llama, random_tensors, shapes, write
+from tests.support.checkpoints import (
+    CONFIGS,
+    LLAMA3_SCALING,
+    gpt2,
+    llama,
+    random_tensors,
+    shapes,
+    write,
+)
 
 EMBEDDING = "model.embed_tokens.weight"
 

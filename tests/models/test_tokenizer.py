@@ -11,8 +11,9 @@ from transformers import AutoTokenizer
 import specjax as sj
 from specjax_models.files import Files
 from specjax_models.text.sources import from_definition, read_tokenizer
-from tests import golden, pieces
-from tests.checkpoints import BOS, EOS, byte_tokenizer, gpt2, llama, write
+from tests import golden
+from tests.support import pieces
+from tests.support.checkpoints import BOS, EOS, byte_tokenizer, gpt2, llama, write
 
 HELLO = [{"role": "user", "content": "hi"}]
 TOOL = {"type": "function", "function": {"name": "tide", "parameters": {}}}

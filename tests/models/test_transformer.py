@@ -5,8 +5,9 @@ import pytest
 
 import specjax as sj
 from specjax_models import Block, prefill
-from tests import checkpoints, golden
-from tests.trees import ancestry
+from tests import golden
+from tests.support import checkpoints
+from tests.support.trees import ancestry
 
 GOLDEN = golden.read("tiny")
 TEXT = GOLDEN["text"]

@@ -1,0 +1,24 @@
+"""From end to end: the docs page, and sharded weights."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.test_docs import ROOT, blocks
+
+pytestmark = pytest.mark.thorough
+
+
+def test_the_python_in_the_docs_runs(capsys):
+    code = [text for kind, text in blocks("docs/own-models.md") if kind == "python"]
+    exec("\n".join(code), {"__name__": __name__})
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[-4] == "PASSED" and [line[0] for line in lines[-3:]] == ["0", "1", "2"]
+
+
+@pytest.mark.parametrize("axes", ["Auto", "Explicit"])
+def test_sharded_weights_and_caches_stay_sharded(axes):
+    command = [sys.executable, "-m", "tests.functions.sharded", axes]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

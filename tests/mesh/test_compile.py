@@ -1,0 +1,140 @@
+"""The whole round at real sizes, lowered and compiled for chips that this machine need not have."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, use_abstract_mesh
+
+import specjax as sj
+from experiments.real_shapes import LLAMA_1B, LLAMA_8B, LLAMA_70B
+from specjax.batch import prefill
+from specjax.inputs.chat import ChatOptions
+from specjax.inputs.requests import make_requests
+from specjax.sampling.settings import shapes_for
+from specjax_models.checkpoints.loading import Plan
+from specjax_models.devices.backends import Backend
+from specjax_models.devices.mesh import Placement
+from specjax_models.nn import tensor_parallel
+from specjax_models.nn.layers import Linear, Norm
+from specjax_models.nn.per_device import specs_of
+from specjax_models.text.tokenizer import NoTokenizer
+from specjax_models.transformer import Transformer
+from tests.kernels.backends import where_it_runs
+from tests.mesh.meshes import largest_exchange, mesh_of
+from tests.support.chips import ABSTRACT, devices_of
+
+ROWS, CAPACITY, K = 8, 4096, 4
+MEMORY = {"v5e": 16e9, "v5p": 95e9, "v6e": 32e9, "H100": 80e9}  # bytes a chip
+TPU, GPU = [pytest.mark.tpu_compile], [pytest.mark.gpu_compile]
+
+# The 8B target and its draft take 18.5 GB, which one v5e chip does not have.
+SETUPS = [
+    ("pallas-tpu", "v5e:2x2", "1x4", "8B"),
+    ("pallas-tpu", "v5p:2x2x1", "1x1", "8B"),
+    ("pallas-tpu", "v6e:2x2", "1x1", "8B"),
+    ("pallas-tpu", "v5e:4x4", "1x16", "70B"),
+    ("pallas-tpu", "v5p:2x2x2", "2x4", "70B"),
+    ("pallas-tpu", "v6e:2x4", "1x8", "70B"),
+    ("pallas-triton", "H100:1", "1x1", "8B"),
+    ("pallas-mosaic-gpu", "H100:1", "1x1", "8B"),
+    ("pallas-mosaic-gpu", "H100:8", "2x4", "70B"),
+]
+
+
+@dataclasses.dataclass
+class Shapes:
+    """Implements `Weights` in bfloat16, with no arrays."""
+
+    plan: Plan
+    backend: Backend
+
+    def linear(self, role, inputs, *outputs, bias=False):
+        cut = tensor_parallel.Cut.of(
+            role, inputs, outputs, self.backend.placement, self.plan.architecture.head_dim
+        )
+        shape = (self._layers(role), cut.row_shards * sum(cut.shares), inputs)
+        weight = jax.ShapeDtypeStruct(shape, jnp.bfloat16)
+        return Linear(weight, None, None, role=role, cut=cut, backend=self.backend)
+
+    def norm(self, role, width):
+        scale = jax.ShapeDtypeStruct((self._layers(role), width), jnp.float32)
+        return Norm(scale, None, role=role, epsilon=1e-5, backend=self.backend)
+
+    def has_own_head(self):
+        return not self.plan.architecture.tied_head
+
+    def _layers(self, role):
+        return self.plan.architecture.layers if "{}" in self.plan.family.modules[role][0] else 1
+
+
+def traced_round(kernels, mesh, size):
+    """Both models are sharded, unless a chip has room for the whole draft."""
+
+    def model(config, shards):
+        plan = Plan.of("shapes", config, {}, NoTokenizer)
+        placement = Placement(mesh, shards) if mesh.size > 1 else Placement()
+        placement = tensor_parallel.fitted(placement, plan.architecture, "shapes")
+        backend = Backend("tpu" if "tpu" in kernels else "cuda", kernels, placement=placement)
+        return Transformer(
+            plan.architecture, Shapes(plan, backend), card=plan.card, backend=backend
+        )
+
+    def placed(tree, rows):
+        leaves, structure = jax.tree.flatten(jax.eval_shape(lambda tree: tree, tree))
+        return structure.unflatten(
+            jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec))
+            for x, spec in zip(leaves, specs_of(tree, rows), strict=True)
+        )
+
+    shards = mesh.shape["model"]
+    target = model({"8B": LLAMA_8B, "70B": LLAMA_70B}[size], shards)
+    decoder = sj.Decoder(target, draft=model(LLAMA_1B, shards if shards > 8 else 1), k=K)
+    options = {"k": K, "max_new_tokens": 9, "temperature": 1.0}
+    requests = make_requests(target.card, [[1, 2]] * ROWS, options, chat=ChatOptions())
+    rows = prefill.lay_out(decoder, requests, CAPACITY, shapes_for(requests, reserve=True))
+    decoder = placed(decoder, None)
+    state = placed(jax.eval_shape(prefill.start, decoder, rows), "data")
+    assert state.cache.keys.dtype == jnp.bfloat16
+    return jax.jit(sj.step, donate_argnums=1).trace(decoder, state), state
+
+
+def bytes_a_chip(array):
+    return math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+
+
+@pytest.mark.parametrize(
+    ("kernels", "chip", "shape", "size"),
+    [
+        where_it_runs(*setup, marks=[] if setup[1] == "v5e:4x4" else [pytest.mark.thorough])
+        for setup in SETUPS
+        if setup[0] == "pallas-tpu"
+    ],
+)
+def test_the_round_lowers_for_tpus(kernels, chip, shape, size):
+    kind, sizes = chip.partition(":")[0], tuple(map(int, shape.split("x")))
+    axes = (AxisType.Auto,) * 2
+    mesh = AbstractMesh(sizes, ("data", "model"), axes, abstract_device=ABSTRACT[kind])
+    with use_abstract_mesh(mesh):
+        traced, _ = traced_round(kernels, mesh, size)
+        program = traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert "verification_attention" in program and "sample_residual" in program
+
+
+@pytest.mark.parametrize(
+    ("kernels", "chip", "shape", "size"),
+    [where_it_runs(*setup, marks=TPU if "tpu" in setup[0] else GPU) for setup in SETUPS],
+)
+def test_the_round_compiles_fits_and_updates_its_cache_in_place(kernels, chip, shape, size):
+    devices = devices_of(chip)
+    with jax.default_device(devices[0]):
+        traced, state = traced_round(kernels, mesh_of(shape, devices), size)
+        program = traced.lower().compile()
+    text, memory = program.as_text(), program.memory_analysis()
+    assert "verification_attention" in text and "sample_residual" in text
+    fresh = memory.output_size_in_bytes - memory.alias_size_in_bytes + memory.temp_size_in_bytes
+    assert memory.argument_size_in_bytes + fresh < MEMORY[chip.partition(":")[0]]
+    assert fresh < bytes_a_chip(state.cache.keys) < memory.alias_size_in_bytes / 2
+    assert largest_exchange(text) <= ROWS * (K + 1) * LLAMA_8B["vocab_size"]

@@ -1,0 +1,37 @@
+"""Two processes on loopback, with two devices each."""
+
+import json
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.mesh import host
+from tests.test_docs import ROOT
+
+
+@pytest.mark.thorough
+@pytest.mark.long(keep=1)
+@pytest.mark.parametrize("shape", ["2x2", "1x4"])  # the rows cross the hosts, or the weights do
+def test_two_processes_give_the_results_of_one(stored, tmp_path, shape):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = str(free.getsockname()[1])
+    folders, logs = (stored(), stored(noise=0.1)), [tmp_path / f"{i}.log" for i in "01"]
+
+    def start(index):
+        command = [sys.executable, "-m", host.__name__, port, str(index), shape, *folders, tmp_path]
+        with logs[index].open("w") as log:
+            return subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log)
+
+    processes = [start(0), start(1)]
+    try:
+        expected = host.work(*folders, tmp_path / "alone", None)
+        for process, log in zip(processes, logs, strict=True):
+            assert process.wait(timeout=900) == 0, log.read_text()
+    finally:
+        for process in processes:
+            process.kill()
+    expected["loss"] = pytest.approx(expected["loss"], rel=1e-4)
+    assert [json.loads((tmp_path / f"{i}.json").read_text()) for i in "01"] == [expected] * 2
