@@ -18,14 +18,16 @@ from specjax.checker import Report, check
 from specjax.controllers import Controller
 from specjax.core.context import Context, Extent, Feedback, Hidden
 from specjax.core.draft import Draft
-from specjax.core.randomness import Stream
+from specjax.core.processor import LogitsProcessor
+from specjax.core.randomness import Purpose, Stream
 from specjax.core.scores import Scores
-from specjax.core.state import State
+from specjax.core.state import State, Status
 from specjax.decoder.decoder import Decoder
 from specjax.drafters import Drafter
 from specjax.generation.api import TextStream, generate, stream
 from specjax.generation.results import Result, Stats
 from specjax.generation.rollouts import Rollouts, rollout
+from specjax.inputs.keywords import Sampling
 from specjax.loading import load
 from specjax.log import RoundInfo
 from specjax.persistence.commit_record import SpeculativeCommit
@@ -34,10 +36,13 @@ from specjax.persistence.saving import resume, save
 from specjax.persistence.transaction import Journal, Transaction
 from specjax.round import step
 from specjax.rules import AcceptanceRule, Decision
-from specjax.sampling.policy import LogitsProcessor
-from specjax.trace.records import Trace
+from specjax.sampling.history import History
+from specjax.sampling.policy import Policy
+from specjax.sampling.settings import Settings
+from specjax.trace import Trace
 from specjax_models import (
     Block,
+    Card,
     CheckpointError,
     Model,
     Slots,
@@ -49,6 +54,7 @@ from specjax_models import (
 __all__ = [
     "AcceptanceRule",
     "Block",
+    "Card",
     "CheckpointError",
     "Context",
     "Controller",
@@ -59,19 +65,25 @@ __all__ = [
     "Extent",
     "Feedback",
     "Hidden",
+    "History",
     "Journal",
     "LogitsProcessor",
     "Manifest",
     "Model",
+    "Policy",
+    "Purpose",
     "Report",
     "Result",
     "Rollouts",
     "RoundInfo",
+    "Sampling",
     "Scores",
+    "Settings",
     "Slots",
     "SpeculativeCommit",
     "State",
     "Stats",
+    "Status",
     "Stream",
     "TextStream",
     "Trace",

@@ -7,7 +7,7 @@ from jax.sharding import Mesh
 
 from specjax.drafters.learned import checkpoint
 from specjax.drafters.learned.base import Learned
-from specjax_models.checkpoints.loading import Checkpoint, Options, naming, refuse_adapter
+from specjax_models.checkpoints.loading import Checkpoint, Options, errors_naming, refuse_adapter
 from specjax_models.files import Files
 
 
@@ -56,7 +56,7 @@ def find(
     source: str | os.PathLike[str], revision: str | None, how: Options
 ) -> Checkpoint | Learned:
     """A drafter is small, and is read at once. A model's weights wait."""
-    with naming(os.fspath(source)):
+    with errors_naming(os.fspath(source)):
         refuse_adapter(files := Files(source, revision))
         if reader := checkpoint.reader_for(files):
             return checkpoint.load(files, reader, how)

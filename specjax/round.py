@@ -11,7 +11,7 @@ from specjax.core.context import Feedback
 from specjax.core.draft import Draft
 from specjax.core.randomness import Purpose, logged_uniforms
 from specjax.core.scores import Scores
-from specjax.core.state import State
+from specjax.core.state import State, Tally
 from specjax.decoder.decoder import Decoder
 from specjax.decoder.stopping import stop
 from specjax.log import RoundInfo, record
@@ -83,7 +83,7 @@ def commit_output(decoder: Decoder, state: State, decision: Decision, info: Roun
         counters=state.counters + moved[:, None] * jnp.stack(draws, axis=1, dtype=jnp.int32),
         generation=state.generation + moved,
         status=info.status,
-        tally=state.tally.add(info),
+        tally=_tally_after(state.tally, info),
     )
 
 
@@ -94,3 +94,13 @@ def prepare(
     verdict = (decision.nodes, info.accepted, info.rejected, info.count)
     state = decoder.observe(state, Feedback(scores.block, scores.raw, *verdict), scores.hidden)
     return decoder.layout.prepare(decoder.target, state, decoder.reads)
+
+
+def _tally_after(tally: Tally, info: RoundInfo) -> Tally:
+    depth = jnp.arange(tally.tested.shape[1])[None, :]
+    return Tally(
+        proposed=tally.proposed + info.proposed,
+        probes=tally.probes + info.probes,
+        tested=tally.tested + (depth < (info.accepted + info.rejected)[:, None]),
+        accepted=tally.accepted + (depth < info.accepted[:, None]),
+    )

@@ -203,7 +203,7 @@ FIELDS = {
 
 
 def test_the_public_signatures_and_fields():
-    assert " ".join(sj.options.Sampling.__annotations__) == (
+    assert " ".join(sj.Sampling.__annotations__) == (
         "logit_bias repetition_penalty presence_penalty frequency_penalty no_repeat_ngram_size "
         "min_new_tokens json_schema regex top_k top_p min_p draft_temperature draft_top_k "
         "draft_top_p stop stop_token_ids"

@@ -66,7 +66,7 @@ def names(folder: Path) -> list[str]:
 
     A folder that cannot be listed raises, where a client's `is_dir` would say that it is absent.
     """
-    with naming(folder):
+    with errors_naming(folder):
         _forget_listings(folder)
         try:
             found = {child.name for child in folder.iterdir() if child != folder}
@@ -81,14 +81,14 @@ def names(folder: Path) -> list[str]:
 
 def is_file(path: Path) -> bool:
     """Returns whether there is a file at `path` now."""
-    with naming(path):
+    with errors_naming(path):
         _forget_listings(path)
         return path.is_file()
 
 
 def read(path: Path) -> bytes:
     """Returns the content of a file."""
-    with naming(path):
+    with errors_naming(path):
         _forget_listings(path)
         return path.read_bytes()
 
@@ -106,7 +106,7 @@ def write(folder: Path, contents: Mapping[str, bytes]) -> None:
     """
     if is_url(folder):
         for name, content in contents.items():
-            with naming(folder / name):
+            with errors_naming(folder / name):
                 (folder / name).write_bytes(content)
         return
     host = jax.process_index()  # hosts may share the folder
@@ -116,12 +116,12 @@ def write(folder: Path, contents: Mapping[str, bytes]) -> None:
     try:
         for name, content in contents.items():
             make_folder(partial[name].parent)
-            with naming(folder / name), partial[name].open("wb") as file:
+            with errors_naming(folder / name), partial[name].open("wb") as file:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
         for name in contents:
-            with naming(folder / name):
+            with errors_naming(folder / name):
                 partial[name].replace(folder / name)
     finally:
         for path in partial.values():
@@ -131,20 +131,24 @@ def write(folder: Path, contents: Mapping[str, bytes]) -> None:
 
 def copy(source: Path, destination: Path) -> None:
     """Copies a file, or a folder with all that it holds. A failure may leave a part of it."""
-    with naming(source):
+    with errors_naming(source):
         is_folder = source.is_dir()
     if is_folder:
         for name in names(source):
             copy(source / name, destination / name)
         return
     make_folder(destination.parent)
-    with naming(source, destination), source.open("rb") as old, destination.open("wb") as new:
+    with (
+        errors_naming(source, destination),
+        source.open("rb") as old,
+        destination.open("wb") as new,
+    ):
         shutil.copyfileobj(old, new, _PIECE_BYTES)
 
 
 def remove(folder: Path) -> None:
     """Deletes a folder with all that it holds, if there is one."""
-    with naming(folder), contextlib.suppress(FileNotFoundError):
+    with errors_naming(folder), contextlib.suppress(FileNotFoundError):
         _forget_listings(folder)
         if is_url(folder):
             cast(Any, folder).rmtree()
@@ -165,7 +169,7 @@ def remove_scratch_folders() -> None:
 
 
 @contextlib.contextmanager
-def naming(path: Path, destination: Path | None = None) -> Iterator[None]:
+def errors_naming(path: Path, destination: Path | None = None) -> Iterator[None]:
     """Turns a failure to read, write or copy `path` into an `OSError` that names it."""
     try:
         yield

@@ -15,7 +15,7 @@ from specjax.core import randomness
 from specjax.core.state import State, Status
 from specjax.decoder.decoder import Decoder
 from specjax.inputs.chat import ChatOptions, TemplateKwargs, Tools
-from specjax.inputs.keywords import Sampling, known
+from specjax.inputs.keywords import Sampling, checked_keywords
 from specjax.inputs.prompts import Prompt
 from specjax.inputs.requests import make_requests
 from specjax.sampling.settings import keyword, shapes_for
@@ -51,7 +51,7 @@ def admit(
     if to_host(state.running)[row := integer("row", row, maximum=len(state.length) - 1)]:
         raise ValueError(f"row {row} is still running")
     options = {"k": decoder.k, "max_new_tokens": max_new_tokens, "temperature": temperature}
-    options |= known("admit", sampling)
+    options |= checked_keywords("admit", sampling)
     template = ChatOptions(chat, chat_template_kwargs, tools)
     (request,) = make_requests(decoder.target.card, [prompt], options, chat=template)
     shapes = state.settings.shapes

@@ -15,12 +15,12 @@ from specjax.core.context import Hidden
 from specjax.core.state import State, Status, Tally
 from specjax.decoder.decoder import Decoder, checked_decoder
 from specjax.inputs.chat import ChatOptions, TemplateKwargs, Tools
-from specjax.inputs.keywords import Sampling, known
+from specjax.inputs.keywords import Sampling, checked_keywords
 from specjax.inputs.prompts import Prompt
-from specjax.inputs.requests import Request, make_requests
-from specjax.sampling.settings import Settings, Shapes, shapes_for
+from specjax.inputs.requests import make_requests
+from specjax.sampling.settings import Request, Settings, Shapes, shapes_for
 from specjax.support.validation import check_rows
-from specjax_models.contract.model import States, first_cache, read_aloud
+from specjax_models.contract.model import States, first_cache, read_in_chunks
 from specjax_models.nn.per_device import per_device, pinned
 
 MIN_CAPACITY = 256
@@ -46,7 +46,7 @@ def init(
     """
     card = checked_decoder(decoder).target.card
     options = {"k": decoder.k, "max_new_tokens": max_new_tokens, "temperature": temperature}
-    options |= known("init", sampling)
+    options |= checked_keywords("init", sampling)
     template = ChatOptions(chat, chat_template_kwargs, tools)
     if not (requests := make_requests(card, prompts, options, chat=template)):
         raise ValueError("init needs at least one prompt")
@@ -165,7 +165,7 @@ def _read(decoder: Decoder, state: State) -> State:
 
     check_rows("the drafter", own := drafter.init(context), len(state.length))
     text = (state.tokens, state.length - 1)
-    cache, own = read_aloud(target, state.cache, *text, decoder.reads, absorb, own)
+    cache, own = read_in_chunks(target, state.cache, *text, decoder.reads, absorb, own)
     return decoder.layout.prepare(target, state.replace(cache=cache, drafter=own), decoder.reads)
 
 

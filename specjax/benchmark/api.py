@@ -14,15 +14,15 @@ from specjax.benchmark.records import Sample, Setting
 from specjax.benchmark.result import Benchmark
 from specjax.benchmark.sample_file import Logbook
 from specjax.benchmark.timing import timed
+from specjax.core.processor import LogitsProcessor
 from specjax.decoder.decoder import Decoder, checked_target
 from specjax.decoder.method import KLike, TreeLike
 from specjax.drafters.by_name import DraftLike
 from specjax.inputs.chat import ChatOptions, TemplateKwargs, Tools
-from specjax.inputs.keywords import Sampling, known
-from specjax.inputs.requests import Request
+from specjax.inputs.keywords import Sampling, checked_keywords
 from specjax.persistence.manifest import decoder_fields
 from specjax.rules import AcceptanceRule
-from specjax.sampling.policy import LogitsProcessor
+from specjax.sampling.settings import Request
 from specjax.support.console import bar, say
 from specjax.support.descriptions import describe
 from specjax.support.validation import integer
@@ -87,25 +87,27 @@ def bench(
     )
     decoders = plan.settings_of(target, list(variants), points, processors=processors)
     options = {"max_new_tokens": integer("max_new_tokens", max_new_tokens, minimum=1)}
-    options |= {"seed": integer("seed", seed), **known("bench", sampling)}
+    options |= {"seed": integer("seed", seed), **checked_keywords("bench", sampling)}
     questions = limited(questions_from(prompts), limit)
     template = ChatOptions(chat, chat_template_kwargs, tools)
-    paper = plan.Paper.of(card, questions, [length for *_, length in points], options, template)
+    workload = plan.Workload.of(
+        card, questions, [length for *_, length in points], options, template
+    )
 
-    settings, noted = list(decoders), _noted(target, paper, decoders, repeats)
+    settings, noted = list(decoders), _noted(target, workload, decoders, repeats)
     if folder is not None:
         noted["code"] = code_digest(list(decoders.values()))
     log = Logbook(folder, noted)
-    _run(paper, decoders, repeats, log, progress)
+    _run(workload, decoders, repeats, log, progress)
     scorer = scorer or (None if all(s.exact for s in settings) else scoring.log_likelihood)
-    samples, scorer_name = _scored(log, settings, paper, scorer)
+    samples, scorer_name = _scored(log, settings, workload, scorer)
     result = Benchmark(
         target=card.name,
         options=noted["options"],
         hardware=noted["hardware"],
         software=noted["software"],
-        questions=paper.questions,
-        skipped=paper.skipped,
+        questions=workload.questions,
+        skipped=workload.skipped,
         settings=settings,
         manifests=[log.manifests[index] for index in range(len(settings))],
         scorer=scorer_name,
@@ -117,14 +119,17 @@ def bench(
 
 
 def _scored(
-    log: Logbook, settings: Sequence[Setting], paper: plan.Paper, scorer: scoring.Scorer | None
+    log: Logbook,
+    settings: Sequence[Setting],
+    workload: plan.Workload,
+    scorer: scoring.Scorer | None,
 ) -> tuple[list[Sample], str | None]:
     """The samples and the name of what scored them. A scorer's fault never costs the timings."""
     if scorer is None:
         return log.samples, None
     name = getattr(scorer, "__name__", type(scorer).__name__)
     try:
-        return scoring.scored(log.samples, settings, paper.questions, scorer), name
+        return scoring.scored(log.samples, settings, workload.questions, scorer), name
     except Exception as error:
         if log.folder is not None:
             error.add_note(f"The timings are kept in {log.folder}: mend the scorer and run again")
@@ -134,34 +139,38 @@ def _scored(
 
 
 def _noted(
-    target: Model, paper: plan.Paper, decoders: Mapping[Setting, Decoder], repeats: int
+    target: Model, workload: plan.Workload, decoders: Mapping[Setting, Decoder], repeats: int
 ) -> dict[str, Any]:
     """All that a resumed run must share with its beginning."""
     parts = [decoder_fields(each) | {"k": each.k} for each in dict.fromkeys(decoders.values())]
-    first = paper.first_turns[None][0]
-    sampling = {name: repr(value) for name, value in paper.options.items() if value is not None}
-    counts = {"max_new_tokens": paper.options["max_new_tokens"], "seed": first.seed}
-    turns = [[q.category, q.follow_ups] for q in paper.questions]
-    template = {name: describe(x) for name, x in vars(paper.chat).items() if x is not None}
+    first = workload.first_turns[None][0]
+    sampling = {name: repr(value) for name, value in workload.options.items() if value is not None}
+    counts = {"max_new_tokens": workload.options["max_new_tokens"], "seed": first.seed}
+    turns = [[q.category, q.follow_ups] for q in workload.questions]
+    template = {name: describe(x) for name, x in vars(workload.chat).items() if x is not None}
     return {
-        "options": sampling | counts | template | {"repeats": repeats, "chat": paper.chat.chat},
+        "options": sampling | counts | template | {"repeats": repeats, "chat": workload.chat.chat},
         "hardware": machine.hardware(target),
         "software": list(decoder_fields(Decoder(target))["software"]),
         "settings": list(map(dataclasses.asdict, decoders)),
         "models or methods": text_digest([{**each, "software": None} for each in parts]),
-        "prompts": text_digest([turns, [r.tokens for r in paper.first_turns[None]]]),
+        "prompts": text_digest([turns, [r.tokens for r in workload.first_turns[None]]]),
     }
 
 
 def _run(
-    paper: plan.Paper, decoders: Mapping[Setting, Decoder], repeats: int, log: Logbook, show: bool
+    workload: plan.Workload,
+    decoders: Mapping[Setting, Decoder],
+    repeats: int,
+    log: Logbook,
+    show: bool,
 ) -> None:
     settings, points = list(decoders), dict.fromkeys(setting.point for setting in decoders)
     jobs = [
         (point, repeat, *batch)
         for point in points
         for repeat in range(repeats)
-        for batch in enumerate(paper.batches(point[0]))
+        for batch in enumerate(workload.batches(point[0]))
     ]
     done = {(settings[s.setting].point, s.repeat, s.batch) for s in log.samples}
     if done:
@@ -172,7 +181,7 @@ def _run(
             if (point, repeat, batch) not in done:
                 own = [(i, decoders[s]) for i, s in enumerate(settings) if s.point == point]
                 order = own[number % len(own) :] + own[: number % len(own)]
-                job = _Job(paper, point, repeat, batch)
+                job = _Job(workload, point, repeat, batch)
                 log.add(*job.run(questions, order, reference=own[0][0]))
                 advance(number + 1, "")
 
@@ -181,7 +190,7 @@ def _run(
 class _Job:
     """One batch of questions, turn by turn. Too few are made up with copies, which are not kept."""
 
-    paper: plan.Paper
+    workload: plan.Workload
     point: plan.Point
     repeat: int
     batch: int
@@ -191,7 +200,7 @@ class _Job:
     ) -> tuple[list[Sample], dict[int, Any]]:
         """The samples, and each setting's first manifest. Later turns follow the `reference`."""
         size, _, context = self.point
-        asked = {question: self.paper.first_turns[context][question] for question in questions}
+        asked = {question: self.workload.first_turns[context][question] for question in questions}
         answers: dict[int, list[str]] = {question: [] for question in asked}
         samples, turn = [], 0
         manifests: dict[int, Any] = {}
@@ -211,7 +220,7 @@ class _Job:
                     )
             for question, result in zip(asked, timings[reference].results, strict=False):
                 answers[question].append(result.text)
-            later = {q: self.paper.later_turn(q, answers[q]) for q in asked if context is None}
+            later = {q: self.workload.later_turn(q, answers[q]) for q in asked if context is None}
             asked, turn = {q: request for q, request in later.items() if request}, turn + 1
         return samples, manifests
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 
 from specjax.benchmark import tables
-from specjax.trace.rendering import visible
+from specjax.support.console import visible
 
 if TYPE_CHECKING:
     from specjax.benchmark.result import Benchmark

@@ -12,7 +12,8 @@ from specjax.benchmark.records import PLAIN, Setting
 from specjax.decoder.decoder import Decoder
 from specjax.inputs.chat import ChatOptions
 from specjax.inputs.prompts import Prompt, TooLong
-from specjax.inputs.requests import Request, make_requests
+from specjax.inputs.requests import make_requests
+from specjax.sampling.settings import Request
 from specjax.support.descriptions import describe
 from specjax.support.validation import MAX_K, integer, is_list, plain, real
 from specjax_models import Card, Model
@@ -25,7 +26,7 @@ Point = tuple[int, float, int | None]
 
 
 @dataclasses.dataclass(frozen=True)
-class Paper:
+class Workload:
     """The questions that fit the target, and their first turns at each context of the sweep."""
 
     card: Card
@@ -43,27 +44,29 @@ class Paper:
         contexts: Sequence[int | None],
         options: Mapping[str, Any],
         chat: ChatOptions,
-    ) -> "Paper":
+    ) -> "Workload":
         """`options` are keywords of `generate` that all prompts share."""
-        paper = cls(card, options, chat, [], {None: []}, [])
+        workload = cls(card, options, chat, [], {None: []}, [])
         for number, question in enumerate(questions, 1):
             try:
-                request = paper.request(question.prompt, f"prompt {number} ({question.category})")
+                request = workload.request(
+                    question.prompt, f"prompt {number} ({question.category})"
+                )
             except TooLong as error:
-                paper.skipped.append(str(error))
+                workload.skipped.append(str(error))
             else:
-                paper.questions.append(question)
-                paper.first_turns[None].append(request)
-        if not paper.questions:
-            raise ValueError(paper.skipped[0] if paper.skipped else "there are no prompts")
-        if paper.skipped:
+                workload.questions.append(question)
+                workload.first_turns[None].append(request)
+        if not workload.questions:
+            raise ValueError(workload.skipped[0] if workload.skipped else "there are no prompts")
+        if workload.skipped:
             warnings.warn(
-                f"leaving out {len(paper.skipped)} of {len(questions)} prompts, such as "
-                f"{paper.skipped[0]}",
+                f"leaving out {len(workload.skipped)} of {len(questions)} prompts, such as "
+                f"{workload.skipped[0]}",
                 stacklevel=3,
             )
-        paper.first_turns.update({n: paper._resized(n) for n in contexts if n is not None})
-        return paper
+        workload.first_turns.update({n: workload._resized(n) for n in contexts if n is not None})
+        return workload
 
     def request(self, prompt: Prompt, label: str) -> Request:
         options = {**self.options, "k": MAX_K}  # each decoder cuts it to size

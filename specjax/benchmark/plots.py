@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator, NullLocator
 
 from specjax.benchmark.records import AXES, Setting
 from specjax.benchmark.summary import Interval, Row, fastest_by
-from specjax.trace.rendering import visible
+from specjax.support.console import visible
 
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _MARKERS = "osD^vPX*"

@@ -13,8 +13,8 @@ from specjax.benchmark.questions import Question
 from specjax.benchmark.records import Sample, Setting
 from specjax.benchmark.sample_file import FORMAT_VERSION, require_version
 from specjax.benchmark.summary import Row, fastest_by, summarise
+from specjax.support.console import visible
 from specjax.support.validation import plain
-from specjax.trace.rendering import visible
 from specjax_models import storage
 
 if TYPE_CHECKING:

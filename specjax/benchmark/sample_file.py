@@ -50,7 +50,7 @@ class Logbook:
         if self.folder is not None:
             size = (path := self.folder / LOG).stat().st_size
             try:
-                with storage.naming(path), path.open("ab") as file:
+                with storage.errors_naming(path), path.open("ab") as file:
                     file.write(f"{line}\n".encode())
             except OSError:
                 os.truncate(path, size)

@@ -9,7 +9,7 @@ from typing import Any
 
 from specjax.benchmark.records import AXES
 from specjax.benchmark.summary import Interval, Row
-from specjax.trace.rendering import columns, visible
+from specjax.support.console import columns, visible
 
 _INTERVALS = (
     "speedup",

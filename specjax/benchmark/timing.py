@@ -11,8 +11,8 @@ import numpy as np
 from specjax.decoder.decoder import Decoder
 from specjax.generation.results import Result
 from specjax.generation.scheduler import Run
-from specjax.inputs.requests import Request
 from specjax.ledger.counts import rounds_of
+from specjax.sampling.settings import Request
 
 _COMPILED = "/jax/core/compile/backend_compile_duration"
 _ATTEMPTS = 3  # a plug-in that compiles on every call has that as part of its cost

@@ -10,15 +10,16 @@ from specjax.checker.plan import MAX_K, Plan
 from specjax.checker.report import Report
 from specjax.checker.subject import AnyDraft, Subject, built
 from specjax.controllers import Controller
+from specjax.core.processor import LogitsProcessor
 from specjax.decoder.decoder import checked_target
 from specjax.decoder.layouts import LAYOUTS, layout_named
 from specjax.decoder.method import KLike, TreeLike
 from specjax.inputs.chat import ChatOptions, TemplateKwargs, Tools
-from specjax.inputs.keywords import Sampling, known, per_prompt
+from specjax.inputs.keywords import Sampling, checked_keywords, per_prompt
 from specjax.inputs.prompts import Prompt
-from specjax.inputs.requests import Request, make_requests
+from specjax.inputs.requests import make_requests
 from specjax.rules import AcceptanceRule
-from specjax.sampling.policy import LogitsProcessor
+from specjax.sampling.settings import Request
 from specjax.support import validation
 from specjax_models import Model
 
@@ -109,7 +110,7 @@ def check(
         tree=tree,
         card=None if target is None else checked_target(target).card,
         step=stages.step if step is None else step,
-        sampling=known("check", sampling),
+        sampling=checked_keywords("check", sampling),
     )
     if not isinstance(subject.k, str | Controller | None):
         validation.integer("k", k, minimum=1, maximum=MAX_K)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from specjax.inputs.requests import Request
+from specjax.sampling.settings import Request
 
 MAX_TEXTS = 4096  # the enumeration takes outputs as long as keep vocab_size ** length within this
 MAX_DRAFTS = 1024  # and as many levels of a sampled tree as have no more fillings than this

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int, UInt8
 
-from specjax.checker.harness import Bench
+from specjax.checker.harness import Harness
 from specjax.checker.reference import Law, Tokens
 from specjax.checker.scripted_streams import NotEnumerable, follow
 from specjax.core.randomness import Purpose
@@ -28,7 +28,7 @@ _SEQUENTIAL = (Purpose.ACCEPTANCE, Purpose.TERMINAL)  # proposals never reach in
 
 @dataclasses.dataclass(frozen=True)
 class Enumeration:
-    """A law for each request of the bench.
+    """A law for each request of the harness.
 
     Attributes:
         leaks: For each of the rule's streams, how far a round depends on draws that the counter
@@ -100,11 +100,11 @@ class _States:
         return np.concatenate([x.reshape(len(x), -1).view(np.uint8) for x in leaves], axis=1)
 
 
-def enumerate_laws(bench: Bench) -> Enumeration:
+def enumerate_laws(harness: Harness) -> Enumeration:
     """Runs in the widest floats that JAX has on. Raises `NotEnumerable`."""
-    states = _States(bench.first)
-    roots, unexpanded = states.add(bench.first)
-    parts = list(zip(*_outcomes(bench, states, unexpanded), strict=True))
+    states = _States(harness.first)
+    roots, unexpanded = states.add(harness.first)
+    parts = list(zip(*_outcomes(harness, states, unexpanded), strict=True))
     node, successor, chance, shifts = map(np.concatenate, parts)
 
     # Sums are exact, or their rounding would grow with the number of outcomes.
@@ -118,27 +118,27 @@ def enumerate_laws(bench: Bench) -> Enumeration:
 
 
 def _outcomes(
-    bench: Bench, states: _States, unexpanded: list[int]
+    harness: Harness, states: _States, unexpanded: list[int]
 ) -> Iterator[tuple[np.ndarray, ...]]:
     """Batches of outcomes: their state, successor, chance, and `_shifts`."""
-    shape = (len(Purpose), max(2, _drafters(bench.decoder.drafter) - 1) * (bench.decoder.k + 1))
+    shape = (len(Purpose), max(2, _drafters(harness.decoder.drafter) - 1) * (harness.decoder.k + 1))
 
     def whole(nodes: Sequence[int]) -> _Boxes:
         cube = np.zeros((len(nodes), math.prod(shape)))
         return _Boxes(np.array(nodes, int), cube, cube + 1)
 
     def step(boxes: _Boxes) -> tuple[State, Float[np.ndarray, "n draws"]]:
-        full = boxes[np.resize(np.arange(len(boxes)), bench.batch)]
+        full = boxes[np.resize(np.arange(len(boxes)), harness.batch)]
         start = states.get(full.node)
         state, corner = follow(
             full.lower.reshape(-1, *shape),
-            lambda chance: bench.step(bench.decoder.replace(chance=chance), start)[0],
+            lambda chance: harness.step(harness.decoder.replace(chance=chance), start)[0],
         )
         corner = np.minimum(corner.reshape(full.upper.shape), full.upper)
         return jax.tree.map(lambda x: x[: len(boxes)], (state, corner))
 
     stack, count = [whole(unexpanded)], 0
-    while boxes := _pop(stack, bench.batch):
+    while boxes := _pop(stack, harness.batch):
         if (count := count + len(boxes)) > MAX_OUTCOMES:
             raise NotEnumerable(f"more than {MAX_OUTCOMES:,} outcomes; try a lower k or vocab_size")
         state, corner = step(boxes)

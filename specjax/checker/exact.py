@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from specjax.checker.enumeration import enumerate_laws
-from specjax.checker.harness import Bench
+from specjax.checker.harness import Harness
 from specjax.checker.reference import Reference, distance, smallest
 from specjax.checker.report import TOLERANCE, Finding
 from specjax.checker.scripted_streams import NotEnumerable, ScriptedChance
@@ -24,14 +24,14 @@ _OWED = {
 }
 
 
-def check_exact(bench: Bench) -> Finding:
-    """The bench's step is known to run with 32-bit types."""
-    bench = dataclasses.replace(bench, decoder=jax.device_get(bench.decoder))
+def check_exact(harness: Harness) -> Finding:
+    """The harness's step is known to run with 32-bit types."""
+    harness = dataclasses.replace(harness, decoder=jax.device_get(harness.decoder))
     try:
         try:
             with in_float64():
-                finding = _compare(bench, TOLERANCE)
-                if finding.status == "passed" or not _narrows(bench):
+                finding = _compare(harness, TOLERANCE)
+                if finding.status == "passed" or not _narrows(harness):
                     return finding
                 cause = "the code casts to float32; keep the type of the logits"
         except TypeError as error:
@@ -40,20 +40,20 @@ def check_exact(bench: Bench) -> Finding:
                 f"the code fails with 64-bit types, where argmax and sum give int64: {detail:.400}"
             )
         with _on_cpu():
-            finding = _compare(dataclasses.replace(bench), FLOAT32_TOLERANCE)
+            finding = _compare(dataclasses.replace(harness), FLOAT32_TOLERANCE)
         return dataclasses.replace(finding, summary=f"{finding.summary}. In float32, as {cause}")
     except NotEnumerable as error:
-        return bench.finding("exact", None, f"cannot be enumerated: {error}")
+        return harness.finding("exact", None, f"cannot be enumerated: {error}")
 
 
-def _compare(bench: Bench, tolerance: float) -> Finding:
-    found, horizon = enumerate_laws(bench), max(r.max_new_tokens for r in bench.requests)
+def _compare(harness: Harness, tolerance: float) -> Finding:
+    found, horizon = enumerate_laws(harness), max(r.max_new_tokens for r in harness.requests)
     by_request = [
-        Reference(bench.decoder, request, horizon).events(law)
-        for request, law in zip(bench.requests, found.laws, strict=True)
+        Reference(harness.decoder, request, horizon).events(law)
+        for request, law in zip(harness.requests, found.laws, strict=True)
     ]
     events, distances = list(itertools.chain(*by_request)), list(map(distance, by_request))
-    worst, k = max(event.error for event in events), max(r.k for r in bench.requests)
+    worst, k = max(event.error for event in events), max(r.k for r in harness.requests)
     summary = (
         f"largest error {worst:.1e} (tolerance {tolerance:.0e}) over {found.outcomes:,} outcomes: "
         f"every text of up to {horizon} tokens, with k up to {k}"
@@ -69,7 +69,7 @@ def _compare(bench: Bench, tolerance: float) -> Finding:
             f". A round depends on {purpose.name.lower()} draws that the next one takes again: "
             f"{_OWED[purpose]}, and rows must not read each other"
         )
-    return bench.finding(
+    return harness.finding(
         "exact",
         worst <= tolerance and not leaks,
         summary,
@@ -79,10 +79,12 @@ def _compare(bench: Bench, tolerance: float) -> Finding:
     )
 
 
-def _narrows(bench: Bench) -> bool:
+def _narrows(harness: Harness) -> bool:
     """Whether the round rounds any float64 array to float32."""
-    script = ScriptedChance(np.zeros((len(bench.requests), len(Purpose), 1)))
-    program = jax.jit(bench.step).lower(bench.decoder.replace(chance=script), bench.first).as_text()
+    script = ScriptedChance(np.zeros((len(harness.requests), len(Purpose), 1)))
+    program = (
+        jax.jit(harness.step).lower(harness.decoder.replace(chance=script), harness.first).as_text()
+    )
     return re.search(r"convert .*xf64>\) -> tensor<\S*xf32>", program) is not None
 
 

@@ -4,34 +4,34 @@ import dataclasses
 
 import numpy as np
 
-from specjax.checker.harness import Bench
+from specjax.checker.harness import Harness
 from specjax.checker.invariants import is_narrow
 from specjax.checker.reference import Reference
 from specjax.checker.report import Finding
 from specjax.decoder.decoder import Decoder
-from specjax.inputs.requests import Request
 from specjax.round import step
+from specjax.sampling.settings import Request
 
 
-def check_greedy(bench: Bench, rng: np.random.Generator) -> Finding:
-    """The bench has one row for each request, at temperature 0."""
-    decoder, rows = bench.decoder, np.arange(len(bench.requests))
+def check_greedy(harness: Harness, rng: np.random.Generator) -> Finding:
+    """The harness has one row for each request, at temperature 0."""
+    decoder, rows = harness.decoder, np.arange(len(harness.requests))
     alone = Decoder(decoder.target, processors=decoder.processors)
-    plain = dataclasses.replace(bench, decoder=alone, step=step)
-    expected, found = (each.finish(each.rows(rows, rng)) for each in (plain, bench))
+    plain = dataclasses.replace(harness, decoder=alone, step=step)
+    expected, found = (each.finish(each.rows(rows, rng)) for each in (plain, harness))
     expected.raise_on_fault()
 
     differences = [
         _difference(decoder, request, number, ours, theirs)
         for number, (request, ours, theirs) in enumerate(
-            zip(bench.requests, found.output(), expected.output(), strict=True), start=1
+            zip(harness.requests, found.output(), expected.output(), strict=True), start=1
         )
         if ours != theirs
     ]
     tokens, accepted = sum(map(len, found.output())), int(np.sum(found.tally.accepted))
     same = f"the same {tokens} tokens as without speculation, {accepted} of them drafts"
     faults = sum(not near_tie for near_tie, _ in differences)
-    return bench.finding(
+    return harness.finding(
         "greedy",
         faults == 0,
         ". ".join(text for _, text in differences) or same,

@@ -13,15 +13,14 @@ from specjax.batch.prefill import capacity_for, lay_out, start
 from specjax.checker.report import Finding
 from specjax.core.state import State, Status
 from specjax.decoder.decoder import Decoder
-from specjax.inputs.requests import Request
 from specjax.log import RoundInfo
-from specjax.sampling.settings import shapes_for
+from specjax.sampling.settings import Request, shapes_for
 
 Step = Callable[[Decoder, State], tuple[State, RoundInfo]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Bench:
+class Harness:
     """Every batch has `batch` rows, so that `step` compiles once."""
 
     decoder: Decoder

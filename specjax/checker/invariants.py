@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from specjax.checker.harness import Bench
+from specjax.checker.harness import Harness
 from specjax.checker.report import Finding
 from specjax.core.state import State, Status
 from specjax.decoder.decoder import Decoder
@@ -20,16 +20,16 @@ from specjax_models.contract.versions import named_leaves
 from specjax_models.functions.model import FunctionModel
 
 
-def check_state(bench: Bench, rng: np.random.Generator) -> Finding:
+def check_state(harness: Harness, rng: np.random.Generator) -> Finding:
     """Rounds are pure, so they run twice: to learn the texts, and against one prefill of them."""
-    decoder, first = bench.decoder, bench.rows(np.arange(len(bench.requests)), rng)
-    last = bench.finish(first)
+    decoder, first = harness.decoder, harness.rows(np.arange(len(harness.requests)), rng)
+    last = harness.finish(first)
     fresh = _prefill(decoder.target, last.tokens, last.length, last.prompt_length)
     tolerance = 0.1 if is_narrow(decoder.target) else 1e-3
 
     before, worst, rounds = first, 0.0, 0
     unexplained: dict[str, None] = {}
-    for rounds, (state, info) in enumerate(bench.rounds(first), start=1):
+    for rounds, (state, info) in enumerate(harness.rounds(first), start=1):
         errors = np.asarray(_slot_errors(decoder.target, state, fresh))
         worst = max(worst, float(errors.max()))
         differing, moved = _other_leaves(decoder.target, state, tolerance)
@@ -40,10 +40,10 @@ def check_state(bench: Bench, rng: np.random.Generator) -> Finding:
         faults = _faults(decoder, first, before, state, info, errors, tolerance)
         for row, fault in itertools.chain(faults, ((row, cause) for row in moved)):
             where = f"after round {rounds}, with the output {state.output()[row]}"
-            return bench.finding("state", False, f"{where}, {fault}", figures={"error": worst})
+            return harness.finding("state", False, f"{where}, {fault}", figures={"error": worst})
         before = state
     summary = (
-        f"after each of {rounds} rounds of {bench.batch:,} rows, the cache holds the published "
+        f"after each of {rounds} rounds of {harness.batch:,} rows, the cache holds the published "
         f"text and matches a fresh prefill to {worst:.1e} (tolerance {tolerance:g})"
     )
     if unexplained:
@@ -51,7 +51,9 @@ def check_state(bench: Bench, rng: np.random.Generator) -> Finding:
             f", except for {', '.join(unexplained)}. That has no slot for each token and changed "
             "no logit, so the check cannot tell whether it holds provisional values or wrong ones"
         )
-    return bench.finding("state", None if unexplained else True, summary, figures={"error": worst})
+    return harness.finding(
+        "state", None if unexplained else True, summary, figures={"error": worst}
+    )
 
 
 def is_narrow(model: Model) -> bool:

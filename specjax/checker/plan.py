@@ -13,18 +13,19 @@ from specjax.checker import cases
 from specjax.checker.crashes import cause_of, place_of
 from specjax.checker.exact import check_exact
 from specjax.checker.greedy import check_greedy
-from specjax.checker.harness import Bench, Step
+from specjax.checker.harness import Harness, Step
 from specjax.checker.invariants import check_state
 from specjax.checker.proposal import check_proposal, reports_q
 from specjax.checker.report import TOLERANCE, Check, Finding, Status
 from specjax.checker.statistical import check_statistical
-from specjax.checker.subject import Rote, Subject
+from specjax.checker.subject import DeterministicDrafter, Subject
 from specjax.checker.toy import toy_card, toy_pair
 from specjax.decoder.decoder import Decoder
 from specjax.decoder.layouts import LAYOUTS
 from specjax.inputs.chat import ChatOptions
-from specjax.inputs.requests import Request, make_requests
+from specjax.inputs.requests import make_requests
 from specjax.round import step
+from specjax.sampling.settings import Request
 from specjax.support.descriptions import models_in
 from specjax.support.jit_memory import make_room
 from specjax_models import Model
@@ -117,8 +118,8 @@ class Plan:
 
         try:
             requests = self._toy_requests(size, rng)
-            bench, enumerated = self._benches(self.subject, size, requests, layout, rng)
-            statistical = check_statistical(bench, self._samples(), rng)
+            harness, enumerated = self._benches(self.subject, size, requests, layout, rng)
+            statistical = check_statistical(harness, self._samples(), rng)
         except _UNSERVED as error:
             if self.target is not None:
                 return unserved(cause_of(error))
@@ -131,7 +132,7 @@ class Plan:
             return unserved("no draft was accepted")
         if not statistical.figures["proposed"]:
             return [statistical], True
-        return [_enumerate(bench, enumerated), statistical, check_state(bench, rng)], True
+        return [_enumerate(harness, enumerated), statistical, check_state(harness, rng)], True
 
     def _toy_trials(self) -> Iterator[_Trial]:
         """Yields trials for faults that need settings, a long text, more tokens or no logits."""
@@ -145,7 +146,9 @@ class Plan:
             if self.target is None:
                 yield _Trial(toy_card(HUGE).name, "proposal", self._on_huge_toy)
         if subject.draft is None and not isinstance(subject.rule, str):
-            rote = dataclasses.replace(subject, draft=Rote(), tree=None, k=self.depth)
+            rote = dataclasses.replace(
+                subject, draft=DeterministicDrafter(), tree=None, k=self.depth
+            )
             run = functools.partial(self._on_other_toy, rote, size)
             yield _Trial(f"{toy_card(size).name} with point-mass drafts", "statistical", run)
 
@@ -156,15 +159,17 @@ class Plan:
         context = math.inf if self.target is None else self.target.card.context_length
         long = self._lengthened(main, int(min(cases.LONG, context - cases.SHORT_BUDGET)), rng)
         requests = cases.varied_toy_requests(main, long, size, self.temperatures)
-        bench, enumerated = self._benches(self.subject, size, requests, layout, rng)
-        yield (exact := _enumerate(bench, enumerated))
+        harness, enumerated = self._benches(self.subject, size, requests, layout, rng)
+        yield (exact := _enumerate(harness, enumerated))
         if exact.status != "passed":
-            yield _excused(check_statistical(bench, self._samples(100), rng, evenly=True))
+            yield _excused(check_statistical(harness, self._samples(100), rng, evenly=True))
 
     def _on_other_toy(self, subject: Subject, size: int, layout: str) -> Iterator[Finding]:
         rng = np.random.default_rng(self.seed)
-        bench, enumerated = self._benches(subject, size, self._toy_requests(size, rng), layout, rng)
-        yield _excused(check_statistical(bench, self._samples(10), rng))
+        harness, enumerated = self._benches(
+            subject, size, self._toy_requests(size, rng), layout, rng
+        )
+        yield _excused(check_statistical(harness, self._samples(10), rng))
         if enumerated:
             yield check_exact(enumerated)
 
@@ -175,9 +180,9 @@ class Plan:
             dataclasses.replace(main, temperature=temperature, max_new_tokens=self.depth)
             for temperature in cases.sampled(self.temperatures)
         ]
-        bench, _ = self._benches(self.subject, HUGE, requests, layout, rng)
-        if reports_q(bench):
-            yield check_proposal(bench, self._keys, rng, later=False)
+        harness, _ = self._benches(self.subject, HUGE, requests, layout, rng)
+        if reports_q(harness):
+            yield check_proposal(harness, self._keys, rng, later=False)
 
     def _on_target(
         self, target: Model, layout: str, *, statistical: bool, proposal: bool
@@ -189,8 +194,8 @@ class Plan:
             short = dataclasses.replace(
                 requests[0], max_new_tokens=budget, temperature=self.temperatures[0]
             )
-            bench = Bench(decoder, _jit(self.subject.step), [short], 8)
-            yield check_statistical(bench, self.samples or REAL_SAMPLES, rng)
+            harness = Harness(decoder, _jit(self.subject.step), [short], 8)
+            yield check_statistical(harness, self.samples or REAL_SAMPLES, rng)
         yield from self._on_requests(decoder, requests, rng, proposal=proposal)
 
     def _on_varied_target(self, target: Model, layout: str) -> Iterator[Finding]:
@@ -207,7 +212,7 @@ class Plan:
         self, decoder: Decoder, requests: list[Request], rng: np.random.Generator, *, proposal: bool
     ) -> Iterator[Finding]:
         """Runs the checks of a real target. The requests take the temperatures above 0 in turn."""
-        greedy = Bench(decoder, _jit(self.subject.step), requests, len(requests))
+        greedy = Harness(decoder, _jit(self.subject.step), requests, len(requests))
         pairs = zip(requests, itertools.cycle(cases.sampled(self.temperatures)))
         hot = dataclasses.replace(
             greedy, requests=[dataclasses.replace(r, temperature=heat) for r, heat in pairs]
@@ -229,7 +234,7 @@ class Plan:
         requests: Sequence[Request],
         layout: str,
         rng: np.random.Generator,
-    ) -> tuple[Bench, Bench | None]:
+    ) -> tuple[Harness, Harness | None]:
         """One to sample, and one to enumerate if the vocabulary allows it."""
         longest = max(len(r.tokens) + r.max_new_tokens for r in requests)
         prompt = requests[0].tokens
@@ -237,12 +242,12 @@ class Plan:
         # In a batch of another size than a power of two, a matrix product may round some rows
         # otherwise, and the enumeration would see one state give two different q.
         batch = min(2048, 2**18 >> (max(size, longest) - 1).bit_length())
-        bench = Bench(subject.around_toy(pair, layout), _jit(subject.step), requests, batch)
+        harness = Harness(subject.around_toy(pair, layout), _jit(subject.step), requests, batch)
         on_cpu = subject.around_toy(
             [t.replace(backend=Backend("cpu", "xla")) for t in pair], layout
         )
-        few = cases.enumerable(requests, size, _deepest(bench, size))
-        return bench, dataclasses.replace(bench, decoder=on_cpu, requests=few) if few else None
+        few = cases.enumerable(requests, size, _deepest(harness, size))
+        return harness, dataclasses.replace(harness, decoder=on_cpu, requests=few) if few else None
 
     def _lengthened(self, request: Request, length: int, rng: np.random.Generator) -> Request:
         return cases.lengthened(request, length, rng, shuffled=not self._may_rule_out)
@@ -282,18 +287,20 @@ def _excused(statistical: Finding) -> Finding:
     )
 
 
-def _deepest(bench: Bench, vocab_size: int) -> int:
+def _deepest(harness: Harness, vocab_size: int) -> int:
     """How many levels of a sampled tree have few enough outcomes to be enumerated."""
-    decoder, depth = bench.decoder, bench.decoder.extent.depth
-    if not decoder.extent.branches or not reports_q(bench):
+    decoder, depth = harness.decoder, harness.decoder.extent.depth
+    if not decoder.extent.branches or not reports_q(harness):
         return depth
     widths = (decoder.drafter.extent(levels).width for levels in range(1, depth + 1))
     return sum(vocab_size**width <= cases.MAX_DRAFTS for width in widths)
 
 
-def _enumerate(bench: Bench, enumerated: Bench | None) -> Finding:
+def _enumerate(harness: Harness, enumerated: Harness | None) -> Finding:
     if enumerated is None:
-        return bench.finding("exact", None, "the vocabulary or the tree is too large to enumerate")
+        return harness.finding(
+            "exact", None, "the vocabulary or the tree is too large to enumerate"
+        )
     return check_exact(enumerated)
 
 

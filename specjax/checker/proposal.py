@@ -17,7 +17,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
-from specjax.checker.harness import Bench, take
+from specjax.checker.harness import Harness, take
 from specjax.checker.report import Finding, described, settings_of
 from specjax.checker.statistical import FALSE_ALARM, POWER, detectable_error, rejects
 from specjax.core.draft import Draft
@@ -73,29 +73,29 @@ class _Sample:
     points: Points
 
 
-def reports_q(bench: Bench) -> bool:
+def reports_q(harness: Harness) -> bool:
     """Returns whether the drafts have logits. Those without have no q that could be wrong."""
-    return jax.eval_shape(_draft, bench.decoder, bench.first).logits is not None
+    return jax.eval_shape(_draft, harness.decoder, harness.first).logits is not None
 
 
 def check_proposal(
-    bench: Bench, keys: int, rng: np.random.Generator, *, later: bool = True
+    harness: Harness, keys: int, rng: np.random.Generator, *, later: bool = True
 ) -> Finding:
     """Tests the drafts under at least so many keys, which are shared out among the states.
 
-    The states are those after each prompt and, with `later`, after one round of the bench's step.
+    The states are those after each prompt and, with `later`, after one round of the harness's step.
     """
-    decoder, held = bench.decoder.replace(chance=_ProposalsOnly()), _held(bench, rng, later)
+    decoder, held = harness.decoder.replace(chance=_ProposalsOnly()), _held(harness, rng, later)
     samples = []
     for where, state in held:
         measured = _sample(decoder, state, math.ceil(keys / len(held)), rng)
         if fault := _impossible(measured):
-            return bench.finding("proposal", False, f"{where}, {fault}")
+            return harness.finding("proposal", False, f"{where}, {fault}")
         samples.append(_Sample(where, _points(measured)))
     pooled = np.concatenate([each.points for each in samples])
     drafts = np.isfinite(pooled[:, :, 0]).sum(axis=0)
     if not drafts.any():
-        return bench.finding("proposal", None, "nothing was drafted")
+        return harness.finding("proposal", None, "nothing was drafted")
 
     samples.append(_Sample("over all the states", pooled))
     share = FALSE_ALARM / (2 * len(samples) * decoder.k * len(VIEWS) * CUTS.sum())
@@ -108,7 +108,7 @@ def check_proposal(
         f"{POWER:.0%} of the time"
     )
     figures = {"keys": len(pooled), "drafts": int(drafts.sum()), "detectable_shift": shift}
-    return bench.finding(
+    return harness.finding(
         "proposal",
         not fault,
         fault or summary,
@@ -116,12 +116,12 @@ def check_proposal(
     )
 
 
-def _held(bench: Bench, rng: np.random.Generator, later: bool) -> list[tuple[str, State]]:
+def _held(harness: Harness, rng: np.random.Generator, later: bool) -> list[tuple[str, State]]:
     """Returns each running row as a state of its own, with the words that tell where it is."""
-    states = [bench.first]
+    states = [harness.first]
     if later:
-        rows = bench.rows(np.arange(len(bench.requests)), rng)
-        states.append(jax.device_get(bench.step(bench.decoder, rows)[0]))
+        rows = harness.rows(np.arange(len(harness.requests)), rng)
+        states.append(jax.device_get(harness.step(harness.decoder, rows)[0]))
     return [
         (
             f"after a prompt of {len(request.tokens):,} tokens and {len(state.output()[row])} "
@@ -129,7 +129,7 @@ def _held(bench: Bench, rng: np.random.Generator, later: bool) -> list[tuple[str
             take(state, slice(row, row + 1)),
         )
         for state in states
-        for row, request in enumerate(bench.requests)
+        for row, request in enumerate(harness.requests)
         if state.running[row]
     ]
 

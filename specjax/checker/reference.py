@@ -18,11 +18,11 @@ from specjax.checker import reference_settings
 from specjax.checker.report import Counterexample, settings_of
 from specjax.checker.toy import Toy
 from specjax.core.context import Context
+from specjax.core.processor import LogitsProcessor
 from specjax.decoder.decoder import Decoder
-from specjax.inputs.requests import Request
 from specjax.sampling.history import History
-from specjax.sampling.policy import LogitsProcessor, Policy
-from specjax.sampling.settings import shapes_for
+from specjax.sampling.policy import Policy
+from specjax.sampling.settings import Request, shapes_for
 from specjax_models import Block, Cache, Model, prefill
 
 Tokens = tuple[int, ...]

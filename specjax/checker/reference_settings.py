@@ -3,8 +3,8 @@
 import numpy as np
 from jaxtyping import Float
 
-from specjax.inputs.requests import Request
 from specjax.sampling import grammar
+from specjax.sampling.settings import Request
 from specjax_models import Card
 
 Row = Float[np.ndarray, " vocab"]

@@ -5,9 +5,8 @@ import textwrap
 from collections.abc import Mapping
 from typing import Literal
 
-from specjax.inputs.requests import Request
-from specjax.sampling.settings import OPTIONAL
-from specjax.trace.rendering import visible
+from specjax.sampling.settings import OPTIONAL, Request
+from specjax.support.console import visible
 
 TOLERANCE = 1e-12  # of the exact check in float64
 

@@ -11,7 +11,7 @@ import math
 import numpy as np
 from jaxtyping import Float
 
-from specjax.checker.harness import Bench
+from specjax.checker.harness import Harness
 from specjax.checker.reference import Reference, smallest
 from specjax.checker.report import Finding
 
@@ -21,27 +21,27 @@ _OTHERS = 64  # the first request gets the samples, and each other one this frac
 
 
 def check_statistical(
-    bench: Bench, samples: int, rng: np.random.Generator, *, evenly: bool = False
+    harness: Harness, samples: int, rng: np.random.Generator, *, evenly: bool = False
 ) -> Finding:
     """Tests so many texts of the first request, and `evenly` as many of each other one."""
     others = samples if evenly else math.ceil(samples / _OTHERS)
-    sizes = [samples] + [others] * (len(bench.requests) - 1)
+    sizes = [samples] + [others] * (len(harness.requests) - 1)
     order = rng.permutation(np.repeat(np.arange(len(sizes)), sizes))  # so that neighbours differ
     counts = [collections.Counter[tuple[int, ...]]() for _ in sizes]
     proposed = accepted = 0
-    for requests in np.split(order, range(bench.batch, len(order), bench.batch)):
-        state = bench.finish(bench.rows(requests, rng))
+    for requests in np.split(order, range(harness.batch, len(order), harness.batch)):
+        state = harness.finish(harness.rows(requests, rng))
         for request, output in zip(requests.tolist(), state.output(), strict=False):
             counts[request][tuple(output)] += 1
         proposed += int(np.asarray(state.tally.proposed)[: len(requests)].sum())
         accepted += int(np.asarray(state.tally.accepted)[: len(requests)].sum())
 
-    budgets = [request.max_new_tokens for request in bench.requests]
+    budgets = [request.max_new_tokens for request in harness.requests]
     share = FALSE_ALARM / (2 * sum(budgets))  # for each tail, request and length
     wrong = []
-    for request, count, n in zip(bench.requests, counts, sizes, strict=True):
+    for request, count, n in zip(harness.requests, counts, sizes, strict=True):
         law = {tokens: times / n for tokens, times in count.items()}
-        events = Reference(bench.decoder, request, max(budgets)).events(law, floor=1 / n)
+        events = Reference(harness.decoder, request, max(budgets)).events(law, floor=1 / n)
         observed, expected = np.array([(e.observed, e.expected) for e in events]).reshape(-1, 2).T
         wrong += [events[i] for i in np.flatnonzero(rejects(observed, expected, n, share))]
 
@@ -57,7 +57,7 @@ def check_statistical(
     elif not accepted:
         summary += ". No draft was ever accepted, so only rejection was checked"
     figures = {"samples": samples, "false_alarm_rate": FALSE_ALARM, "detectable_error": detectable}
-    return bench.finding(
+    return harness.finding(
         "statistical",
         proposed > 0 and not wrong,
         summary,

@@ -13,6 +13,7 @@ from specjax.checker.toy import Toy, foreign
 from specjax.controllers import Controller, Fixed
 from specjax.core.context import Context
 from specjax.core.draft import Draft
+from specjax.core.processor import LogitsProcessor
 from specjax.core.randomness import Stream
 from specjax.decoder.decoder import Decoder
 from specjax.decoder.method import KLike, TreeLike
@@ -20,7 +21,6 @@ from specjax.drafters import Drafter
 from specjax.drafters.by_name import DraftLike, as_drafter
 from specjax.round import step
 from specjax.rules import AcceptanceRule
-from specjax.sampling.policy import LogitsProcessor
 from specjax.support.descriptions import describe
 from specjax.support.validation import is_list
 from specjax_models import Card, Model
@@ -116,7 +116,7 @@ def _swap(drafter: Drafter, toy: Toy) -> Drafter:
     return jax.tree.map(swap, drafter, is_leaf=is_part)
 
 
-class Rote(Drafter):
+class DeterministicDrafter(Drafter):
     """Proposes without chance, and sometimes fewer tokens than it may."""
 
     def propose(self, state: Any, context: Context, stream: Stream) -> tuple[Draft, Any]:

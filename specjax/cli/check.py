@@ -8,13 +8,13 @@ from specjax.checker import check
 from specjax.cli import plug_ins, terminal
 from specjax.cli.flags import chat, devices, methods, sampling
 from specjax.controllers import Controller
+from specjax.core.processor import LogitsProcessor
 from specjax.decoder.layouts import LAYOUTS
 from specjax.drafters import Drafter
 from specjax.drafters.by_name import NAMES, is_name
 from specjax.inputs.files import read_prompts
 from specjax.loading import load
 from specjax.rules import RULES, AcceptanceRule
-from specjax.sampling.policy import LogitsProcessor
 from specjax_models import Model
 from specjax_models.checkpoints import loading
 from specjax_models.devices import backends

@@ -24,8 +24,9 @@ from specjax.generation.results import Result, Stats
 from specjax.generation.scheduler import Run, Update, in_order
 from specjax.inputs.chat import ChatOptions
 from specjax.inputs.files import place, read_numbered
-from specjax.inputs.requests import Request, make_requests
+from specjax.inputs.requests import make_requests
 from specjax.rules import RULES
+from specjax.sampling.settings import Request
 from specjax.support.validation import MAX_K, integer
 from specjax_models.checkpoints.loading import Checkpoint
 

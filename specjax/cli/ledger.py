@@ -70,7 +70,9 @@ def _measured(a: argparse.Namespace) -> str:
     target, drafts = models.load(a, [a.draft])
     (shared["draft"],), k = drafts.values(), a.k or 8
     budget = {"max_new_tokens": a.max_new_tokens}
-    fitting = plan.Paper.of(target.card, questions, [], budget, ChatOptions(**template)).questions
+    fitting = plan.Workload.of(
+        target.card, questions, [], budget, ChatOptions(**template)
+    ).questions
     prompts = [question.prompt for question in fitting]
     found = ledger.estimate(target, prompts, **budget, **shared)
     costs = ledger.measure_costs(target, prompts, k=k, batch_size=a.batch_size, **shared)

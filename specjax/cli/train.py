@@ -10,7 +10,7 @@ import numpy as np
 
 from specjax import training
 from specjax.cli import terminal
-from specjax.cli.flags import chat as prompting
+from specjax.cli.flags import chat as chat_flags
 from specjax.cli.flags import devices
 from specjax.drafters import KINDS
 from specjax.inputs.chat import ChatOptions
@@ -64,7 +64,7 @@ def add_command(commands: Any) -> None:
     add("--sample", action="store_true", help="have the target continue openings from the corpus")
     add("--n", type=int, metavar="N", help="the target's samples of each prompt (default 1)")
     add("--temperature", type=float, metavar="T", help="of those samples (default 1)")
-    prompting.add_flags(parser)
+    chat_flags.add_flags(parser)
     add("--loss", choices=training.LOSSES, metavar="NAME", help="%(choices)s")
     setting("--steps", int, "updates")
     setting("--batch-size", int, "rows in each")
@@ -90,7 +90,7 @@ def run(a: argparse.Namespace) -> int:
     shape, mesh = _check_flags(a), devices.mesh(a.mesh)
     placement_for(mesh, None, a.batch_size)
     storage.locate(a.out)  # which refuses a URL that cannot be used
-    template = ChatOptions(**prompting.keywords(a))
+    template = ChatOptions(**chat_flags.keywords(a))
     given: list[Any] = [text for file in a.corpus or () for text in read_corpus(file)]
     given = read_prompts(a.prompts, a.prompt_key) if a.prompts else given
     target = None if a.target is None else loading.load(a.target, mesh=mesh)

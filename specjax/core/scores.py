@@ -7,8 +7,8 @@ from flax import struct
 from jaxtyping import Array, Float, Int
 
 from specjax.core.state import Status
-from specjax.sampling.policy import is_distribution, soften, temper
 from specjax.sampling.settings import Settings
+from specjax.sampling.temperature import is_distribution, soften, temper
 from specjax_models import Block
 from specjax_models.contract.model import States
 

@@ -1,7 +1,7 @@
 """The state that one round hands to the next. Every leaf has the row as its first axis."""
 
 import enum
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,9 +13,6 @@ from specjax.sampling.history import History
 from specjax.sampling.settings import Settings
 from specjax_models import Cache
 from specjax_models.devices.mesh import to_host
-
-if TYPE_CHECKING:
-    from specjax.log import RoundInfo
 
 
 class Status(enum.IntEnum):
@@ -34,15 +31,6 @@ class Tally(struct.PyTreeNode):
     probes: Int[Array, " batch"]
     tested: Int[Array, "batch k"]
     accepted: Int[Array, "batch k"]
-
-    def add(self, info: "RoundInfo") -> Self:
-        position = jnp.arange(self.tested.shape[1])[None, :]
-        return self.replace(
-            proposed=self.proposed + info.proposed,
-            probes=self.probes + info.probes,
-            tested=self.tested + (position < (info.accepted + info.rejected)[:, None]),
-            accepted=self.accepted + (position < info.accepted[:, None]),
-        )
 
 
 class State(struct.PyTreeNode):

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Int
 from specjax import errors
 from specjax.controllers import Controller, Outlook, Price
 from specjax.core.context import Context, Extent, Feedback, Hidden
+from specjax.core.processor import LogitsProcessor
 from specjax.core.randomness import Chance, Purpose, Stream
 from specjax.core.state import State, Status
 from specjax.decoder.layouts import Layout, layout_named
@@ -20,7 +21,7 @@ from specjax.decoder.method import KLike, TreeLike, method_for
 from specjax.drafters import Drafter
 from specjax.drafters.by_name import DraftLike
 from specjax.rules import AcceptanceRule
-from specjax.sampling.policy import LogitsProcessor, Policy, where_rows
+from specjax.sampling.policy import Policy, where_rows
 from specjax.support.descriptions import models_in
 from specjax.support.validation import is_list
 from specjax_models import Model

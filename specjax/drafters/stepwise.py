@@ -15,7 +15,8 @@ from specjax.core.draft import Draft, probability
 from specjax.core.randomness import Stream
 from specjax.drafters.base import Drafter
 from specjax.sampling.history import History
-from specjax.sampling.policy import Policy, soften, temper
+from specjax.sampling.policy import Policy
+from specjax.sampling.temperature import soften, temper
 from specjax.trees.base import Shape
 from specjax_models import Card
 

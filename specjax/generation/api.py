@@ -7,6 +7,7 @@ from typing import Any, Unpack
 import numpy as np
 from jax.experimental import multihost_utils
 
+from specjax.core.processor import LogitsProcessor
 from specjax.decoder.decoder import Decoder, checked_target
 from specjax.decoder.method import KLike, TreeLike
 from specjax.drafters.by_name import DraftLike
@@ -15,11 +16,11 @@ from specjax.generation.progress import counting
 from specjax.generation.results import Result
 from specjax.generation.scheduler import Run
 from specjax.inputs.chat import ChatOptions, TemplateKwargs, Tools
-from specjax.inputs.keywords import Sampling, known
+from specjax.inputs.keywords import Sampling, checked_keywords
 from specjax.inputs.prompts import Prompt
-from specjax.inputs.requests import Request, make_requests
+from specjax.inputs.requests import make_requests
 from specjax.rules import AcceptanceRule
-from specjax.sampling.policy import LogitsProcessor
+from specjax.sampling.settings import Request
 from specjax.support.validation import MAX_K, is_list, plain
 from specjax_models import Model
 
@@ -96,7 +97,7 @@ def generate(
             for those that are missing.
     """
     options = {"k": k, "max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
-    options |= {"n": n, **known("generate", sampling)}
+    options |= {"n": n, **checked_keywords("generate", sampling)}
     parts = {"draft": draft, "tree": tree, "rule": rule, "layout": layout, "processors": processors}
     parts |= {"draft_processors": draft_processors}
     template = ChatOptions(chat, chat_template_kwargs, tools)
@@ -154,7 +155,7 @@ def stream(
     only when a piece is asked for. The keywords are those of `generate`.
     """
     options = {"k": k, "max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
-    options |= known("stream", sampling)
+    options |= checked_keywords("stream", sampling)
     parts = {"draft": draft, "tree": tree, "rule": rule, "layout": layout, "processors": processors}
     parts |= {"draft_processors": draft_processors}
     template = ChatOptions(chat, chat_template_kwargs, tools)

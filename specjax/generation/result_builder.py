@@ -13,9 +13,10 @@ from specjax.core.state import Status, Tally
 from specjax.decoder.decoder import Decoder
 from specjax.generation.results import Result, Stats
 from specjax.generation.text_buffer import Text
-from specjax.inputs.requests import Request
 from specjax.log import RoundInfo
 from specjax.persistence.manifest import Manifest
+from specjax.sampling.settings import Request
+from specjax.trace import Trace
 from specjax.trace.records import TraceWriter
 from specjax_models import Card
 from specjax_models.contract.versions import version_of
@@ -68,7 +69,7 @@ class Recorder:
             logprobs=self._logprobs[0] if logprobs else None,
             sampling_logprobs=self._logprobs[1] if logprobs else None,
             stats=stats,
-            trace=self.trace.trace(),
+            trace=Trace(tuple(self.trace.rounds)),
             manifest=self._manifest,
         )
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from specjax.batch.profiling import Profile
 from specjax.persistence.manifest import Manifest
-from specjax.trace.records import Trace
+from specjax.trace import Trace
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -14,19 +14,18 @@ from jaxtyping import Array, Bool, Float, Int
 from specjax.batch.admission import samples_of
 from specjax.batch.prefill import Rows, lay_out, start
 from specjax.batch.programs import Programs
+from specjax.core.processor import LogitsProcessor
 from specjax.core.state import State, Status, fault
 from specjax.decoder.decoder import Decoder
 from specjax.decoder.method import KLike, TreeLike
 from specjax.drafters.by_name import DraftLike
 from specjax.generation.api import prepare
 from specjax.inputs.chat import ChatOptions, TemplateKwargs, Tools
-from specjax.inputs.keywords import Sampling, known
+from specjax.inputs.keywords import Sampling, checked_keywords
 from specjax.inputs.prompts import Prompt
-from specjax.inputs.requests import Request
 from specjax.round import step
 from specjax.rules import AcceptanceRule
-from specjax.sampling.policy import LogitsProcessor
-from specjax.sampling.settings import shapes_for
+from specjax.sampling.settings import Request, shapes_for
 from specjax.support.validation import integer
 from specjax_models import Card, Model
 from specjax_models.contract.versions import Version, read_stamp, stamp_of
@@ -116,7 +115,7 @@ def rollout(
             rounded up to a multiple of 32. Each new width compiles once.
     """
     options = {"k": k, "max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
-    options |= {"n": n, **known("rollout", sampling)}
+    options |= {"n": n, **checked_keywords("rollout", sampling)}
     parts = {"draft": draft, "tree": tree, "rule": rule, "layout": layout, "processors": processors}
     parts |= {"draft_processors": draft_processors}
     template = ChatOptions(chat, chat_template_kwargs, tools)

@@ -19,11 +19,10 @@ from specjax.core.state import State, Status, fault
 from specjax.decoder.decoder import Decoder
 from specjax.generation.result_builder import Recorder, Totals
 from specjax.generation.results import Result
-from specjax.inputs.requests import Request
 from specjax.log import RoundInfo
 from specjax.persistence.manifest import decoder_fields, manifests_of
 from specjax.round import step
-from specjax.sampling.settings import shapes_for
+from specjax.sampling.settings import Request, shapes_for
 from specjax.support.validation import integer
 from specjax_models.devices.mesh import to_host
 from specjax_models.nn.per_device import pinned

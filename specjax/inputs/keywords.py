@@ -48,7 +48,7 @@ def per_prompt(options: Mapping[str, Any], count: int) -> dict[str, list[Any]]:
     return {name: _spread(name, plain(value), count) for name, value in options.items()}
 
 
-def known(function: str, sampling: Mapping[str, Any]) -> Mapping[str, Any]:
+def checked_keywords(function: str, sampling: Mapping[str, Any]) -> Mapping[str, Any]:
     """Refuses a keyword as Python would, had `function` spelled them all out."""
     for name in sampling.keys() - Sampling.__annotations__.keys():
         close = difflib.get_close_matches(name, _CHECKS.keys() - {name}, 1)

@@ -1,6 +1,5 @@
 """Prompts and their settings, checked on the host before anything runs."""
 
-import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -8,52 +7,9 @@ from specjax.inputs.chat import ChatOptions
 from specjax.inputs.keywords import per_prompt
 from specjax.inputs.prompts import Prompt, encode_all, listed
 from specjax.sampling import grammar as grammars
+from specjax.sampling.settings import Request
 from specjax.support.validation import is_list, plain
 from specjax_models import Card
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class Request:
-    """One prompt. Its key is `fold_in(key(seed), index)`, and its budget fits the context.
-
-    `continues_text` says whether the output goes on from the prompt's own text, and so keeps the
-    space that it starts with. An answer in a chat starts a new text. It is None where the tokenizer
-    spells both alike. The fields after it are those of `Settings`, and None where they are off.
-    """
-
-    tokens: Sequence[int]
-    k: int = 0
-    max_new_tokens: int = 0
-    temperature: float = 0.0
-    seed: int = 0
-    index: int = 0
-    n: int = 1
-    continues_text: bool | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    draft_temperature: float | None = None
-    draft_top_k: int | None = None
-    draft_top_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    no_repeat_ngram_size: int | None = None
-    min_new_tokens: int | None = None
-    bias_ids: tuple[int, ...] | None = None
-    bias_values: tuple[float, ...] | None = None
-    stop_token_ids: tuple[int, ...] | None = None
-    stop_bytes: tuple[bytes, ...] | None = None
-    grammar: bytes | None = None
-
-    @property
-    def stops(self) -> list[bytes]:
-        return [stop[::-1] for stop in self.stop_bytes or ()]
-
-    @property
-    def keeps_first_space(self) -> bool | None:
-        """`continues_text`, if the round must know it to match stop strings or a grammar."""
-        return self.continues_text if self.stop_bytes or self.grammar else None
 
 
 def make_requests(

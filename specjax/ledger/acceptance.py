@@ -23,7 +23,7 @@ from specjax.drafters.cached import Cached
 from specjax.drafters.tables import Table
 from specjax.generation.api import generate
 from specjax.inputs.chat import TemplateKwargs, Tools
-from specjax.inputs.keywords import Sampling, known
+from specjax.inputs.keywords import Sampling, checked_keywords
 from specjax.inputs.prompts import Prompt
 from specjax.ledger.costs import Costs
 from specjax.ledger.counts import Counts
@@ -93,7 +93,7 @@ def estimate(
     options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "temperature": temperature}
     options |= {"seed": seed, "chat": chat, "batch_size": batch_size, "progress": progress}
     options |= {"chat_template_kwargs": chat_template_kwargs, "tools": tools}
-    options |= known("estimate", sampling)
+    options |= checked_keywords("estimate", sampling)
     results = generate(target, prompts, draft=drafter, k=1, rule=_Shadow(), **options)
     if not any(result.tokens for result in results):
         raise ValueError("an estimate needs at least one token")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from specjax.ledger.costs import STAGES
 from specjax.ledger.counts import Counts
-from specjax.trace.rendering import columns, visible
+from specjax.support.console import columns, visible
 
 if TYPE_CHECKING:
     from specjax.ledger.ledger import Ledger

@@ -14,12 +14,12 @@ from specjax.decoder.decoder import Decoder, checked_target
 from specjax.drafters.by_name import DraftLike
 from specjax.generation.scheduler import FIRST_ROOM
 from specjax.inputs.chat import ChatOptions, TemplateKwargs, Tools
-from specjax.inputs.keywords import Sampling, known
+from specjax.inputs.keywords import Sampling, checked_keywords
 from specjax.inputs.prompts import Prompt
-from specjax.inputs.requests import Request, make_requests
+from specjax.inputs.requests import make_requests
 from specjax.ledger.costs import Costs
 from specjax.rules import AcceptanceRule
-from specjax.sampling.settings import shapes_for
+from specjax.sampling.settings import Request, shapes_for
 from specjax.support.console import bar
 from specjax.support.validation import MAX_K, integer
 from specjax_models import Model
@@ -55,7 +55,7 @@ def measure_costs(
     if draft is None:
         raise ValueError("measuring costs needs a draft")
     options = {"k": k, "max_new_tokens": (_ROUNDS + 1) * (k + 1), "temperature": temperature}
-    options |= known("measure_costs", sampling)
+    options |= checked_keywords("measure_costs", sampling)
     template = ChatOptions(chat, chat_template_kwargs, tools)
     requests = make_requests(checked_target(target).card, prompts, options, chat=template)
     batches = list(_batches(requests, size, integer("repeats", repeats, minimum=1)))

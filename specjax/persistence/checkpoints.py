@@ -100,7 +100,7 @@ def read_arrays(path: Path, header: Mapping[str, Any]) -> dict[str, np.ndarray]:
 
 
 @contextlib.contextmanager
-def blaming(folder: Path, remedy: str = "") -> Iterator[None]:
+def reporting_damage(folder: Path, remedy: str = "") -> Iterator[None]:
     """Turns a failure to understand what was read from `folder` into a `SaveError`."""
     try:
         yield

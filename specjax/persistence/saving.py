@@ -13,15 +13,14 @@ from specjax.batch.prefill import lay_out, start
 from specjax.core.state import State
 from specjax.decoder.decoder import Decoder, checked_decoder
 from specjax.errors import SaveError, ScheduleMismatch
-from specjax.inputs.requests import Request
 from specjax.persistence import checkpoints
 from specjax.persistence.manifest import Manifest, decoder_fields
-from specjax.sampling.settings import OPTIONAL
+from specjax.sampling.settings import OPTIONAL, Request
 from specjax_models import Card, storage
 from specjax_models.checkpoints.loading import with_tokenizer_eos
 from specjax_models.devices.mesh import to_host
 from specjax_models.nn.kv_cache import with_copies, without_copies
-from specjax_models.nn.per_device import sent
+from specjax_models.nn.per_device import put_on_mesh
 
 FORMAT_VERSION = 1
 
@@ -64,7 +63,7 @@ def resume(path: str | os.PathLike[str], decoder: Decoder) -> State:
         raise SaveError(f"{folder} holds no saved state{cause}")
 
     with checkpoints.local_step(folder, _PREFIX, step) as local:
-        with checkpoints.blaming(folder):
+        with checkpoints.reporting_damage(folder):
             header = checkpoints.read_header(local)
             if (version := header["format_version"]) != FORMAT_VERSION:
                 raise SaveError(
@@ -81,7 +80,7 @@ def resume(path: str | os.PathLike[str], decoder: Decoder) -> State:
                 f"the state was saved with {k} drafts a round, and this decoder has {decoder.k}"
             )
 
-        with checkpoints.blaming(folder):
+        with checkpoints.reporting_damage(folder):
             arrays = checkpoints.read_arrays(local, header)
             batch, capacity = arrays["tokens"].shape
             own_k = min(int(arrays["settings.k"][0]), decoder.extent.depth)
@@ -127,7 +126,11 @@ def _assemble(decoder: Decoder, arrays: dict[str, Any], batch: int, capacity: in
     ]
     state = with_copies(jax.tree.unflatten(jax.tree.structure(like), leaves))
     placement = decoder.backend.placement
-    return jax.tree.map(_like, like, state) if placement.mesh is None else sent(state, placement)
+    return (
+        jax.tree.map(_like, like, state)
+        if placement.mesh is None
+        else put_on_mesh(state, placement)
+    )
 
 
 def _like(leaf: jax.ShapeDtypeStruct, saved: np.ndarray) -> jax.Array:

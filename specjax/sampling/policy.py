@@ -1,7 +1,6 @@
 """From a model's logits to the distribution that tokens are drawn from."""
 
-import abc
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,43 +8,24 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.core.part import Part
 from specjax.sampling.history import History
 from specjax.sampling.penalties import penalise
 from specjax.sampling.settings import Settings
-from specjax.sampling.temperature import truncate
+from specjax.sampling.temperature import temper
 from specjax_models import Card
 
-if TYPE_CHECKING:
-    from specjax.core.context import Context
 
+class _Processor(Protocol):
+    """A policy calls these two methods of a `LogitsProcessor`."""
 
-class LogitsProcessor(Part):
-    """Changes the next token's logits, given what came before. It runs ahead of the temperature.
-
-    Subclasses are frozen dataclasses and pytrees, and their methods are pure and run under
-    `jax.jit`. All memory belongs in the state, a pytree whose leaves have the row as their first
-    axis: the round advances copies of it along the drafts, and keeps what the published tokens
-    give. Rows must not depend on each other.
-    """
-
-    def init(self, context: "Context") -> Any:
-        """The state after the prompts."""
-        return ()
-
-    @abc.abstractmethod
-    def process(self, state: Any, logits: Float[Array, "batch vocab"]) -> Array:
-        """New logits of the same shape. -inf rules a token out."""
-
-    def advance(self, state: Any, token: Int[Array, " batch"]) -> Any:
-        """The state after one more token."""
-        return state
+    def process(self, state: Any, logits: Float[Array, "batch vocab"]) -> Array: ...
+    def advance(self, state: Any, token: Int[Array, " batch"]) -> Any: ...
 
 
 class Policy(struct.PyTreeNode):
     """At some point of each row's text: its penalties, the processors, and then its sampling."""
 
-    processors: tuple[LogitsProcessor, ...]
+    processors: tuple[_Processor, ...]
     states: tuple[Any, ...]
     settings: Settings
     history: History
@@ -125,41 +105,3 @@ def where_rows(rows: Bool[Array, " batch"], new: Any, old: Any) -> Any:
         return jnp.where(jnp.expand_dims(rows, range(1, old.ndim)), new.astype(old.dtype), old)
 
     return jax.tree.map(select, new, old)
-
-
-def is_distribution(logits: Float[Array, "*rows vocab"]) -> Bool[Array, "*rows"]:
-    """False where logits hold NaN or +inf, or rule out every token."""
-    return (logits < jnp.inf).all(axis=-1) & (logits > -jnp.inf).any(axis=-1)
-
-
-def temper(
-    logits: Float[Array, "batch *rows vocab"], settings: Settings
-) -> Float[Array, "batch *rows vocab"]:
-    """Applies each row's temperature and then its top-k, top-p and min-p, in at least float32.
-
-    Temperature 0 gives a point mass on the first of the highest logits. Logits that are no
-    distribution count as uniform, so that no NaN travels further.
-    """
-    logits, temperature = _aligned(logits, settings.temperature)
-    token = lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1)
-    greedy = jnp.where(token == logits.argmax(axis=-1, keepdims=True), 0, -jnp.inf)
-    return truncate(jnp.where(temperature > 0, _heated(logits, temperature), greedy), settings)
-
-
-def soften(
-    logits: Float[Array, "batch *rows vocab"], temperature: Float[Array, " batch"]
-) -> Float[Array, "batch *rows vocab"]:
-    """Log-probabilities that show how sure a model is: uncut, and at temperature 1 if greedy."""
-    return jax.nn.log_softmax(_heated(*_aligned(logits, temperature)))
-
-
-def _aligned(logits: Array, temperature: Array) -> tuple[Array, Array]:
-    logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
-    logits = jnp.where(is_distribution(logits)[..., None], logits, 0)
-    return logits, jnp.expand_dims(temperature, range(1, logits.ndim)).astype(logits.dtype)
-
-
-def _heated(logits: Array, temperature: Array) -> Array:
-    return (logits - logits.max(axis=-1, keepdims=True)) / jnp.where(
-        temperature > 0, temperature, 1
-    )

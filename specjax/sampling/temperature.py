@@ -14,6 +14,44 @@ from specjax.sampling.settings import Settings
 Rows = Float[Array, "batch *rows vocab"]
 
 
+def is_distribution(logits: Float[Array, "*rows vocab"]) -> Bool[Array, "*rows"]:
+    """False where logits hold NaN or +inf, or rule out every token."""
+    return (logits < jnp.inf).all(axis=-1) & (logits > -jnp.inf).any(axis=-1)
+
+
+def temper(
+    logits: Float[Array, "batch *rows vocab"], settings: Settings
+) -> Float[Array, "batch *rows vocab"]:
+    """Applies each row's temperature and then its top-k, top-p and min-p, in at least float32.
+
+    Temperature 0 gives a point mass on the first of the highest logits. Logits that are no
+    distribution count as uniform, so that no NaN travels further.
+    """
+    logits, temperature = _aligned(logits, settings.temperature)
+    token = lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1)
+    greedy = jnp.where(token == logits.argmax(axis=-1, keepdims=True), 0, -jnp.inf)
+    return truncate(jnp.where(temperature > 0, _heated(logits, temperature), greedy), settings)
+
+
+def soften(
+    logits: Float[Array, "batch *rows vocab"], temperature: Float[Array, " batch"]
+) -> Float[Array, "batch *rows vocab"]:
+    """Log-probabilities that show how sure a model is: uncut, and at temperature 1 if greedy."""
+    return jax.nn.log_softmax(_heated(*_aligned(logits, temperature)))
+
+
+def _aligned(logits: Array, temperature: Array) -> tuple[Array, Array]:
+    logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+    logits = jnp.where(is_distribution(logits)[..., None], logits, 0)
+    return logits, jnp.expand_dims(temperature, range(1, logits.ndim)).astype(logits.dtype)
+
+
+def _heated(logits: Array, temperature: Array) -> Array:
+    return (logits - logits.max(axis=-1, keepdims=True)) / jnp.where(
+        temperature > 0, temperature, 1
+    )
+
+
 def truncate(logits: Rows, settings: Settings) -> Rows:
     """The best logit of each row is 0."""
 

@@ -1,12 +1,24 @@
 """Progress on standard error: a bar in a terminal or a notebook, and a few lines in a log."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import rich.console
 import rich.progress
 
 _LINES = 10  # in a log
+
+
+def columns(rows: Sequence[Sequence[str]], *, labels: int = 0) -> str:
+    """A table, whose first few columns are flush left and the others flush right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    aligns = "<" * labels + ">" * len(widths)
+    return "\n".join("  ".join(map("{:{}{}}".format, row, aligns, widths)) for row in rows)
+
+
+def visible(text: str) -> str:
+    """Spells out whatever does not print: newlines, escapes, and marks that reorder text."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def say(text: str, *, show: bool) -> None:

@@ -3,13 +3,11 @@
 import codecs
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, overload
+from typing import Any, Literal
 
 import numpy as np
-import rich.text
 
 from specjax.log import RoundInfo, Source, Terminal, Verdict
-from specjax.trace import rendering
 from specjax_models.text.tokenizer import Tokenizer
 
 
@@ -65,55 +63,12 @@ class RoundRecord:
     committed: int
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class Trace(Sequence[RoundRecord]):
-    """A sequence of rounds. Print it in a terminal, or leave it last in a notebook's cell."""
-
-    rounds: tuple[RoundRecord, ...]
-
-    @overload
-    def __getitem__(self, index: int) -> RoundRecord: ...
-    @overload
-    def __getitem__(self, index: slice) -> tuple[RoundRecord, ...]: ...
-    def __getitem__(self, index: int | slice) -> RoundRecord | tuple[RoundRecord, ...]:
-        return self.rounds[index]
-
-    def __len__(self) -> int:
-        return len(self.rounds)
-
-    def __repr__(self) -> str:
-        return f"<Trace of {len(self)} rounds>"
-
-    def __str__(self) -> str:
-        return rendering.as_text(self).plain
-
-    def __rich__(self) -> rich.text.Text:
-        return rendering.as_text(self)
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(str(self))
-
-    def _repr_html_(self) -> str:
-        return self.html()
-
-    def table(self) -> str:
-        """The whole log, with one line for each draft, correction and bonus."""
-        return rendering.as_table(self)
-
-    def html(self) -> str:
-        """A self-contained fragment, without scripts. Each token's numbers are its tooltip."""
-        return rendering.as_html(self)
-
-
 class TraceWriter:
     """Reads one row's rounds out of the logs. `position` is that of its first new token."""
 
     def __init__(self, tokenizer: Tokenizer, position: int) -> None:
         self.rounds: list[RoundRecord] = []
         self._speller, self._position = _Speller(tokenizer), position
-
-    def trace(self) -> Trace:
-        return Trace(tuple(self.rounds))
 
     def add(self, infos: RoundInfo, row: int) -> None:
         """`infos` holds NumPy arrays of [rounds, batch, ...]."""

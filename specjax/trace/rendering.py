@@ -3,12 +3,11 @@
 import dataclasses
 import html
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import rich.text
 
-if TYPE_CHECKING:
-    from specjax.trace.records import DraftRecord, RoundRecord, TerminalRecord, Trace
+from specjax.support.console import visible
+from specjax.trace.records import DraftRecord, RoundRecord, TerminalRecord
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +36,7 @@ _PART = "\N{HORIZONTAL ELLIPSIS}"  # a token that only begins a character
 _TOKEN_CSS = "white-space:pre;display:inline-block;min-width:.5em;margin:1px;padding:0 1px 2px"
 
 
-def as_text(trace: "Trace") -> rich.text.Text:
+def as_text(trace: Sequence[RoundRecord]) -> rich.text.Text:
     """A line for each round, under a legend."""
 
     def marked(kind: str, text: str) -> tuple[str, str]:
@@ -51,7 +50,7 @@ def as_text(trace: "Trace") -> rich.text.Text:
     return rich.text.Text("\n").join(lines)
 
 
-def as_table(trace: "Trace") -> str:
+def as_table(trace: Sequence[RoundRecord]) -> str:
     line = "{:>5} {:>8} {:>7} {:>9} {:>9} {:>9} {:>9}  {:<24} {}".format
     lines = [line("round", "position", "token", "q", "p", "ratio", "uniform", "verdict", "text")]
     for number, round_ in enumerate(trace, start=1):
@@ -62,7 +61,7 @@ def as_table(trace: "Trace") -> str:
     return "\n".join(lines)
 
 
-def as_html(trace: "Trace") -> str:
+def as_html(trace: Sequence[RoundRecord]) -> str:
     def span(kind: str, text: str, title: str = "") -> str:
         return (
             f'<span class="specjax-{kind}" style="{_TOKEN_CSS};{_LOOKS[kind].css}" '
@@ -85,40 +84,28 @@ def as_html(trace: "Trace") -> str:
     )
 
 
-def columns(rows: Sequence[Sequence[str]], *, labels: int = 0) -> str:
-    """A table, whose first few columns are flush left and the others flush right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    aligns = "<" * labels + ">" * len(widths)
-    return "\n".join("  ".join(map("{:{}{}}".format, row, aligns, widths)) for row in rows)
-
-
-def visible(text: str) -> str:
-    """Spells out whatever does not print: newlines, escapes, and marks that reorder text."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def _tokens(round_: "RoundRecord") -> Iterator[tuple[str, "DraftRecord | TerminalRecord"]]:
+def _tokens(round_: RoundRecord) -> Iterator[tuple[str, DraftRecord | TerminalRecord]]:
     yield from ((draft.verdict, draft) for draft in round_.drafts)
     if round_.terminal:
         yield round_.terminal.kind, round_.terminal
 
 
-def _on_one_line(round_: "RoundRecord") -> Iterator[tuple[str, "DraftRecord | TerminalRecord"]]:
+def _on_one_line(round_: RoundRecord) -> Iterator[tuple[str, DraftRecord | TerminalRecord]]:
     """A tree's discarded branches would not read as a text, so they are left out."""
     is_chain = len({draft.parent for draft in round_.drafts}) == len(round_.drafts)
     return (token for token in _tokens(round_) if is_chain or token[0] != "discarded")
 
 
-def _numbers(record: "DraftRecord | TerminalRecord") -> dict[str, str]:
+def _numbers(record: DraftRecord | TerminalRecord) -> dict[str, str]:
     values = {name: getattr(record, name, None) for name in ("q", "p", "ratio", "uniform")}
     return {name: f"{value:.3g}" for name, value in values.items() if value is not None}
 
 
-def _verdict(kind: str, record: "DraftRecord | TerminalRecord") -> str:
+def _verdict(kind: str, record: DraftRecord | TerminalRecord) -> str:
     source = getattr(record, "source", None)
     return f"{kind} from {source}" if source else kind
 
 
-def _tooltip(kind: str, record: "DraftRecord | TerminalRecord") -> str:
+def _tooltip(kind: str, record: DraftRecord | TerminalRecord) -> str:
     numbers = ", ".join(f"{name} {value}" for name, value in _numbers(record).items())
     return f"{_verdict(kind, record)}: token {record.token} at {record.position}; {numbers}"

@@ -105,7 +105,7 @@ def restore(folder: Path, like: Any) -> tuple[Any, Any] | None:
         return None
     with (
         checkpoints.local_step(folder / CHECKPOINTS, _PREFIX, step) as local,
-        checkpoints.blaming(folder, f"; delete {CHECKPOINTS}/ to start again"),
+        checkpoints.reporting_damage(folder, f"; delete {CHECKPOINTS}/ to start again"),
     ):
         header = checkpoints.read_header(local)
         arrays = checkpoints.read_arrays(local, header)
@@ -115,7 +115,7 @@ def restore(folder: Path, like: Any) -> tuple[Any, Any] | None:
 
 def _read(folder: Path) -> dict[str, Any]:
     content = storage.read(folder / RECORD)
-    with checkpoints.blaming(folder):
+    with checkpoints.reporting_damage(folder):
         record = json.loads(content)
         version = record["format_version"]
     if version != FORMAT_VERSION:

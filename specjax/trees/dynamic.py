@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from specjax.core.context import Context, Extent
 from specjax.core.draft import Draft
 from specjax.core.randomness import Stream
-from specjax.sampling.policy import soften
+from specjax.sampling.temperature import soften
 from specjax.support.validation import MAX_K, integer, real
 from specjax.trees.base import Peek, Shape
 

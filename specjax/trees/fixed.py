@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 from specjax.core.context import Context, Extent
 from specjax.core.draft import Draft, point_mass, probability
 from specjax.core.randomness import Stream
-from specjax.sampling.policy import soften, temper
+from specjax.sampling.temperature import soften, temper
 from specjax.support.validation import MAX_K, integer, is_list, plain
 from specjax.trees.base import Peek, Shape
 

@@ -8,9 +8,9 @@ import pytest
 import specjax as sj
 from experiments.failure_lab import TemperatureOnly
 from specjax.checker.greedy import check_greedy
-from specjax.checker.harness import Bench
-from specjax.inputs.requests import Request
+from specjax.checker.harness import Harness
 from specjax.rules import TokenRule
+from specjax.sampling.settings import Request
 from tests.support.plug_ins import Affine, Penalty, Repeat
 
 ONE = {"layout": "replay_frontier", "quiet": True}
@@ -141,7 +141,7 @@ class Nudged(TokenRule):
 def test_a_greedy_difference_is_placed_measured_and_judged(table, margin, status, verdict):
     close = jax.nn.softmax(np.array([margin, 0, -9, -9]))
     target = table([close, close, close, [0, 0, 1, 0]])
-    bench = Bench(sj.Decoder(target, rule=Nudged()), sj.step, [Request([3], 0, 4)], 1)
+    bench = Harness(sj.Decoder(target, rule=Nudged()), sj.step, [Request([3], 0, 4)], 1)
     finding = check_greedy(bench, np.random.default_rng(0))
     assert finding.status == status and finding.summary.endswith(verdict)
     assert "position 1 of the output: token 1, not 0" in finding.summary

@@ -9,11 +9,11 @@ from scipy.special import softmax
 import specjax as sj
 from specjax.checker import enumeration
 from specjax.checker.exact import check_exact, in_float64
-from specjax.checker.harness import Bench
+from specjax.checker.harness import Harness
 from specjax.checker.toy import toy_pair
 from specjax.decoder.layouts import LAYOUTS
-from specjax.inputs.requests import Request
 from specjax.rules import TokenRule
+from specjax.sampling.settings import Request
 from tests.support.plug_ins import SampledWalk, Siblings
 
 PROMPT, EOS = (0, 2, 1), 3
@@ -29,7 +29,7 @@ def target_law(budget, text=(), mass=1.0):
 
 def bench(decoder, cases):
     requests = [Request(PROMPT, k, budget, temperature=1.0) for k, budget in cases]
-    return Bench(decoder, sj.step, requests, 512)
+    return Harness(decoder, sj.step, requests, 512)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

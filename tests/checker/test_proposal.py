@@ -9,11 +9,11 @@ from scipy.stats import binom, kstest
 import specjax as sj
 from experiments import failure_lab
 from specjax.checker import proposal
-from specjax.checker.harness import Bench
+from specjax.checker.harness import Harness
 from specjax.checker.proposal import check_proposal
 from specjax.checker.toy import toy_pair
-from specjax.inputs.requests import Request
 from specjax.rules import TokenRule
+from specjax.sampling.settings import Request
 
 SIZE, K, KEYS = 1024, 3, 1024
 TARGET, DRAFT = toy_pair(np.random.default_rng(0), SIZE, [0], 8, zeros=False)
@@ -43,7 +43,7 @@ def planted(q, last=None, numbers=range(K), dropped_from=SIZE):
 
 
 def bench(**method):
-    return Bench(sj.Decoder(TARGET, **method), sj.step, [Request([0], K, 8, temperature=1.0)], 1)
+    return Harness(sj.Decoder(TARGET, **method), sj.step, [Request([0], K, 8, temperature=1.0)], 1)
 
 
 def checked(bench, seed=0):

@@ -14,9 +14,9 @@ from scipy.stats import chisquare
 import specjax as sj
 from specjax.checker.enumeration import enumerate_laws
 from specjax.checker.exact import in_float64
-from specjax.checker.harness import Bench
+from specjax.checker.harness import Harness
 from specjax.checker.toy import toy_pair
-from specjax.inputs.requests import Request
+from specjax.sampling.settings import Request
 from specjax_models.devices.backends import choose
 from tests.support.plug_ins import Affine
 
@@ -92,7 +92,9 @@ def test_the_oracle_and_the_engine_give_the_targets_joint_law(pair, k, layout):
         assert_allclose(oracle(*rows(pair, softmax), k), target, rtol=0, atol=1e-14)
     with in_float64():
         request = Request(PROMPT, k, k + 1, temperature=1.0)
-        (law,) = enumerate_laws(Bench(decoder(pair, k, layout=layout), sj.step, [request], 32)).laws
+        (law,) = enumerate_laws(
+            Harness(decoder(pair, k, layout=layout), sj.step, [request], 32)
+        ).laws
     assert sorted(law) == texts(k + 1)
     assert_allclose([law[text] for text in texts(k + 1)], target, rtol=0, atol=1e-14)
 
@@ -100,7 +102,7 @@ def test_the_oracle_and_the_engine_give_the_targets_joint_law(pair, k, layout):
 def test_samples_follow_that_law_under_either_softmax(pair):
     def sample(backend, n):
         models = [toy.replace(backend=choose(backend)) for toy in pair]
-        bench = Bench(decoder(models, 2), sj.step, [Request(PROMPT, 2, 3, temperature=1.0)], n)
+        bench = Harness(decoder(models, 2), sj.step, [Request(PROMPT, 2, 3, temperature=1.0)], n)
         return jax.device_get(bench.finish(bench.rows([0], np.random.default_rng(0)))).output()
 
     found = sample("xla", 20_000)

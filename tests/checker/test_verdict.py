@@ -8,11 +8,11 @@ from flax import struct
 
 import specjax as sj
 from specjax.checker import Finding, plan
-from specjax.checker.harness import Bench
+from specjax.checker.harness import Harness
 from specjax.checker.invariants import check_state
 from specjax.cli import main
-from specjax.inputs.requests import Request
 from specjax.rules import TokenRule
+from specjax.sampling.settings import Request
 from specjax_models import Card
 from specjax_models.devices import backends
 from tests.support.plug_ins import Penalty, Repeat
@@ -129,7 +129,7 @@ class Recurrent(struct.PyTreeNode):
 
 
 def state_of(decoder, step=sj.step):
-    bench = Bench(decoder, step, [Request([1, 2, 3], 2, 8, temperature=1.0)], 16)
+    bench = Harness(decoder, step, [Request([1, 2, 3], 2, 8, temperature=1.0)], 16)
     return check_state(bench, np.random.default_rng(0))
 
 

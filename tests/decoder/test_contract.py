@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import specjax as sj
-from specjax.checker.harness import Bench
+from specjax.checker.harness import Harness
 from specjax.checker.proposal import check_proposal, reports_q
 from specjax.checker.toy import toy_pair
 from specjax.decoder.layouts import LAYOUTS
-from specjax.inputs.requests import Request
+from specjax.sampling.settings import Request
 from tests.support import catalogue
 from tests.support.catalogue import COMBINATIONS, EACH_ONCE, around, keywords, name
 from tests.support.plug_ins import Penalty
@@ -65,7 +65,7 @@ def test_drafts_follow_their_q_on_a_real_model(tiny, combination):
     decoder = sj.Decoder(tiny(), **around(tiny(noise=0.05), combination))
     usual = functools.partial(Request, list(b"one, two, one, t"), decoder.extent.depth, 32)
     requests = [usual(temperature=0.7), usual(temperature=1.5, top_k=3, repetition_penalty=1.3)]
-    bench = Bench(decoder, sj.step, requests, len(requests))
+    bench = Harness(decoder, sj.step, requests, len(requests))
     if combination[0] in POINT_MASSES or combination[2] == "dynamic":
         assert not reports_q(bench)
     else:

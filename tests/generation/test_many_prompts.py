@@ -13,7 +13,7 @@ import rich.console
 import specjax as sj
 from specjax.cli import main
 from specjax.generation import scheduler
-from specjax.inputs.requests import Request
+from specjax.sampling.settings import Request
 from tests.support.checkpoints import counting, llama, write, write_table
 
 KEY = jax.random.key(0)

@@ -6,8 +6,8 @@ import pytest
 
 import specjax as sj
 from specjax.checker.reference import Reference, distance
-from specjax.inputs.requests import Request
 from specjax.rules import Lenient, Relaxed, Typical
+from specjax.sampling.settings import Request
 from tests.support.one_round import TOY_A, accepted, constant, first_token, law
 
 thorough = pytest.mark.thorough

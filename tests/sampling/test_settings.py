@@ -10,9 +10,8 @@ from numpy.testing import assert_allclose
 
 import specjax as sj
 from specjax.checker import reference_settings
-from specjax.inputs.requests import Request
-from specjax.sampling.policy import temper
-from specjax.sampling.settings import Settings
+from specjax.sampling.settings import Request, Settings
+from specjax.sampling.temperature import temper
 from tests import golden
 from tests.support.checkpoints import counting
 

@@ -8,10 +8,10 @@ import numpy as np
 import specjax as sj
 from specjax.checker import enumeration
 from specjax.checker.exact import in_float64
-from specjax.checker.harness import Bench
+from specjax.checker.harness import Harness
 from specjax.checker.toy import ROWS, Toy, toy_card
 from specjax.core.state import Status
-from specjax.inputs.requests import Request
+from specjax.sampling.settings import Request
 from specjax_models.devices.backends import Backend
 
 TOY_A = [0.30, 0.55, 0.15], [0.6, 0.3, 0.1]
@@ -35,7 +35,7 @@ def law(p, q, temperature=1.0, **method):
     with in_float64():
         decoder = sj.Decoder(constant(p), **{"draft": constant(q), "k": 4} | method)
         request = Request([0], decoder.extent.depth, 8, temperature=temperature)
-        return enumeration.enumerate_laws(Bench(decoder, _once, [request], 256)).laws[0]
+        return enumeration.enumerate_laws(Harness(decoder, _once, [request], 256)).laws[0]
 
 
 def accepted(*models, **method):

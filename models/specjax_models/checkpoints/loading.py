@@ -93,7 +93,7 @@ def random_model(
     how = Options(dtype=dtype, quantize=quantize, backend=backend, mesh=mesh, replicate=replicate)
     if not isinstance(config, Mapping):
         raise TypeError(f"config must hold the fields of a config.json, not {config!r:.60}")
-    with naming("random"):
+    with errors_naming("random"):
         plan = Plan.of("random", dict(config), {}, NoTokenizer)
     return plan.build(RandomTensors(dtype or DTYPES[0], seed), how, lambda _: None)
 
@@ -143,7 +143,7 @@ class Plan:
         model = kind(a, weights, card=self.card, backend=backend)
         revision = digests.checkpoint_revision(self.card.config or {}, weights.digests)
         if how.mesh is not None:
-            digests.vouch_for(model, f"{revision} {weights.matrix_dtype}")
+            digests.digest_by_source(model, f"{revision} {weights.matrix_dtype}")
         loaded = tuple(map(digests.array_digest, jax.tree.leaves(model)))
         model.card = dataclasses.replace(
             self.card, revision=revision, dtype=weights.matrix_dtype, loaded=loaded
@@ -161,7 +161,7 @@ class Checkpoint:
         *,
         files: Files | None = None,
     ) -> None:
-        with naming(name := os.fspath(source)):
+        with errors_naming(name := os.fspath(source)):
             self._files = files = files or Files(source, revision)
             refuse_adapter(files)
             configs = files.json("config.json", required=True), files.json("generation_config.json")
@@ -170,7 +170,7 @@ class Checkpoint:
 
     def load(self, how: Options, *, progress: bool = True) -> Transformer | EncoderDecoder:
         backends.choose(how.backend, Placement.on(how.mesh))  # it may refuse, before a download
-        with naming(self.card.name):
+        with errors_naming(self.card.name):
             tensors = Tensors(self._files, self._plan.family.prefixes)
             with _progress_bar(self.card.name, tensors.total_bytes, progress) as advance:
                 model = self._plan.build(tensors, how, advance)
@@ -225,7 +225,7 @@ def _eos_ids(config: Config) -> tuple[int, ...]:
 
 
 @contextlib.contextmanager
-def naming(name: str) -> Iterator[None]:
+def errors_naming(name: str) -> Iterator[None]:
     try:
         yield
     except (CheckpointError, OSError) as error:

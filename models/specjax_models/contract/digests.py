@@ -60,7 +60,7 @@ def to_device(values: np.ndarray) -> jax.Array:
     return array
 
 
-def vouch_for(tree: Any, source: str) -> None:
+def digest_by_source(tree: Any, source: str) -> None:
     """Names arrays by where they came from, so that their shards need never be gathered."""
     for name, leaf in named_leaves(tree).items():
         if isinstance(leaf, jax.Array):

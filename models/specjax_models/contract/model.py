@@ -135,7 +135,7 @@ class Encoding(Model, Protocol):
         """A cache as large as `text`, in which `text[:source]` of each row is committed."""
 
 
-class Open(Model, Protocol):
+class Inspectable(Model, Protocol):
     """What learned drafters ask of a target."""
 
     def embed(self, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows features"]:
@@ -152,7 +152,7 @@ def tap(
 ) -> tuple[Float[Array, "batch width features"], States, Cache]:
     """`extend`, with the `wanted` hidden states. Any model can give `LAST`."""
     if inner := [layer for layer in wanted if layer != LAST]:
-        features, states, cache = cast(Open, model).tap(cache, block, inner)
+        features, states, cache = cast(Inspectable, model).tap(cache, block, inner)
     else:
         (features, cache), states = model.extend(cache, block), {}
     return features, states | ({LAST: features} if LAST in wanted else {}), cache
@@ -185,10 +185,10 @@ def catch_up(
     model: Model, cache: Cache, text: Int[Array, "batch capacity"], end: Int[Array, " batch"]
 ) -> Cache:
     """Commits each row's text from the cache's length up to `end`, in chunks."""
-    return read_aloud(model, cache, text, end, (), lambda *_: None, None)[0]
+    return read_in_chunks(model, cache, text, end, (), lambda *_: None, None)[0]
 
 
-def read_aloud(
+def read_in_chunks(
     model: Model,
     cache: Cache,
     text: Int[Array, "batch capacity"],

@@ -76,7 +76,7 @@ def pinned(rows: _Tree, placement: Placement) -> _Tree:
     return jax.tree.unflatten(structure, jax.lax.with_sharding_constraint(leaves, shardings))
 
 
-def sent(rows: _Tree, placement: Placement) -> _Tree:
+def put_on_mesh(rows: _Tree, placement: Placement) -> _Tree:
     """`pinned` for arrays on the host. No device is sent more than its share."""
     leaves, structure = jax.tree.flatten(rows)
     specs = specs_of(rows, placement.rows(len(leaves[0])))

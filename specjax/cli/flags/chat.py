@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from specjax.inputs.chat import ChatOptions
-from specjax.inputs.files import naming
+from specjax.inputs.files import errors_naming
 from specjax.inputs.files.text import read_text
 
 
@@ -34,7 +34,7 @@ def _json(flag: str, text: str | None) -> Any:
     if text is None:
         return None
     if not text.lstrip().startswith(("{", "[")):
-        with naming(path := Path(text)):
+        with errors_naming(path := Path(text)):
             text = read_text(path)
     try:
         return json.loads(text)

@@ -17,7 +17,7 @@ from specjax.support.validation import MAX_K, integer, is_list, plain
 from specjax_models import LAST, Card, Model
 from specjax_models.checkpoints.trainable_weights import FreshWeights, layer_config
 from specjax_models.contract.digests import text_digest, tree_digest
-from specjax_models.contract.model import Open, States
+from specjax_models.contract.model import Inspectable, States
 from specjax_models.contract.versions import named_leaves, require_alike, with_leaves
 from specjax_models.devices import backends
 from specjax_models.nn.architecture import Weights
@@ -171,7 +171,7 @@ class Learned(Stepwise):
 
     def embed(self, target: Model, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows features"]:
         own = self.embedding
-        found = cast(Open, target).embed(tokens) if own is None else own.lookup(tokens)
+        found = cast(Inspectable, target).embed(tokens) if own is None else own.lookup(tokens)
         return found.astype(jnp.float32)
 
     def own_logits(

@@ -41,7 +41,7 @@ def read_records(
 ) -> list[tuple[int, _Item]]:
     """Returns what `convert` makes of each record, row or line. Its errors get the place."""
     found = []
-    with naming(path):
+    with errors_naming(path):
         for line, record in _records(path, key):
             try:
                 found.append((line, item := convert(record)))
@@ -57,7 +57,7 @@ def place(path: Path, line: int) -> str:
 
 
 @contextlib.contextmanager
-def naming(path: Path) -> Iterator[None]:
+def errors_naming(path: Path) -> Iterator[None]:
     """Turns the errors of reading a file into a ValueError that names it."""
     try:
         yield

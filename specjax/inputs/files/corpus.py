@@ -16,7 +16,7 @@ def read_corpus(path: Path) -> list[str | ChatPrompt]:
     if suffix in (*files.JSON, files.PARQUET):
         found = [text for _, text in files.read_records(path, _text)]
     else:
-        with files.naming(path):
+        with files.errors_naming(path):
             found = [read_text(path, fenced=True)]
     if not (found := [each for each in found if not isinstance(each, str) or each.strip()]):
         raise ValueError(f"{path} holds no text")
