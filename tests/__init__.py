@@ -1,0 +1,3 @@
+from tests.support import shapes
+
+shapes.install()  # before anything imports the source

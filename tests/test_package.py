@@ -30,9 +30,10 @@ def signature(function):
 
 def test_the_public_names():
     assert {module.__name__: " ".join(module.__all__) for module in MODULES} == {
-        "specjax": "AcceptanceRule Block CheckpointError Context Controller Decision Decoder Draft "
-        "Drafter Extent Feedback Hidden Journal LogitsProcessor Manifest Model Report Result "
-        "Rollouts RoundInfo Scores Slots SpeculativeCommit State Stats Stream TextStream "
+        "specjax": "AcceptanceRule Block Card CheckpointError Context Controller Decision Decoder "
+        "Draft Drafter Extent Feedback Hidden History Journal LogitsProcessor Manifest Model "
+        "Policy Purpose Report Result Rollouts RoundInfo Sampling Scores Settings Slots "
+        "SpeculativeCommit State Stats Status Stream TextStream "
         "Trace Transaction admit bench benchmark check controllers coupling drafters errors "
         "from_function generate init ledger load random_model refresh resume rollout rules save "
         "step stream training trees visibility",
