@@ -57,7 +57,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True, scope="module")
 def quick_compilation(request):
     """Optimisations pay only where many samples are drawn, or a model is real."""
-    samples_a_lot = request.path.stem in ("test_check", "test_failure_lab", "test_sampling")
+    samples_a_lot = request.node.get_closest_marker("optimised")
     jax.config.update(
         "jax_disable_most_optimizations", is_tiny(request.config) and not samples_a_lot
     )

@@ -13,6 +13,8 @@ from specjax.rules import TokenRule
 from specjax.sampling.settings import Request
 from tests.support.plug_ins import Affine, Penalty, Repeat
 
+pytestmark = pytest.mark.optimised
+
 ONE = {"layout": "replay_frontier", "quiet": True}
 
 

@@ -3,6 +3,8 @@ import pytest
 import specjax as sj
 from experiments import failure_lab
 
+pytestmark = pytest.mark.optimised
+
 # Which checks must see which variants. The exact and the statistical one see all the others.
 STATE = {
     *("going-on-after-rejection", "shifted-positions", "duplicated-frontier"),

@@ -4,6 +4,8 @@ import pytest
 
 from specjax.cli import main
 
+pytestmark = pytest.mark.optimised
+
 
 @pytest.fixture
 def cli(capsys, tmp_path, monkeypatch):

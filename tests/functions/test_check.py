@@ -12,6 +12,8 @@ from tests.functions import networks
 from tests.functions.networks import SIZES, VOCAB, cached, uncached, weights
 from tests.models.test_native import COUPLED
 
+pytestmark = pytest.mark.optimised
+
 thorough = pytest.mark.thorough
 CHECKS = ["causal", "block", "rollback", "tree", "path", "padding", "growth", "forward"]
 

@@ -9,6 +9,8 @@ import specjax as sj
 from specjax.rules import TokenRule
 from tests import golden
 
+pytestmark = pytest.mark.optimised
+
 DRAWS = 20_000
 JOINT = golden.read("tiny")["joint"]
 
