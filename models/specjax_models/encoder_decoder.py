@@ -4,10 +4,12 @@ A row's text is the source, the start token and the output. In each decoder laye
 slots hold the keys and values of cross-attention, and later slots those of self-attention.
 """
 
+import math
 from collections.abc import Callable
 from typing import TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import lax
 from jax.sharding import Mesh
@@ -17,11 +19,10 @@ from specjax_models.contract.card import Card
 from specjax_models.contract.model import Block
 from specjax_models.contract.versions import UNVERSIONED, Versioned
 from specjax_models.devices.backends import Backend
-from specjax_models.nn.architecture import Architecture, Weights
+from specjax_models.nn.architecture import Architecture, Encoder
 from specjax_models.nn.kv_cache import KVCache
-from specjax_models.nn.layers import Layer, feed_forward
+from specjax_models.nn.layers import Layer, Linear, Weights, feed_forward
 from specjax_models.nn.per_device import per_device, pinned
-from specjax_models.nn.relative_positions import relative_bias
 
 Features = Float[Array, "batch width features"]
 Heads = Float[Array, "batch width heads dim"]
@@ -218,3 +219,28 @@ def _slot_depths(cache: KVCache, block: Block) -> Int[Array, "batch capacity"]:
     """Each slot's position less the committed length. In a tree, that is not its place."""
     place = jnp.arange(cache.keys.shape[3])[None, :] - cache.length[:, None]
     return jnp.where(place < 0, place, jnp.take_along_axis(block.depth, place, 1, mode="clip"))
+
+
+def relative_bias(
+    table: Linear, offsets: Int[Array, "batch width capacity"], encoder: Encoder, *, causal: bool
+) -> Float[Array, "batch width heads capacity"]:
+    """The bias for keys that lie `offsets` positions after their query."""
+    reach = min(encoder.max_distance, offsets.shape[-1])
+    by_offset = table.lookup(jnp.asarray(buckets(np.arange(-reach, reach + 1), encoder, causal)))
+    heads = jnp.arange(by_offset.shape[1])[None, None, :, None]
+    return by_offset.T[heads, reach + jnp.clip(offsets, -reach, reach)[:, :, None, :]]
+
+
+def buckets(
+    offsets: Int[np.ndarray, " n"], encoder: Encoder, causal: bool
+) -> Int[np.ndarray, " n"]:
+    """Each direction gives half its buckets to single distances, and widens the rest in ratio."""
+    count = encoder.buckets if causal else encoder.buckets // 2
+    distance, near = np.maximum(-offsets, 0) if causal else np.abs(offsets), count // 2
+    # Some distances lie on the edge of a bucket, so this rounds as training did: to float32.
+    ratio = np.maximum(distance, near).astype(np.float32) / near
+    share = np.log(ratio, dtype=np.float64).astype(np.float32) / math.log(
+        encoder.max_distance / near
+    )
+    far = np.minimum(near + (share * (count - near)).astype(np.int32), count - 1)
+    return np.where(distance < near, distance, far) + (0 if causal else count * (offsets > 0))

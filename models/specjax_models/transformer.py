@@ -12,9 +12,10 @@ from specjax_models.contract.card import Card
 from specjax_models.contract.model import Block, States
 from specjax_models.contract.versions import UNVERSIONED, Versioned
 from specjax_models.devices.backends import Backend
-from specjax_models.nn.architecture import Architecture, Weights
+from specjax_models.nn.architecture import Architecture
 from specjax_models.nn.decoder_layer import Features, Heads, Stack, attend_densely
 from specjax_models.nn.kv_cache import KVCache
+from specjax_models.nn.layers import Weights
 from specjax_models.nn.per_device import per_device, pinned
 
 _Carry = tuple[Features, States, KVCache]

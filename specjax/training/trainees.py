@@ -19,7 +19,7 @@ from specjax_models import LAST, Card, Model
 from specjax_models.checkpoints import saving, trainable_weights
 from specjax_models.contract.digests import tree_digest
 from specjax_models.devices import backends
-from specjax_models.text.byte_tokens import byte_tokenizer
+from specjax_models.text.sources import byte_tokenizer
 from specjax_models.text.tokenizer import Tokenizer
 from specjax_models.transformer import Transformer
 

@@ -11,8 +11,8 @@ import pytest
 import specjax as sj
 from specjax_models import Block, prefill
 from specjax_models.checkpoints.loading import Checkpoint
+from specjax_models.encoder_decoder import buckets
 from specjax_models.nn.architecture import Encoder
-from specjax_models.nn.relative_positions import buckets
 from tests import golden
 from tests.models.test_loading import assert_same_weights
 from tests.support.checkpoints import (

@@ -35,3 +35,8 @@ class Card:
     loaded: tuple[str, ...] = dataclasses.field(default=(), compare=False, repr=False)
     config: Mapping[str, Any] | None = dataclasses.field(default=None, compare=False, repr=False)
     version: str | None = dataclasses.field(default=None, compare=False)
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        """Returns whether the prompt goes through an encoder, as in T5."""
+        return self.decoder_start_id is not None

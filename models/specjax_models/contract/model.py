@@ -176,7 +176,7 @@ def first_cache(
     model: Model, text: Int[Array, "batch capacity"], source: Int[Array, " batch"]
 ) -> Cache:
     """A cache as large as `text`. It is empty, but for an encoder-decoder's `text[:source]`."""
-    if model.card.decoder_start_id is None:
+    if not model.card.is_encoder_decoder:
         return model.empty_cache(*text.shape)
     return cast(Encoding, model).encode(text, source.astype(jnp.int32))
 

@@ -24,8 +24,7 @@ from specjax_models.contract.versions import (
 from specjax_models.devices.backends import Backend
 from specjax_models.devices.forking import require_unforked
 from specjax_models.functions.explicit_axes import replicated
-from specjax_models.functions.recompute import recompute
-from specjax_models.functions.rescoring import score_with_retries
+from specjax_models.functions.rescoring import recompute, score_with_retries
 from specjax_models.functions.slots import SlotCache, Slots
 
 Apply = Callable[[Any, Array], Array]

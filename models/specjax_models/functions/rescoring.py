@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from specjax_models.contract.model import Block
 from specjax_models.functions.slots import SlotCache
 
 Outputs = Float[Array, "batch width outputs"]
+_Carry = tuple[Outputs, Bool[Array, "batch width"]]
 
 
 class _Progress(NamedTuple):
@@ -42,14 +43,14 @@ def score_with_retries(
         chosen = waiting & (~is_retry | jax.nn.one_hot(shallowest, width, dtype=bool))
 
         def clear(_: Any, cache: SlotCache) -> SlotCache:
-            needed = chosen | (block.live & ~waiting & ~has_nan(outputs))
+            needed = chosen | (block.live & ~waiting & ~_has_nan(outputs))
             seen = (block.visible & needed[:, :, None]).any(axis=1)
             return cache.cleared(waiting.any(axis=1), keep=seen)
 
         # A loop of at most one turn works in place, where `lax.cond` may copy the cache.
         cache = lax.fori_loop(0, is_retry.astype(jnp.int32), clear, cache)
         found, cache = score(cache, block.replace(visible=block.visible & chosen[:, :, None]))
-        spoiled = (chosen & has_nan(found)).any(axis=1, keepdims=True) & ~is_retry
+        spoiled = (chosen & _has_nan(found)).any(axis=1, keepdims=True) & ~is_retry
         outputs = jnp.where(chosen[:, :, None], found, outputs)
         return _Progress(cache, outputs, waiting & (spoiled | ~chosen), jnp.array(True))
 
@@ -59,6 +60,37 @@ def score_with_retries(
     return last.outputs, last.cache
 
 
-def has_nan(outputs: Outputs) -> Bool[Array, "batch width"]:
+def recompute(
+    apply: Callable[[Int[Array, "batch length"]], Float[Array, "batch length outputs"]],
+    text: Int[Array, "batch length"],
+    length: Int[Array, " batch"],
+    block: Block,
+) -> Float[Array, "batch width outputs"]:
+    """The block's outputs after `text[:length]`: one pass for a chain, and one a leaf for a tree.
+
+    A NaN may have leaked back from a later token, since a mask's zero does not silence it. So a
+    token whose outputs hold NaN waits for a pass in which it is the last.
+
+    The compiler drops the loop where nothing reads its result, so a prefill costs no pass.
+    """
+    (batch, width), end = block.tokens.shape, text.shape[1]
+    rows, positions = jnp.arange(batch)[:, None], length[:, None] + block.depth
+    committed = jnp.where(jnp.arange(end)[None, :] < length[:, None], text, 0)
+
+    def score_one_branch(carry: _Carry) -> _Carry:
+        outputs, waiting = carry
+        leaf = jnp.where(waiting, block.depth, -1).argmax(axis=1)
+        branch = block.visible[rows[:, 0], leaf]
+        at = rows, jnp.where(branch, positions, end)
+        found = apply(committed.at[at].set(block.tokens, mode="drop"))[rows, positions]
+        is_final = branch & (~_has_nan(found) | jax.nn.one_hot(leaf, width, dtype=bool))
+        return jnp.where((branch & waiting)[:, :, None], found, outputs), waiting & ~is_final
+
+    like = jax.eval_shape(apply, text)
+    first = jnp.zeros((batch, width, like.shape[2]), like.dtype), block.live
+    return lax.while_loop(lambda carry: carry[1].any(), score_one_branch, first)[0]
+
+
+def _has_nan(outputs: Outputs) -> Bool[Array, "batch width"]:
     """Returns whether each token's outputs hold NaN. Minus infinity is a valid logit."""
     return jnp.isnan(outputs).any(axis=2)

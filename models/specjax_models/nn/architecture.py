@@ -1,9 +1,6 @@
 """A model's shape apart from any checkpoint's spelling of it, and where its weights come from."""
 
 import dataclasses
-from typing import Protocol
-
-from specjax_models.nn.layers import Linear, Norm
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,14 +46,3 @@ class Architecture:
     @property
     def up_widths(self) -> tuple[int, ...]:
         return (self.mlp_width,) * (2 if self.gated_mlp else 1)
-
-
-class Weights(Protocol):
-    """Supplies a model's parts by role, as they are asked for."""
-
-    def linear(self, role: str, inputs: int, *outputs: int, bias: bool = False) -> Linear:
-        """One map whose outputs are those of several matrices side by side."""
-
-    def norm(self, role: str, width: int) -> Norm: ...
-
-    def has_own_head(self) -> bool: ...

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax_models.nn.architecture import Architecture, Weights
-from specjax_models.nn.layers import Layer, Norm, feed_forward
+from specjax_models.nn.architecture import Architecture
+from specjax_models.nn.layers import Layer, Norm, Weights, feed_forward
 
 Features = Float[Array, "batch width features"]
 Heads = Float[Array, "batch width heads dim"]

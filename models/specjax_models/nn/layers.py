@@ -6,7 +6,7 @@ A model is then one loop over a layer index, which compiles once however deep th
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 from specjax_models.devices.backends import Backend
 from specjax_models.devices.mesh import MODEL
 from specjax_models.devices.native import ops
-from specjax_models.nn.tensor_parallel import Cut
-from specjax_models.nn.tied_heads import tied
+from specjax_models.nn.tensor_parallel import Cut, tied
 
 Layer = Int[Array, ""] | int
 
@@ -152,6 +151,17 @@ class Norm(nnx.Module):
             x = x - x.mean(axis=-1, keepdims=True)
         x = x * jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + self.epsilon)
         return _affine(x, self.scale[layer], None if self.bias is None else self.bias[layer])
+
+
+class Weights(Protocol):
+    """Supplies a model's parts by role, as they are asked for."""
+
+    def linear(self, role: str, inputs: int, *outputs: int, bias: bool = False) -> Linear:
+        """One map whose outputs are those of several matrices side by side."""
+
+    def norm(self, role: str, width: int) -> Norm: ...
+
+    def has_own_head(self) -> bool: ...
 
 
 def feed_forward(

@@ -16,7 +16,7 @@ import tokenizers
 
 from specjax_models import storage
 from specjax_models.files import CheckpointError, Files
-from specjax_models.text.tokenizer import NoTokenizer, Tokenizer
+from specjax_models.text.tokenizer import BYTES, NoTokenizer, Tokenizer
 
 _SENTENCEPIECE = ("tokenizer.model", "spiece.model")
 _VOCABULARIES = ("tokenizer.json", "vocab.json", *_SENTENCEPIECE)
@@ -63,6 +63,14 @@ def from_definition(definition: Mapping[str, Any]) -> Tokenizer:
     except Exception as error:  # the library raises nothing narrower
         raise CheckpointError(f"tokenizer.json is not a valid tokenizer: {error}") from error
     return as_tokenizer(codec)
+
+
+def byte_tokenizer() -> Tokenizer:
+    step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    step |= {"use_regex": False}
+    model = {"type": "BPE", "vocab": BYTES, "merges": []}
+    parts = {"model": model, "pre_tokenizer": step, "decoder": step, "added_tokens": []}
+    return from_definition({"version": "1.0", **parts})
 
 
 def has_tokenizer(files: Files) -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 # A byte-level vocabulary writes printable bytes as themselves, and the others from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
-_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): b for i, b in enumerate(_OTHERS)}
+BYTES = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): b for i, b in enumerate(_OTHERS)}
 
 
 class Tokenizer:
@@ -181,8 +181,8 @@ class Tokenizer:
         if token in self._specials or (piece := self.pieces.get(token)) is None:
             return b""
         if self._byte_level:
-            is_bytes = token not in self._added and _BYTES.keys() >= set(piece)
-            return bytes(map(_BYTES.__getitem__, piece)) if is_bytes else piece.encode()
+            is_bytes = token not in self._added and BYTES.keys() >= set(piece)
+            return bytes(map(BYTES.__getitem__, piece)) if is_bytes else piece.encode()
         if self._byte_fallback and re.fullmatch(r"<0x[0-9A-F]{2}>", piece) and piece != "<0x20>":
             return bytes.fromhex(piece[3:5])
         before, text = ([], "") if first else self._anchor

@@ -20,8 +20,7 @@ from specjax_models.contract.digests import text_digest, tree_digest
 from specjax_models.contract.model import Inspectable, States
 from specjax_models.contract.versions import named_leaves, require_alike, with_leaves
 from specjax_models.devices import backends
-from specjax_models.nn.architecture import Weights
-from specjax_models.nn.layers import Layer, Linear
+from specjax_models.nn.layers import Layer, Linear, Weights
 
 Tokens = Int[Array, "batch length"]
 MAX_LAYERS, MAX_WIDTH = 256, 2**17

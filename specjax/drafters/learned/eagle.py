@@ -13,9 +13,8 @@ from specjax.drafters.learned.layers import Fusion
 from specjax.drafters.learned.spec import Spec
 from specjax_models import LAST
 from specjax_models.contract.model import States
-from specjax_models.nn.architecture import Weights
 from specjax_models.nn.decoder_layer import Features, Live, Stack
-from specjax_models.nn.layers import Linear, Norm
+from specjax_models.nn.layers import Linear, Norm, Weights
 
 _NOISE = 0.1  # on the features that EAGLE trains on, to either side
 _TOKEN_LOSS = 0.1  # its weight against the regression

@@ -14,8 +14,7 @@ from specjax.drafters.learned.parallel import AtOnce
 from specjax.drafters.learned.spec import Spec
 from specjax_models import LAST, Model
 from specjax_models.contract.model import States
-from specjax_models.nn.architecture import Weights
-from specjax_models.nn.layers import Linear
+from specjax_models.nn.layers import Linear, Weights
 
 Last = Float[Array, "batch features"]
 

@@ -24,10 +24,9 @@ from specjax.drafters.learned.parallel import AtOnce
 from specjax.drafters.learned.spec import Spec
 from specjax_models import Block, Card, Model
 from specjax_models.contract.model import States
-from specjax_models.nn.architecture import Weights
 from specjax_models.nn.decoder_layer import Features, Stack
 from specjax_models.nn.kv_cache import KVCache
-from specjax_models.nn.layers import Linear, Norm
+from specjax_models.nn.layers import Linear, Norm, Weights
 
 
 class Masks(AtOnce):

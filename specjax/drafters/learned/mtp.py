@@ -6,9 +6,8 @@ import jax.numpy as jnp
 
 from specjax.drafters.learned.features import FeatureLevel
 from specjax.drafters.learned.spec import Spec
-from specjax_models.nn.architecture import Weights
 from specjax_models.nn.decoder_layer import Features, Live, Stack
-from specjax_models.nn.layers import Linear, Norm
+from specjax_models.nn.layers import Linear, Norm, Weights
 
 
 class MTP(FeatureLevel):
