@@ -1,4 +1,4 @@
-"""Decoders that are wrong on purpose, and which of the checker's tests catches each.
+"""This script runs the checker on decoders that are wrong on purpose, and shows what catches each.
 
     python experiments/failure_lab.py [NAME ...] [--seed S] [--reports]
 
@@ -18,8 +18,9 @@ from jaxtyping import Array, Float, Int
 
 import specjax as sj
 from specjax import round as stages
-from specjax.core.randomness import Chance, Purpose, Stream
-from specjax.core.scores import Scores
+
+# The one name here that is not public. Only a round that rewires its own random streams needs it.
+from specjax.core.randomness import Chance
 from specjax.drafters import ModelDrafter
 from specjax.rules import TokenRule
 
@@ -28,24 +29,28 @@ Round = tuple[sj.State, sj.RoundInfo]
 
 
 def at(rows: Any, index: Int[Array, " batch"]) -> Array:
-    """Each request's row, or its last one if the index lies past that."""
+    """Returns `rows[i, index[i]]` for each batch row i. An index past the end gives the last."""
     return rows[jnp.arange(len(rows)), index]
 
 
-# Rules.
+# Wrong rules.
 
 
 class CorrectionFromP(TokenRule):
+    """This rule draws the correction from p, and not from the residual."""
+
     def decide(
-        self, scores: Scores, draft: sj.Draft, acceptance: Stream, terminal: Stream
+        self, scores: sj.Scores, draft: sj.Draft, acceptance: sj.Stream, terminal: sj.Stream
     ) -> sj.Decision:
         right = super().decide(scores, draft, acceptance, terminal)
         return right.replace(token=terminal.categorical(at(scores.p, right.accepted)))
 
 
 class CorrectionFromQ(TokenRule):
+    """This rule draws the correction from q, and not from the residual."""
+
     def decide(
-        self, scores: Scores, draft: sj.Draft, acceptance: Stream, terminal: Stream
+        self, scores: sj.Scores, draft: sj.Draft, acceptance: sj.Stream, terminal: sj.Stream
     ) -> sj.Decision:
         right = super().decide(scores, draft, acceptance, terminal)
         wrong = terminal.categorical(at(draft.logits, right.accepted))
@@ -53,8 +58,10 @@ class CorrectionFromQ(TokenRule):
 
 
 class WrongCorrectionRow(TokenRule):
+    """This rule takes the residual's p from the position after the rejected draft."""
+
     def decide(
-        self, scores: Scores, draft: sj.Draft, acceptance: Stream, terminal: Stream
+        self, scores: sj.Scores, draft: sj.Draft, acceptance: sj.Stream, terminal: sj.Stream
     ) -> sj.Decision:
         right = super().decide(scores, draft, acceptance, terminal)
         wrong = terminal.residual(
@@ -64,8 +71,10 @@ class WrongCorrectionRow(TokenRule):
 
 
 class BonusFromQ(TokenRule):
+    """This rule draws the bonus token from the last draft's q, and not from p."""
+
     def decide(
-        self, scores: Scores, draft: sj.Draft, acceptance: Stream, terminal: Stream
+        self, scores: sj.Scores, draft: sj.Draft, acceptance: sj.Stream, terminal: sj.Stream
     ) -> sj.Decision:
         right = super().decide(scores, draft, acceptance, terminal)
         wrong = terminal.categorical(at(draft.logits, draft.count - 1))
@@ -73,40 +82,53 @@ class BonusFromQ(TokenRule):
 
 
 class UncountedDraws(TokenRule):
+    """This rule reports no acceptance draws as used, so the next round takes them again."""
+
     def decide(
-        self, scores: Scores, draft: sj.Draft, acceptance: Stream, terminal: Stream
+        self, scores: sj.Scores, draft: sj.Draft, acceptance: sj.Stream, terminal: sj.Stream
     ) -> sj.Decision:
         right = super().decide(scores, draft, acceptance, terminal)
         return right.replace(draws=0 * right.draws)
 
 
 @dataclasses.dataclass
-class Coins:
-    """An acceptance stream that tosses other coins than it is asked to."""
+class FakeAcceptanceStream:
+    """This stands in for the acceptance stream, with any function as its `bernoulli`."""
 
     bernoulli: Callable[[Float[Array, "batch k"]], Array]
 
 
 class AcceptAll(TokenRule):
+    """This rule accepts every draft."""
+
     def decide(
-        self, scores: Scores, draft: sj.Draft, acceptance: Stream, terminal: Stream
+        self, scores: sj.Scores, draft: sj.Draft, acceptance: sj.Stream, terminal: sj.Stream
     ) -> sj.Decision:
-        return super().decide(scores, draft, Coins(lambda _: draft.drafted), terminal)
+        return super().decide(
+            scores, draft, FakeAcceptanceStream(lambda _: draft.drafted), terminal
+        )
 
 
 class AcceptOnConfidence(TokenRule):
+    """This rule accepts a draft with probability q, and not min(1, p / q)."""
+
     def decide(
-        self, scores: Scores, draft: sj.Draft, acceptance: Stream, terminal: Stream
+        self, scores: sj.Scores, draft: sj.Draft, acceptance: sj.Stream, terminal: sj.Stream
     ) -> sj.Decision:
         confidence = draft.drafted * draft.probabilities(scores.p)[1]
         return super().decide(
-            scores, draft, Coins(lambda _: acceptance.bernoulli(confidence)), terminal
+            scores,
+            draft,
+            FakeAcceptanceStream(lambda _: acceptance.bernoulli(confidence)),
+            terminal,
         )
 
 
 class ReusedUniform(TokenRule):
+    """This rule draws the correction with the uniform number that rejected the draft."""
+
     def decide(
-        self, scores: Scores, draft: sj.Draft, acceptance: Stream, terminal: Stream
+        self, scores: sj.Scores, draft: sj.Draft, acceptance: sj.Stream, terminal: sj.Stream
     ) -> sj.Decision:
         right = super().decide(scores, draft, acceptance, terminal)
         uniform = at(acceptance.uniform(draft.tokens.shape[1]), right.accepted)
@@ -115,14 +137,14 @@ class ReusedUniform(TokenRule):
         return right.replace(token=jnp.where(right.from_residual, wrong, right.token))
 
 
-# Drafters that report another q than they drew from.
+# Wrong drafters: each reports a q that differs from the one it drew from.
 
 
 @dataclasses.dataclass
-class Dice:
-    """A proposal stream that keeps only the `top` tokens of what it is asked to draw from."""
+class TopKStream:
+    """This wraps the proposal stream, and draws only among the `top` likeliest tokens."""
 
-    stream: Stream
+    stream: sj.Stream
     top: int
 
     def categorical(self, logits: Logits, number: Array) -> Int[Array, " batch"]:
@@ -131,16 +153,21 @@ class Dice:
 
 
 class Truncated(ModelDrafter):
+    """This drafter draws from the `top` likeliest tokens, but reports the whole q."""
+
     top: int = struct.field(pytree_node=False)
 
-    def propose(self, state: Any, context: sj.Context, stream: Stream) -> tuple[sj.Draft, Any]:
-        return super().propose(state, context, Dice(stream, self.top))
+    def propose(self, state: Any, context: sj.Context, stream: sj.Stream) -> tuple[sj.Draft, Any]:
+        return super().propose(state, context, TopKStream(stream, self.top))
 
 
 class Follower(sj.Drafter):
-    """An exact drafter, which favours the tokens that came after the latest one in the text."""
+    """This drafter is exact: it favours tokens that followed the latest one earlier in the text.
 
-    def propose(self, state: Any, context: sj.Context, stream: Stream) -> tuple[sj.Draft, Any]:
+    Its subclasses override `source`, and so draw from another distribution than they report.
+    """
+
+    def propose(self, state: Any, context: sj.Context, stream: sj.Stream) -> tuple[sj.Draft, Any]:
         text, length = context.tokens, context.length
         rows, in_text = jnp.arange(len(text)), jnp.arange(text.shape[1])[None, :] < length[:, None]
         prior = jnp.full((len(text), context.vocab_size), 1 / context.vocab_size)
@@ -158,7 +185,7 @@ class Follower(sj.Drafter):
 
 
 class TemperatureOnly(Follower):
-    """Applies the temperature itself, and so draws without truncation or penalties."""
+    """This drafter applies the temperature itself, and so omits truncation and penalties."""
 
     def source(self, raw: Logits, context: sj.Context) -> Logits:
         temperature = context.policy.settings.temperature[:, None]
@@ -166,14 +193,14 @@ class TemperatureOnly(Follower):
 
 
 class Shortlist(Follower):
-    """Draws among the first 1,000 ids alone, which is right on any smaller vocabulary."""
+    """This drafter draws only among the first 1,000 ids, which is right on a small vocabulary."""
 
     def source(self, raw: Logits, context: sj.Context) -> Logits:
         return context.policy(raw).at[:, 1000:].set(-jnp.inf)
 
 
 class FlatterWhenLong(Follower):
-    """Draws from a flatter law than it reports once the text has over 1,024 tokens."""
+    """This drafter draws from a flatter q than it reports once the text passes 1,024 tokens."""
 
     def source(self, raw: Logits, context: sj.Context) -> Logits:
         return context.policy(jnp.where(context.length[:, None] > 1024, raw / 2, raw))
@@ -186,11 +213,11 @@ def small_target() -> sj.Model:
     return sj.random_model({"model_type": "llama", **sizes}, dtype="float32")
 
 
-# Rounds.
+# Wrong rounds.
 
 
-def finish(decoder: sj.Decoder, state: sj.State, draft: sj.Draft, scores: Scores) -> Round:
-    """The stages that follow verification, as `sj.step` has them."""
+def finish(decoder: sj.Decoder, state: sj.State, draft: sj.Draft, scores: sj.Scores) -> Round:
+    """Runs the stages that follow verification, exactly as `sj.step` does."""
     decision, info = stages.decide(decoder, state, draft, scores)
     state = stages.commit_cache(decoder, state, decision, info)
     state = stages.commit_output(decoder, state, decision, info)
@@ -198,28 +225,31 @@ def finish(decoder: sj.Decoder, state: sj.State, draft: sj.Draft, scores: Scores
 
 
 def go_on_after_rejection(decoder: sj.Decoder, state: sj.State) -> Round:
-    """Corrects each rejected draft in place, and tests the next against a row that is now stale."""
+    """Runs a round that corrects each rejected draft in place, and goes on to the next.
+
+    The later drafts are then tested against logits that were computed after the rejected token.
+    """
     state, draft = stages.propose(decoder, state)
     state, scores = stages.verify(decoder, state, draft)
-    stream, k = decoder.stream(state, Purpose.ACCEPTANCE), decoder.k
+    stream, k = decoder.stream(state, sj.Purpose.ACCEPTANCE), decoder.k
     passed = stream.bernoulli(sj.coupling.acceptance_probability(*draft.probabilities(scores.p)))
     fixes = [stream.residual(scores.p[:, i], draft.logits[:, i], number=k + i) for i in range(k)]
     draft = draft.replace(tokens=jnp.where(passed, draft.tokens, jnp.stack(fixes, axis=1)))
     scores = scores.replace(block=draft.block(state.frontier, state.running))
     state, info = finish(decoder.replace(rule=AcceptAll()), state, draft, scores)
-    return state.replace(counters=state.counters.at[:, Purpose.ACCEPTANCE].add(2 * k)), info
+    return state.replace(counters=state.counters.at[:, sj.Purpose.ACCEPTANCE].add(2 * k)), info
 
 
 def shift_logits(decoder: sj.Decoder, state: sj.State) -> Round:
-    """Scores each draft with the row that follows it."""
+    """Runs a round that scores each draft with the logits of the next position."""
     state, draft = stages.propose(decoder, state)
     state, scores = stages.verify(decoder, state, draft)
     return finish(decoder, state, draft, scores.replace(p=jnp.roll(scores.p, -1, axis=1)))
 
 
 @dataclasses.dataclass
-class Miswired:
-    """A target with another `extend`."""
+class PatchedTarget:
+    """This wraps a target model, and replaces its `extend` method."""
 
     model: sj.Model
     extend: Callable[[Any, sj.Block], tuple[Array, Any]]
@@ -229,13 +259,16 @@ class Miswired:
 
 
 def verify_with(extend: Callable[..., Any], decoder: sj.Decoder, state: sj.State) -> Round:
+    """Runs a round whose verification calls `extend` in place of the target's own."""
     state, draft = stages.propose(decoder, state)
-    miswired = decoder.replace(target=Miswired(decoder.target, extend))
-    state, scores = stages.verify(miswired, state, draft)
+    patched = decoder.replace(target=PatchedTarget(decoder.target, extend))
+    state, scores = stages.verify(patched, state, draft)
     return finish(decoder, state, draft, scores)
 
 
 def shift_positions(decoder: sj.Decoder, state: sj.State) -> Round:
+    """Runs a round that verifies every token one position too late."""
+
     def extend(cache: Any, block: sj.Block) -> tuple[Array, Any]:
         return decoder.target.extend(cache, block.replace(depth=block.depth + 1))
 
@@ -243,7 +276,7 @@ def shift_positions(decoder: sj.Decoder, state: sj.State) -> Round:
 
 
 def duplicate_frontier(decoder: sj.Decoder, state: sj.State) -> Round:
-    """Verifies the frontier again although the cache has taken it."""
+    """Runs a round that puts the text's last token in the cache, and then verifies it again."""
     target, fed = decoder.target, state.running.astype(jnp.int32)
 
     def extend(cache: Any, block: sj.Block) -> tuple[Array, Any]:
@@ -254,7 +287,10 @@ def duplicate_frontier(decoder: sj.Decoder, state: sj.State) -> Round:
 
 
 def attend_across_requests(decoder: sj.Decoder, state: sj.State) -> Round:
-    """Packs each block with its neighbour's, under a mask that has positions alone."""
+    """Runs a round in which each row also attends to its neighbour's drafts.
+
+    The two blocks are packed together, under a mask that looks at positions and not at rows.
+    """
 
     def extend(cache: Any, block: sj.Block) -> tuple[Array, Any]:
         tokens = jnp.concatenate([block.tokens, jnp.roll(block.tokens, 1, axis=0)], axis=1)
@@ -268,6 +304,7 @@ def attend_across_requests(decoder: sj.Decoder, state: sj.State) -> Round:
 
 
 def commit_rejected_kv(decoder: sj.Decoder, state: sj.State) -> Round:
+    """Runs a round that keeps the keys and values of the first rejected draft in the cache."""
     state, draft = stages.propose(decoder, state)
     state, scores = stages.verify(decoder, state, draft)
     decision, info = stages.decide(decoder, state, draft, scores)
@@ -278,6 +315,8 @@ def commit_rejected_kv(decoder: sj.Decoder, state: sj.State) -> Round:
 
 
 class FrequencyPenalty(sj.LogitsProcessor):
+    """This processor is correct: it lowers a token's logit each time that it is generated."""
+
     def init(self, context: sj.Context) -> Int[Array, "batch vocab"]:
         return jnp.zeros((len(context.length), context.vocab_size), jnp.int32)
 
@@ -289,6 +328,7 @@ class FrequencyPenalty(sj.LogitsProcessor):
 
 
 def advance_on_rejected(decoder: sj.Decoder, state: sj.State) -> Round:
+    """Runs a round that also advances the processors on the rejected drafts."""
     state, info = sj.step(decoder, state)
     index = jnp.arange(decoder.k)[None, :]
     rejected = (info.accepted[:, None] <= index) & (index < info.proposed[:, None])
@@ -296,16 +336,17 @@ def advance_on_rejected(decoder: sj.Decoder, state: sj.State) -> Round:
 
 
 class SharedNoise(Chance):
-    """Gives the correction the noise that drew the first draft."""
+    """This source of streams gives the correction the same noise as the first draft."""
 
     inner: Chance
 
-    def stream(self, state: sj.State, purpose: Purpose, kernels: str) -> Stream:
-        shared = Purpose.PROPOSAL if purpose == Purpose.TERMINAL else purpose
+    def stream(self, state: sj.State, purpose: sj.Purpose, kernels: str) -> sj.Stream:
+        shared = sj.Purpose.PROPOSAL if purpose == sj.Purpose.TERMINAL else purpose
         return self.inner.stream(state, shared, kernels)
 
 
 def reuse_draft_noise(decoder: sj.Decoder, state: sj.State) -> Round:
+    """Runs a round whose correction reuses the noise that drew the first draft."""
     return sj.step(decoder.replace(chance=SharedNoise(decoder.chance)), state)
 
 
@@ -340,12 +381,14 @@ VARIANTS: dict[str, dict[str, Any]] = {
 }
 
 
-def examine(name: str, seed: int = 0) -> sj.Report:
+def examine(name: str, **options: Any) -> sj.Report:
+    """Returns the checker's report on the named variant; `options` go to `sj.check`."""
     keywords = {key: x() if key == "target" else x for key, x in VARIANTS[name].items()}
-    return sj.check(**keywords, k=2, layout="replay_frontier", seed=seed, quiet=True)
+    return sj.check(**keywords, k=2, layout="replay_frontier", quiet=True, **options)
 
 
 def main(argv: list[str] | None = None) -> int:
+    """Prints which checks catch each variant, and returns 1 if any variant is missed."""
     parser = argparse.ArgumentParser(description="Which check catches which wrong decoder.")
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(VARIANTS))
     parser.add_argument("--seed", type=int, default=0)
@@ -360,7 +403,7 @@ def main(argv: list[str] | None = None) -> int:
     print(line("variant", *checks, "smallest wrong sequence"))
     missed = 0
     for name in arguments.names or VARIANTS:
-        report = examine(name, arguments.seed)
+        report = examine(name, seed=arguments.seed)
         wrong = next((f.counterexample for f in report.findings if f.counterexample), None)
         example = wrong and f"{list(wrong.tokens)}: {wrong.observed:.3f}, not {wrong.expected:.3f}"
         statuses = {f.check: f.status for f in [*report.findings[::-1], *report.failures]}

@@ -1,4 +1,10 @@
-"""`check`: evidence that a drafter, a rule or a processor keeps the target's distribution."""
+"""This package tests whether a drafter, rule or processor keeps the target's distribution.
+
+`api.check` is the entry point, and `plan` decides which checks run on which models. Each check has
+a module: `exact`, `statistical`, `proposal`, `invariants` (the state check), `greedy` and
+`model_checks`. Most of them run on the small model in `toy`, and compare with `reference`. Here a
+"law" is a probability distribution over outputs.
+"""
 
 from specjax.checker.api import check
 from specjax.checker.report import Counterexample, Finding, Report

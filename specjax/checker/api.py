@@ -1,4 +1,4 @@
-"""`check` and its arguments."""
+"""This module defines `check`, which validates its arguments and runs the checks."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Unpack
@@ -6,7 +6,7 @@ from typing import Any, Unpack
 from specjax import round as stages
 from specjax.checker.harness import Step
 from specjax.checker.model_checks import check_model
-from specjax.checker.plan import MAX_K, Plan
+from specjax.checker.plan import MAX_K, CheckPlan
 from specjax.checker.report import Report
 from specjax.checker.subject import AnyDraft, Subject, built
 from specjax.controllers import Controller
@@ -57,35 +57,51 @@ def check(
     quiet: bool = False,
     **sampling: Unpack[Sampling],
 ) -> Report:
-    """Runs a drafter, a rule and processors through the real round, and prints what it finds.
+    """Tests whether speculative decoding with the given parts keeps the target's distribution.
 
-    Whatever is not given is the built-in one. The exact, statistical and state checks run on a toy
-    model. The proposal check, of the drafts against their q, runs on a toy with a large vocabulary
-    or on `target`, as do the state and greedy checks. Truncation, penalties and a long text are
-    tried too. The report is true if no check failed or crashed.
+    It runs the parts through the real round, prints a report and returns it. Any part that is not
+    given is the built-in one, so `check()` tests the engine itself.
+
+    The exact, statistical and state checks run on a toy model, which needs no checkpoint. The
+    proposal check tests whether drafts follow the q that the drafter reports. It runs on `target`,
+    or else on a toy with a large vocabulary. With a `target`, the state and greedy checks run on it
+    too. Truncation, penalties and a long prompt are always tried.
 
     Args:
-        draft: As in `generate`, or a class or function that makes that from nothing or from a
-            `model`. On the toy, a toy draft takes the place of any model in it.
-        model: A model of your own to check alone, in place of all that: its blocks, trees, padding
-            and rollback against single steps.
-        rule: As in `generate`, as are `tree`, `processors` and `draft_processors`.
-        step: A round of your own, in place of `sj.step`.
-        k: The most drafts in a round, or a controller. Fewer are checked too.
-        layout: One layout, where not both are wanted.
-        temperature: One or several. The first gets the most attention.
-        vocab_size: The toy's, whose last token is the EOS. By default it has 4, and toys of 256
-            and 8,192 are sampled too.
-        samples: For the statistical check: by default 200,000 on the toy. If the toy cannot serve
-            the drafter, that check moves to `target`, by default with 512. The proposal check takes
-            a hundredth as many keys, and at least 2,048.
-        seed: It gives the toy's tables and prompts, and the samples.
-        target: A real model, to run on `prompts` for up to `max_new_tokens`.
-        chat: As in `generate`, for those prompts, as are `chat_template_kwargs` and `tools`.
-        strict: Whether it is a failure if the exact or the state check is skipped, or the exact
-            one falls back to float32.
-        quiet: Whether to leave the printing to the caller.
-        **sampling: As in `generate`. The toy's tokens spell "a", "b", "c" and so on.
+        draft: A `draft` as in `generate`, or a class or function that makes one. That is called
+            without arguments, or with a model if it has one required parameter, `model`. On the
+            toy, a toy draft model replaces every model in the drafter.
+        model: A model to test on its own, in place of a decoding method. Its logits for blocks,
+            trees, padded rows and rolled-back caches are compared with those of single steps.
+        rule: The acceptance rule, as in `generate`, or its class.
+        processors: The target's logits processors, as in `generate`, or their classes.
+        draft_processors: The drafter's logits processors, if they differ from the target's.
+        step: A function to use as the round, in place of `sj.step`.
+        k: The most drafts on a path, from 1 to 32, or a controller. Smaller values up to 4 are
+            checked too.
+        tree: The shape of the draft tree, as in `generate`.
+        layout: The one cache layout to check. By default both are checked.
+        temperature: One temperature or several. The first gets most of the samples.
+        vocab_size: The size of the toy's vocabulary, whose last token is the EOS. By default it is
+            4, and toys of 256 and 8,192 tokens are tried as well.
+        samples: The number of texts for the statistical check: by default 200,000 on the toy. If
+            the drafter cannot run on the toy, that check runs on `target`, by default with 512. The
+            proposal check uses a hundredth as many random keys, and at least 2,048.
+        seed: The seed of the toy's logits, its prompts and all samples.
+        target: A real model to check on as well.
+        prompts: The prompts for `target`. By default there are two short ones.
+        max_new_tokens: The most tokens to generate after each of those prompts.
+        chat: Whether to apply the target's chat template to those prompts, as in `generate`.
+        chat_template_kwargs: Extra arguments of that template, as in `generate`.
+        tools: The tools that the template lists, as in `generate`.
+        strict: Whether to fail if the exact or the state check is skipped, or if the exact check
+            has to run in float32.
+        quiet: Whether to return the report without printing it.
+        **sampling: Settings such as `top_p` and `stop`, as in `generate`. They hold in every check.
+            The toy's tokens spell "a", "b", "c" and so on.
+
+    Returns:
+        A `Report`, which is true if no check failed or crashed.
     """
     seed = validation.integer("seed", seed, maximum=validation.MAX_SEED)
     for each in model, target:
@@ -100,7 +116,7 @@ def check(
             raise ValueError(
                 "a model is checked alone; to check a method on it, make it the target"
             )
-        return _shown(check_model(model, seed), quiet)
+        return _printed(check_model(model, seed), quiet)
     subject = Subject(
         draft=draft,
         rule=built(rule) if isinstance(rule, type) else rule,
@@ -124,48 +140,52 @@ def check(
     if target is None and any(isinstance(member, Model) for member in members):
         raise ValueError("a draft model needs a target, since a toy takes its place on the toy")
     template = ChatOptions(chat, chat_template_kwargs, tools)
-    plan = Plan(
+    plan = CheckPlan(
         subject=subject,
         temperatures=_temperatures(temperature),
         vocab_size=vocab_size,
         samples=samples,
         seed=seed,
         target=target,
-        real_requests=_real_requests(target, prompts, subject, max_new_tokens, template),
+        target_requests=_target_requests(target, prompts, subject, max_new_tokens, template),
         strict=strict,
     )
     findings = plan.run(list(LAYOUTS) if layout is None else [layout_named(layout).name])
-    heat = ", ".join(f"{value:g}" for value in plan.temperatures)
-    title = f"{subject}, at k = {plan.depth} and temperature {heat}"
-    return _shown(Report(title, tuple(findings)), quiet)
+    temperatures = ", ".join(f"{value:g}" for value in plan.temperatures)
+    title = f"{subject}, at k = {plan.depth} and temperature {temperatures}"
+    return _printed(Report(title, tuple(findings)), quiet)
 
 
-def _shown(report: Report, quiet: bool) -> Report:
+def _printed(report: Report, quiet: bool) -> Report:
+    """Prints the report unless `quiet`, and returns it."""
     if not quiet:
         print(report)
     return report
 
 
 def _instances(given: Any) -> Any:
+    """Returns a list of processors with each class replaced by an instance of it."""
     if not validation.is_list(given):
         return given
     return [built(item) if isinstance(item, type) else item for item in given]
 
 
 def _temperatures(given: Any) -> list[float]:
+    """Returns the `temperature` argument as a validated list of at least one value."""
     values = validation.plain(given)
     if not (values := values if validation.is_list(values) else [values]):
         raise ValueError("temperature needs at least one value")
     return per_prompt({"temperature": values}, len(values))["temperature"]
 
 
-def _real_requests(
+def _target_requests(
     target: Model | None,
     prompts: Prompt | Iterable[Prompt] | None,
     subject: Subject,
     budget: int,
     chat: ChatOptions,
 ) -> list[Request]:
+    """Returns one greedy request for each prompt of a real target, or none without a target."""
     budget = validation.integer("max_new_tokens", budget, minimum=1)
     if target is None:
         if prompts is not None or chat.tools or chat.chat_template_kwargs:

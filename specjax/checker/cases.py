@@ -1,4 +1,4 @@
-"""The requests that the checks run on."""
+"""This module builds the requests (prompt, k, budget and settings) that the checks run on."""
 
 import dataclasses
 import math
@@ -9,12 +9,13 @@ import numpy as np
 
 from specjax.sampling.settings import Request
 
-MAX_TEXTS = 4096  # the enumeration takes outputs as long as keep vocab_size ** length within this
-MAX_DRAFTS = 1024  # and as many levels of a sampled tree as have no more fillings than this
-LONG = 1100  # tokens in a long prompt: more than a window or a table of 1,024 holds
+MAX_TEXTS = 4096  # enumerated outputs are cut so that vocab_size ** length is at most this
+MAX_DRAFTS = 1024  # a sampled tree is cut so that vocab_size ** nodes is at most this
+LONG_PROMPT = 1100  # tokens: more than a window or a table of 1,024 entries holds
 SHORT_BUDGET = 3
-_WIDE = 64  # from here on, a longer text is too rare for its count to show anything
-_GREEDY_PROMPTS = 8  # each has a single text, so one would cover little
+# With this many tokens or more, any one long text is too rare for its count to show a fault.
+_MANY_TOKENS = 64
+_GREEDY_PROMPTS = 8  # a greedy prompt has a single output, so one prompt would test little
 _TOY_SETTINGS = {
     "top_p": 0.8,
     "min_p": 0.3,
@@ -26,16 +27,21 @@ _TOY_SETTINGS = {
 
 
 def toy_requests(
-    rng: np.random.Generator, vocab_size: int, like: Request, temperatures: Sequence[float]
+    rng: np.random.Generator, vocab_size: int, template: Request, temperatures: Sequence[float]
 ) -> list[Request]:
-    """The first is the main one. The others vary its k, budget, prompt and temperature."""
+    """Returns the requests for a toy model, of which the first is the main one.
 
-    def prompt() -> list[int]:  # it repeats itself, so that a drafter that looks back finds a match
+    The others differ from the main request in prompt, k, budget or temperature. All take their
+    sampling settings from `template`.
+    """
+
+    def prompt() -> list[int]:
+        # The prompt repeats itself, so that a drafter that searches it finds a match.
         return np.resize(rng.integers(vocab_size - 1, size=5), 13).tolist()
 
-    k = like.k
+    k = template.k
     usual = dataclasses.replace(
-        like, max_new_tokens=max(5, k + 1) if vocab_size < _WIDE else SHORT_BUDGET
+        template, max_new_tokens=max(5, k + 1) if vocab_size < _MANY_TOKENS else SHORT_BUDGET
     )
     main = dataclasses.replace(usual, tokens=prompt(), temperature=temperatures[0])
     requests = [main, dataclasses.replace(main, tokens=main.tokens[:1])]
@@ -53,22 +59,23 @@ def toy_requests(
 def varied_toy_requests(
     main: Request, long: Request, vocab_size: int, temperatures: Sequence[float]
 ) -> list[Request]:
-    """Returns the main request under each setting that it leaves off, and under all of them.
+    """Returns short requests that try truncation, penalties and a long prompt on a toy model.
 
-    The long one follows at each temperature, with those settings and without.
+    The `main` request appears once with each setting that it leaves off, and once with all of them.
+    The `long` request appears at each temperature, with and without those settings.
     """
     settings = _unset(main, top_k=vocab_size // 2, **_TOY_SETTINGS)
-    main = dataclasses.replace(main, temperature=sampled(temperatures)[0])
+    main = dataclasses.replace(main, temperature=sampling_temperatures(temperatures)[0])
     requests = [dataclasses.replace(main, **{name: value}) for name, value in settings.items()]
     requests += [dataclasses.replace(main, **settings)]
     for temperature in temperatures:
-        heated = dataclasses.replace(long, temperature=temperature)
-        requests += [heated, dataclasses.replace(heated, **settings)]
+        bare = dataclasses.replace(long, temperature=temperature)
+        requests += [bare, dataclasses.replace(bare, **settings)]
     return [dataclasses.replace(request, max_new_tokens=SHORT_BUDGET) for request in requests]
 
 
 def with_usual_settings(request: Request) -> Request:
-    """Returns the request with a common top-k, top-p and penalty, where it has none of its own."""
+    """Returns the request with common values for top-k, top-p and repetition penalty, if unset."""
     return dataclasses.replace(
         request, **_unset(request, top_k=50, top_p=0.9, repetition_penalty=1.3)
     )
@@ -77,26 +84,31 @@ def with_usual_settings(request: Request) -> Request:
 def lengthened(
     request: Request, length: int, rng: np.random.Generator, *, shuffled: bool
 ) -> Request:
-    """Returns the request with more of its own tokens in front, up to a prompt of `length`.
+    """Returns the request with its prompt extended at the front to `length` tokens.
 
-    Unless they are `shuffled`, they repeat the prompt, and so add hardly any new n-gram.
+    With `shuffled`, the added tokens are drawn at random from the prompt. Otherwise they repeat the
+    prompt, and so add hardly any new n-gram. A prompt that is long enough is left as it is.
     """
     tokens, more = list(request.tokens), max(0, length - len(request.tokens))
     front = rng.choice(tokens, more) if shuffled else np.resize(tokens[::-1], more)[::-1]
     return dataclasses.replace(request, tokens=[*front.tolist(), *tokens])
 
 
-def sampled(temperatures: Sequence[float]) -> list[float]:
-    """Returns the temperatures above 0, or 0 if there is no other."""
+def sampling_temperatures(temperatures: Sequence[float]) -> list[float]:
+    """Returns the temperatures above 0, or `[0.0]` if there are none."""
     return [temperature for temperature in temperatures if temperature > 0] or [0.0]
 
 
 def _unset(request: Request, **settings: float) -> dict[str, Any]:
+    """Returns those of the given settings for which the request has no value."""
     return {name: value for name, value in settings.items() if getattr(request, name) is None}
 
 
-def enumerable(requests: Sequence[Request], vocab_size: int, depth: int) -> list[Request]:
-    """The same requests cut to a size that can be enumerated, or none if no draft would fit."""
+def cut_for_enumeration(requests: Sequence[Request], vocab_size: int, depth: int) -> list[Request]:
+    """Returns the requests with k and budget lowered until all outputs can be enumerated.
+
+    `depth` is the largest k allowed. The list is empty if no room is left for even one draft.
+    """
     horizon = min(6, int(math.log(MAX_TEXTS + 0.5, vocab_size)))
     return [
         dataclasses.replace(

@@ -1,25 +1,28 @@
-"""Where in the user's code an exception was raised."""
+"""This module describes an exception by the line of the user's code that raised it."""
 
 import sysconfig
 import traceback
 from pathlib import Path
 
-_LIBRARIES = ("stdlib", "purelib")
+import specjax_kernels
+import specjax_models
 
 
 def cause_of(error: Exception) -> str:
-    """Returns the exception's type, the first line of its message, and its place."""
+    """Returns the exception's type, its place in the user's code and its message's first line."""
     first_line = str(error).partition("\n")[0]
     return f"{type(error).__name__}{place_of(error)}: {first_line:.200}".removesuffix(": ")
 
 
 def place_of(error: Exception) -> str:
-    """Returns " at line N of FILE" for the innermost frame of the user's own code, or ""."""
-    libraries = [str(Path(__file__).parents[1]), *(sysconfig.get_path(n) for n in _LIBRARIES)]
+    """Returns " at line N of FILE" for the innermost frame of the user's code, or "" if none.
+
+    Frames in this project, the standard library and installed packages are not the user's.
+    """
+    packages = [Path(__file__).parents[1], *specjax_models.__path__, *specjax_kernels.__path__]
+    libraries = [*packages, *map(sysconfig.get_path, ["stdlib", "purelib", "platlib"])]
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         path = Path(frame.filename)
-        if not any(map(path.is_relative_to, libraries)) and not frame.filename.startswith(
-            "<frozen"
-        ):
+        if not (frame.filename.startswith("<frozen") or any(map(path.is_relative_to, libraries))):
             return f" at line {frame.lineno} of {path.name}"
     return ""

@@ -1,8 +1,10 @@
-"""The law of an engine's whole output, from every outcome of every round.
+"""This module computes a decoder's exact output distribution by enumerating every round's outcomes.
 
-A round's draws are a point in the unit cube. Running it at the lower corner of a box shows a
-smaller box over which nothing changes, whose volume is that outcome's chance; the rest is split and
-run in turn. Equal states are merged, so each is expanded once however it is reached.
+Each random draw of a round is driven by one uniform number, so all its draws together are a point
+in a unit cube. Running the round at the lower corner of a box in that cube also reveals a smaller
+box over which the outcome stays the same. The volume of that box is the outcome's probability. The
+rest of the box is split into further boxes, which are run in turn. Equal states are merged, so each
+state's round is enumerated only once, however the state was reached.
 """
 
 import collections
@@ -17,22 +19,27 @@ from jaxtyping import Float, Int, UInt8
 
 from specjax.checker.harness import Harness
 from specjax.checker.reference import Law, Tokens
-from specjax.checker.scripted_streams import NotEnumerable, follow
+from specjax.checker.scripted_streams import NotEnumerable, run_script
 from specjax.core.randomness import Purpose
 from specjax.core.state import State, Status
 from specjax.drafters import Drafter
 
 MAX_OUTCOMES = 2_000_000
-_SEQUENTIAL = (Purpose.ACCEPTANCE, Purpose.TERMINAL)  # proposals never reach into the next round
+# In these streams, the next round goes on from the counter, and so reuses any draw that was not
+# counted. Two rounds never share a proposal draw.
+_SEQUENTIAL = (Purpose.ACCEPTANCE, Purpose.TERMINAL)
 
 
 @dataclasses.dataclass(frozen=True)
 class Enumeration:
-    """A law for each request of the harness.
+    """An `Enumeration` holds the exact output distribution of each request of a harness.
 
     Attributes:
-        leaks: For each of the rule's streams, how far a round depends on draws that the counter
-            did not pass. The laws assume that the next round's draws are new, so these must be 0.
+        laws: For each request, the probability of each whole output.
+        leaks: For the acceptance and terminal streams, how strongly a round depends on draws that
+            it did not count as used. The next round takes those draws again, while `laws` assumes
+            that its draws are fresh, so both values must be 0.
+        outcomes: The number of boxes that were run.
     """
 
     laws: list[Law]
@@ -42,7 +49,7 @@ class Enumeration:
 
 @dataclasses.dataclass(frozen=True)
 class _Boxes:
-    """Parts of the cube of draws, each for a round that starts from the state `node`."""
+    """A `_Boxes` is a batch of boxes in the cube of draws, each for the state numbered `node`."""
 
     node: Int[np.ndarray, " n"]
     lower: Float[np.ndarray, "n draws"]
@@ -54,8 +61,11 @@ class _Boxes:
     def __len__(self) -> int:
         return len(self.node)
 
-    def beyond(self, corner: Float[np.ndarray, "n draws"]) -> "_Boxes":
-        """What is left without the part below `corner`: one box for each draw that was cut."""
+    def without(self, corner: Float[np.ndarray, "n draws"]) -> "_Boxes":
+        """Returns boxes that cover what is left after removing the part from `lower` to `corner`.
+
+        There is one new box for each axis on which `corner` lies below `upper`.
+        """
         row, draw = np.nonzero(corner < self.upper)
         rest, corner, axis = self[row], corner[row], np.arange(corner.shape[1])
         lower = np.where(axis == draw[:, None], corner, rest.lower)
@@ -63,7 +73,11 @@ class _Boxes:
 
 
 class _States:
-    """The distinct states that were met, each as the bytes of one row."""
+    """A `_States` numbers the distinct one-row states seen so far, and stores them as bytes.
+
+    Attributes:
+        outputs: The generated tokens of each state, by its number.
+    """
 
     def __init__(self, like: State) -> None:
         self.outputs: list[Tokens] = []
@@ -71,7 +85,7 @@ class _States:
         self._numbers: dict[bytes, int] = {}
 
     def add(self, state: State) -> tuple[Int[np.ndarray, " n"], list[int]]:
-        """Each row's number, and the numbers of the new states that have a round to run."""
+        """Stores a batch's rows, and returns their numbers and those that are new and running."""
         unread = ("counters", "generation", "tally")  # no round's outcome depends on these
         cleared = {name: jax.tree.map(np.zeros_like, getattr(state, name)) for name in unread}
         left = state.prompt_length + state.settings.max_new_tokens - state.length
@@ -87,76 +101,100 @@ class _States:
         return np.array(numbers), new
 
     def get(self, numbers: Int[np.ndarray, " n"]) -> State:
+        """Returns the states with these numbers, as one batch."""
         packed = np.frombuffer(b"".join(self._rows[i] for i in numbers.tolist()), np.uint8)
-        columns, leaves = packed.reshape(len(numbers), -1), []
-        for like in jax.tree.leaves(self._like):
-            own, columns = np.split(columns, [like[0].nbytes], axis=1)
-            leaves.append(own.copy().view(like.dtype).reshape(len(numbers), *like.shape[1:]))
-        return jax.tree.unflatten(jax.tree.structure(self._like), leaves)
+        ends = np.cumsum([leaf[0].nbytes for leaf in jax.tree.leaves(self._like)])
+        columns = np.split(packed.reshape(len(numbers), -1), ends[:-1], axis=1)
+        return jax.tree.map(
+            lambda own, like: own.copy().view(like.dtype).reshape(len(own), *like.shape[1:]),
+            jax.tree.unflatten(jax.tree.structure(self._like), columns),
+            self._like,
+        )
 
     def _pack(self, state: State) -> UInt8[np.ndarray, "n bytes"]:
+        """Returns each row of the state as the concatenated bytes of its leaves."""
         pairs = zip(jax.tree.leaves(state), jax.tree.leaves(self._like), strict=True)
         leaves = (np.ascontiguousarray(leaf, like.dtype) for leaf, like in pairs if leaf.size)
         return np.concatenate([x.reshape(len(x), -1).view(np.uint8) for x in leaves], axis=1)
 
 
 def enumerate_laws(harness: Harness) -> Enumeration:
-    """Runs in the widest floats that JAX has on. Raises `NotEnumerable`."""
-    states = _States(harness.first)
-    roots, unexpanded = states.add(harness.first)
-    parts = list(zip(*_outcomes(harness, states, unexpanded), strict=True))
-    node, successor, chance, shifts = map(np.concatenate, parts)
+    """Returns the exact distribution of the output for each of the harness's requests.
 
-    # Sums are exact, or their rounding would grow with the number of outcomes.
+    It computes in float64 if JAX has 64-bit types on, and otherwise in float32.
+
+    Raises:
+        NotEnumerable: If the code asks for raw noise, numbers a draw out of range, or has more than
+            `MAX_OUTCOMES` outcomes.
+    """
+    states = _States(harness.initial)
+    roots, unexpanded = states.add(harness.initial)
+    columns = zip(*_outcomes(harness, states, unexpanded), strict=True)
+    node, successor, probability, effects = map(np.concatenate, columns)
+
+    # Adds up the outcomes that lead from one state to the same successor. `fsum` keeps the
+    # rounding error from growing with the number of outcomes.
     edges, group = np.unique(np.stack([node, successor], axis=1), axis=0, return_inverse=True)
     groups = np.split(np.argsort(group.ravel()), np.bincount(group.ravel()).cumsum()[:-1])
     moves: dict[int, dict[int, float]] = collections.defaultdict(dict)
     for (source, destination), members in zip(edges.tolist(), groups, strict=True):
-        moves[source][destination] = math.fsum(chance[members])
-    leaks = {p: float(abs(np.bincount(group.ravel(), shifts[:, p])).max()) for p in _SEQUENTIAL}
-    return Enumeration([_law(root, moves, states.outputs) for root in roots], leaks, len(node))
+        moves[source][destination] = math.fsum(probability[members])
+    leaks = {p: float(abs(np.bincount(group.ravel(), effects[:, p])).max()) for p in _SEQUENTIAL}
+    return Enumeration(
+        [_output_law(root, moves, states.outputs) for root in roots], leaks, len(node)
+    )
 
 
 def _outcomes(
     harness: Harness, states: _States, unexpanded: list[int]
 ) -> Iterator[tuple[np.ndarray, ...]]:
-    """Batches of outcomes: their state, successor, chance, and `_shifts`."""
-    shape = (len(Purpose), max(2, _drafters(harness.decoder.drafter) - 1) * (harness.decoder.k + 1))
+    """Yields, in batches, every outcome of a round from every state that can be reached.
+
+    A batch is four arrays: the number of the state before the round, that of the state after it,
+    the outcome's probability, and that probability times `_unspent_draw_effects`.
+    """
+    # A script has room for this many draws in each stream.
+    shape = (
+        len(Purpose),
+        max(2, _count_drafters(harness.decoder.drafter) - 1) * (harness.decoder.k + 1),
+    )
 
     def whole(nodes: Sequence[int]) -> _Boxes:
+        """Returns the whole unit cube for each of these states."""
         cube = np.zeros((len(nodes), math.prod(shape)))
         return _Boxes(np.array(nodes, int), cube, cube + 1)
 
     def step(boxes: _Boxes) -> tuple[State, Float[np.ndarray, "n draws"]]:
+        """Runs a round at each box's lower corner, and returns the states and upper corners."""
         full = boxes[np.resize(np.arange(len(boxes)), harness.batch)]
-        start = states.get(full.node)
-        state, corner = follow(
-            full.lower.reshape(-1, *shape),
-            lambda chance: harness.step(harness.decoder.replace(chance=chance), start)[0],
-        )
+        state, corner = run_script(harness, states.get(full.node), full.lower.reshape(-1, *shape))
         corner = np.minimum(corner.reshape(full.upper.shape), full.upper)
         return jax.tree.map(lambda x: x[: len(boxes)], (state, corner))
 
     stack, count = [whole(unexpanded)], 0
-    while boxes := _pop(stack, harness.batch):
+    while boxes := _pop_boxes(stack, harness.batch):
         if (count := count + len(boxes)) > MAX_OUTCOMES:
             raise NotEnumerable(f"more than {MAX_OUTCOMES:,} outcomes; try a lower k or vocab_size")
         state, corner = step(boxes)
         successors, unexpanded = states.add(state)
-        stack += [boxes.beyond(corner), whole(unexpanded)]
+        stack += [boxes.without(corner), whole(unexpanded)]
         lower, upper = (x.reshape(-1, *shape) for x in (boxes.lower, corner))
-        chance = (upper - lower).prod(axis=(1, 2))
-        yield boxes.node, successors, chance, chance[:, None] * _shifts(state, lower, upper)
+        volume = (upper - lower).prod(axis=(1, 2))
+        effects = volume[:, None] * _unspent_draw_effects(state, lower, upper)
+        yield boxes.node, successors, volume, effects
 
 
-def _drafters(drafter: Drafter) -> int:
-    """It and those inside it, each of which may have a lane of draws."""
+def _count_drafters(drafter: Drafter) -> int:
+    """Counts this drafter and all drafters nested in it.
+
+    Each may need its own range of random draws.
+    """
     inside = jax.tree.leaves(drafter, lambda x: isinstance(x, Drafter) and x is not drafter)
-    return 1 + sum(_drafters(each) for each in inside if isinstance(each, Drafter))
+    return 1 + sum(_count_drafters(each) for each in inside if isinstance(each, Drafter))
 
 
-def _pop(stack: list[_Boxes], size: int) -> _Boxes | None:
-    """Up to `size` boxes from the top, or None at the end."""
+def _pop_boxes(stack: list[_Boxes], size: int) -> _Boxes | None:
+    """Removes and returns up to `size` boxes from the top of the stack, or None if it is empty."""
     taken: list[_Boxes] = []
     while stack and (room := size - sum(map(len, taken))):
         top = stack.pop()
@@ -169,15 +207,17 @@ def _pop(stack: list[_Boxes], size: int) -> _Boxes | None:
     )
 
 
-def _shifts(
+def _unspent_draw_effects(
     successor: State,
     lower: Float[np.ndarray, "n purpose draws"],
     upper: Float[np.ndarray, "n purpose draws"],
 ) -> Float[np.ndarray, "n purpose"]:
-    """By what share each outcome's chance would change if a stream's unspent draws were skewed.
+    """Returns the relative change in each outcome's probability if uncounted draws were skewed.
 
-    Summed over the ways to a successor, that is 0 if it does not depend on those draws. Each draw
-    has a skew of its own, so that no dependence cancels by symmetry.
+    A draw is uncounted if its number is not below the stream's counter in `successor`. If the
+    successor does not depend on such draws, the changes cancel when they are summed over all
+    outcomes that lead to it. Each draw is skewed differently, so that a real dependence cannot
+    cancel by symmetry.
     """
     number = np.arange(lower.shape[2])
     unspent = number >= np.asarray(successor.counters)[:, :, None]
@@ -189,16 +229,20 @@ def _shifts(
     return ratio.prod(axis=2) - 1
 
 
-def _law(root: int, moves: dict[int, dict[int, float]], outputs: Sequence[Tokens]) -> Law:
+def _output_law(root: int, moves: dict[int, dict[int, float]], outputs: Sequence[Tokens]) -> Law:
+    """Returns the distribution of the final output, starting from the state numbered `root`.
+
+    `moves[a][b]` is the probability that one round leads from state a to state b.
+    """
     law: dict[Tokens, float] = collections.defaultdict(float)
     masses = {root: 1.0}
     while masses:
         following: dict[int, float] = collections.defaultdict(float)
         for node, mass in masses.items():
-            for successor, chance in moves.get(node, {node: 1.0}).items():
+            for successor, probability in moves.get(node, {node: 1.0}).items():
                 if len(outputs[successor]) > len(outputs[node]):
-                    following[successor] += mass * chance
-                else:  # the end, or a faulty round that published nothing
-                    law[outputs[successor]] += mass * chance
+                    following[successor] += mass * probability
+                else:  # the text has ended, or a faulty round added no token
+                    law[outputs[successor]] += mass * probability
         masses = following
     return dict(law)

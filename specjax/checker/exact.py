@@ -1,8 +1,7 @@
-"""The exact check: the enumerated law against the target's, in float64."""
+"""This module holds the exact check, which compares enumerated probabilities with the target's."""
 
 import contextlib
 import dataclasses
-import itertools
 import re
 from collections.abc import Iterator
 
@@ -11,27 +10,37 @@ import numpy as np
 
 from specjax.checker.enumeration import enumerate_laws
 from specjax.checker.harness import Harness
-from specjax.checker.reference import Reference, distance, smallest
+from specjax.checker.reference import Reference, distance, shortest_counterexample
 from specjax.checker.report import TOLERANCE, Finding
 from specjax.checker.scripted_streams import NotEnumerable, ScriptedChance
 from specjax.core.randomness import Purpose
 
 FLOAT32_TOLERANCE = 1e-6
 
-_OWED = {
+_ADVICE_ON_REUSED_DRAWS = {
     Purpose.ACCEPTANCE: "Decision.draws must count every draw that had a say",
     Purpose.TERMINAL: "a rule may take draw 0 alone, unless Decision.terminal_draws counts more",
 }
 
 
 def check_exact(harness: Harness) -> Finding:
-    """The harness's step is known to run with 32-bit types."""
+    """Tests whether the probability of every possible output equals that under the target alone.
+
+    It works in float64. It falls back to float32, with a wider tolerance, if the code raises
+    `TypeError` under 64-bit types, or if it fails the check and casts to float32. The caller must
+    know that the round runs with 32-bit types. The finding is "skipped" if the harness has no
+    requests or the outcomes cannot be enumerated.
+    """
+    if not harness.requests:
+        return harness.finding(
+            "exact", None, "the vocabulary or the tree is too large to enumerate"
+        )
     harness = dataclasses.replace(harness, decoder=jax.device_get(harness.decoder))
     try:
         try:
             with in_float64():
                 finding = _compare(harness, TOLERANCE)
-                if finding.status == "passed" or not _narrows(harness):
+                if finding.status == "passed" or not _casts_to_float32(harness):
                     return finding
                 cause = "the code casts to float32; keep the type of the logits"
         except TypeError as error:
@@ -39,7 +48,7 @@ def check_exact(harness: Harness) -> Finding:
             cause = (
                 f"the code fails with 64-bit types, where argmax and sum give int64: {detail:.400}"
             )
-        with _on_cpu():
+        with _on_cpu():  # the copy of the harness computes its initial state again, in float32
             finding = _compare(dataclasses.replace(harness), FLOAT32_TOLERANCE)
         return dataclasses.replace(finding, summary=f"{finding.summary}. In float32, as {cause}")
     except NotEnumerable as error:
@@ -47,12 +56,14 @@ def check_exact(harness: Harness) -> Finding:
 
 
 def _compare(harness: Harness, tolerance: float) -> Finding:
+    """Enumerates the outputs, and returns whether they match the target's within `tolerance`."""
     found, horizon = enumerate_laws(harness), max(r.max_new_tokens for r in harness.requests)
     by_request = [
         Reference(harness.decoder, request, horizon).events(law)
         for request, law in zip(harness.requests, found.laws, strict=True)
     ]
-    events, distances = list(itertools.chain(*by_request)), list(map(distance, by_request))
+    events = [event for own in by_request for event in own]
+    distances = list(map(distance, by_request))
     worst, k = max(event.error for event in events), max(r.k for r in harness.requests)
     summary = (
         f"largest error {worst:.1e} (tolerance {tolerance:.0e}) over {found.outcomes:,} outcomes: "
@@ -67,7 +78,7 @@ def _compare(harness: Harness, tolerance: float) -> Finding:
     for purpose in leaks:
         summary += (
             f". A round depends on {purpose.name.lower()} draws that the next one takes again: "
-            f"{_OWED[purpose]}, and rows must not read each other"
+            f"{_ADVICE_ON_REUSED_DRAWS[purpose]}, and rows must not read each other"
         )
     return harness.finding(
         "exact",
@@ -75,27 +86,35 @@ def _compare(harness: Harness, tolerance: float) -> Finding:
         summary,
         figures={"error": worst, "tolerance": tolerance, "outcomes": found.outcomes}
         | {"total_variation": distances[0], "largest_total_variation": max(distances)},
-        counterexample=smallest([event for event in events if event.error > tolerance]),
+        counterexample=shortest_counterexample(
+            [event for event in events if event.error > tolerance]
+        ),
     )
 
 
-def _narrows(harness: Harness) -> bool:
-    """Whether the round rounds any float64 array to float32."""
+def _casts_to_float32(harness: Harness) -> bool:
+    """Returns whether the round's program converts any float64 array to float32."""
     script = ScriptedChance(np.zeros((len(harness.requests), len(Purpose), 1)))
     program = (
-        jax.jit(harness.step).lower(harness.decoder.replace(chance=script), harness.first).as_text()
+        jax.jit(harness.step)
+        .lower(harness.decoder.replace(chance=script), harness.initial)
+        .as_text()
     )
     return re.search(r"convert .*xf64>\) -> tensor<\S*xf32>", program) is not None
 
 
 @contextlib.contextmanager
 def in_float64() -> Iterator[None]:
+    """Returns a context in which JAX has 64-bit types on, and computes on the CPU if it can."""
     with jax.enable_x64(True), _on_cpu():
         yield
 
 
 def _on_cpu() -> contextlib.AbstractContextManager[object]:
-    """Where JAX has a CPU, since a TPU has no float64."""
+    """Returns a context that makes the CPU the default device, if JAX has one.
+
+    This is needed because a TPU has no float64.
+    """
     try:
         return jax.default_device(jax.local_devices(backend="cpu")[0])
     except RuntimeError:

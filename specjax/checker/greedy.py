@@ -1,4 +1,4 @@
-"""The greedy check: a real target's tokens with speculation, against those without."""
+"""This module holds the greedy check, which compares a target's tokens with and without drafts."""
 
 import dataclasses
 
@@ -14,21 +14,25 @@ from specjax.sampling.settings import Request
 
 
 def check_greedy(harness: Harness, rng: np.random.Generator) -> Finding:
-    """The harness has one row for each request, at temperature 0."""
+    """Tests whether greedy decoding gives the same tokens with speculation as without it.
+
+    A difference passes if it begins at a near-tie of two logits, which rounding can explain. The
+    harness must have one row for each request, and the requests must have temperature 0.
+    """
     decoder, rows = harness.decoder, np.arange(len(harness.requests))
     alone = Decoder(decoder.target, processors=decoder.processors)
-    plain = dataclasses.replace(harness, decoder=alone, step=step)
-    expected, found = (each.finish(each.rows(rows, rng)) for each in (plain, harness))
-    expected.raise_on_fault()
+    baseline = dataclasses.replace(harness, decoder=alone, step=step)
+    without, speculative = (each.finish(each.batch_of(rows, rng)) for each in (baseline, harness))
+    without.raise_on_fault()
 
     differences = [
-        _difference(decoder, request, number, ours, theirs)
-        for number, (request, ours, theirs) in enumerate(
-            zip(harness.requests, found.output(), expected.output(), strict=True), start=1
+        _first_difference(decoder, request, number, found, plain)
+        for number, (request, found, plain) in enumerate(
+            zip(harness.requests, speculative.output(), without.output(), strict=True), start=1
         )
-        if ours != theirs
+        if found != plain
     ]
-    tokens, accepted = sum(map(len, found.output())), int(np.sum(found.tally.accepted))
+    tokens, accepted = sum(map(len, speculative.output())), int(np.sum(speculative.tally.accepted))
     same = f"the same {tokens} tokens as without speculation, {accepted} of them drafts"
     faults = sum(not near_tie for near_tie, _ in differences)
     return harness.finding(
@@ -39,23 +43,27 @@ def check_greedy(harness: Harness, rng: np.random.Generator) -> Finding:
     )
 
 
-def _difference(
-    decoder: Decoder, request: Request, number: int, ours: list[int], theirs: list[int]
+def _first_difference(
+    decoder: Decoder, request: Request, number: int, found: list[int], plain: list[int]
 ) -> tuple[bool, str]:
-    """Whether the first difference is a near-tie, and its description."""
-    pairs = enumerate(zip(ours, theirs, strict=False))
-    if (at := next((i for i, (a, b) in pairs if a != b), None)) is None:
-        return False, f"prompt {number} ends after {len(ours)} tokens, not {len(theirs)}: a fault"
+    """Returns whether two outputs first differ at a near-tie, and a description of the place.
 
-    (logits,) = Reference(decoder, request, request.max_new_tokens).logits([tuple(theirs[:at])])
+    `number` is the prompt's number in the report, counted from 1.
+    """
+    pairs = enumerate(zip(found, plain, strict=False))
+    if (at := next((i for i, (a, b) in pairs if a != b), None)) is None:
+        return False, f"prompt {number} ends after {len(found)} tokens, not {len(plain)}: a fault"
+
+    (logits,) = Reference(decoder, request, request.max_new_tokens).logits([tuple(plain[:at])])
     second, best = np.sort(logits)[-2:]
-    gap = best - logits[ours[at]] if 0 <= ours[at] < len(logits) else np.inf
-    # Sums round differently in a block, by a few units in the last place of the operands' type.
+    gap = best - logits[found[at]] if 0 <= found[at] < len(logits) else np.inf
+    # A block of tokens sums in another order than a single token does. That moves a logit by a few
+    # units in the last place of the operands' dtype.
     tolerance = max(1.0, abs(best)) * (2**-6 if is_narrow(decoder.target) else 2**-15)
     near_tie = bool(gap <= tolerance)
     return near_tie, (
-        f"prompt {number} differs at position {at} of the output: token {ours[at]}, not "
-        f"{theirs[at]}. The top-two margin is {best - second:.3g} and this token is {gap:.3g} "
+        f"prompt {number} differs at position {at} of the output: token {found[at]}, not "
+        f"{plain[at]}. The top-two margin is {best - second:.3g} and this token is {gap:.3g} "
         f"below the top, where rounding explains {tolerance:.2g}: "
         f"{'a floating-point near-tie' if near_tie else 'a fault'}"
     )

@@ -1,4 +1,4 @@
-"""A decoder under test, with the requests that it is tested on."""
+"""This module defines `Harness`, which runs the decoder under test on batches of requests."""
 
 import dataclasses
 import functools
@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Int
 
 from specjax.batch.prefill import capacity_for, lay_out, start
-from specjax.checker.report import Finding
+from specjax.checker.report import CheckName, Finding
 from specjax.core.state import State, Status
 from specjax.decoder.decoder import Decoder
 from specjax.log import RoundInfo
@@ -21,7 +21,14 @@ Step = Callable[[Decoder, State], tuple[State, RoundInfo]]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Harness:
-    """Every batch has `batch` rows, so that `step` compiles once."""
+    """A `Harness` is a decoder under test, with its round and the requests to run it on.
+
+    Attributes:
+        decoder: The decoder under test.
+        step: The jitted function that runs one round: `sj.step`, or the user's own.
+        requests: The prompts and settings to test with.
+        batch: The number of rows in every batch. It is fixed so that `step` compiles once.
+    """
 
     decoder: Decoder
     step: Step
@@ -29,20 +36,27 @@ class Harness:
     batch: int
 
     @functools.cached_property
-    def first(self) -> State:
-        """The state after the prompts, on the host, with one row for each request."""
+    def initial(self) -> State:
+        """Returns the state after the prefill, on the host, with one row for each request."""
         longest = max(len(r.tokens) + r.max_new_tokens for r in self.requests)
         capacity, shapes = capacity_for(self.decoder, longest), shapes_for(self.requests)
         rows = lay_out(self.decoder, self.requests, capacity, shapes)
         return jax.device_get(start(self.decoder, rows))
 
-    def rows(self, requests: Int[np.ndarray, " n"], rng: np.random.Generator) -> State:
-        """A batch that starts with these requests, repeated to fill it. Each row has a new key."""
-        state = take(self.first, np.resize(requests, self.batch))
+    def batch_of(self, requests: Int[np.ndarray, " n"], rng: np.random.Generator) -> State:
+        """Returns an initial state for the requests with these indices, with new random keys.
+
+        The indices are repeated to fill the batch.
+        """
+        state = take_rows(self.initial, np.resize(requests, self.batch))
         return state.replace(key=rng.integers(2**32, size=(self.batch, 2), dtype=np.uint32))
 
     def rounds(self, state: State) -> Iterator[tuple[State, RoundInfo]]:
-        """Steps to the end, or for as many rounds as a sound engine could need."""
+        """Yields the state and the `RoundInfo` after each round, until every row has finished.
+
+        A correct round adds at least one token. So this stops after as many rounds as the largest
+        budget, even if a faulty round leaves rows running.
+        """
         for _ in range(max(request.max_new_tokens for request in self.requests)):
             state, info = self.step(self.decoder, state)
             yield state, info
@@ -50,9 +64,13 @@ class Harness:
                 return
 
     def finish(self, state: State) -> State:
+        """Runs all the rounds from `state`, and returns the last state."""
         return functools.reduce(lambda _, round_: round_[0], self.rounds(state), state)
 
-    def finding(self, check: Any, passed: bool | None, summary: str, **details: Any) -> Finding:
+    def finding(
+        self, check: CheckName, passed: bool | None, summary: str, **details: Any
+    ) -> Finding:
+        """Returns a `Finding` for this model and layout; it is "skipped" if `passed` is None."""
         return Finding(
             check=check,
             model=self.decoder.target.card.name,
@@ -63,5 +81,6 @@ class Harness:
         )
 
 
-def take(state: State, rows: Any) -> State:
+def take_rows(state: State, rows: Any) -> State:
+    """Returns the state with every leaf indexed by `rows` along its batch axis."""
     return jax.tree.map(lambda leaf: leaf[rows], state)

@@ -1,14 +1,15 @@
-"""The state check: after each round, the state is what the published tokens alone would give."""
+"""This module holds the state check, which tests the cache and the processors after each round.
+
+Both must be what the text so far would give on its own, with no trace of rejected drafts.
+"""
 
 import functools
-import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from specjax.checker.harness import Harness
 from specjax.checker.report import Finding
@@ -21,24 +22,30 @@ from specjax_models.functions.model import FunctionModel
 
 
 def check_state(harness: Harness, rng: np.random.Generator) -> Finding:
-    """Rounds are pure, so they run twice: to learn the texts, and against one prefill of them."""
-    decoder, first = harness.decoder, harness.rows(np.arange(len(harness.requests)), rng)
-    last = harness.finish(first)
+    """Tests after each round that the cache and the processors' states match the text so far.
+
+    The finding is "skipped" if a cache leaf without a slot for each token differs from a fresh
+    prefill but changes no logit, since the check cannot then tell whether the leaf is wrong.
+    """
+    decoder, initial = harness.decoder, harness.batch_of(np.arange(len(harness.requests)), rng)
+    # Rounds are pure, so they run twice: first to get the final texts, and then to compare the
+    # cache after each round with one prefill of those texts.
+    last = harness.finish(initial)
     fresh = _prefill(decoder.target, last.tokens, last.length, last.prompt_length)
     tolerance = 0.1 if is_narrow(decoder.target) else 1e-3
 
-    before, worst, rounds = first, 0.0, 0
+    before, worst, rounds = initial, 0.0, 0
     unexplained: dict[str, None] = {}
-    for rounds, (state, info) in enumerate(harness.rounds(first), start=1):
+    for rounds, (state, info) in enumerate(harness.rounds(initial), start=1):
         errors = np.asarray(_slot_errors(decoder.target, state, fresh))
         worst = max(worst, float(errors.max()))
-        differing, moved = _other_leaves(decoder.target, state, tolerance)
+        differing, changed_rows = _compare_slotless_leaves(decoder.target, state, tolerance)
         unexplained |= dict.fromkeys(differing)
         cause = (
             f"the cache's {', '.join(differing)} is not what a prefill gives, nor are the logits"
         )
-        faults = _faults(decoder, first, before, state, info, errors, tolerance)
-        for row, fault in itertools.chain(faults, ((row, cause) for row in moved)):
+        faults = _faults(decoder, initial, before, state, info, errors, tolerance)
+        for row, fault in [*faults, *((row, cause) for row in changed_rows)]:
             where = f"after round {rounds}, with the output {state.output()[row]}"
             return harness.finding("state", False, f"{where}, {fault}", figures={"error": worst})
         before = state
@@ -57,8 +64,8 @@ def check_state(harness: Harness, rng: np.random.Generator) -> Finding:
 
 
 def is_narrow(model: Model) -> bool:
-    """Whether the model computes with fewer bits than float32 has."""
-    if isinstance(model, FunctionModel):  # it may narrow its operands anywhere inside
+    """Returns whether the model computes or caches anything in a 16-bit float type."""
+    if isinstance(model, FunctionModel):  # its function may cast to 16 bits anywhere inside
         traced = jax.make_jaxpr(lambda own: own.forward(jnp.zeros((1, 2), jnp.int32)))(model)
         if "f16[" in str(traced):
             return True
@@ -71,13 +78,18 @@ def is_narrow(model: Model) -> bool:
 
 def _faults(
     decoder: Decoder,
-    first: State,
+    initial: State,
     before: State,
     state: State,
     info: RoundInfo,
     errors: Float[np.ndarray, "batch capacity"],
     tolerance: float,
 ) -> Iterator[tuple[int, str]]:
+    """Yields the row and a description of each invariant that one round has broken.
+
+    `initial` is the state after the prefill, and `before` and `state` are those before and after
+    the round. `errors` is the result of `_slot_errors`.
+    """
     status, length, cached = map(np.asarray, (state.status, state.length, state.cache.length))
     for row in np.flatnonzero(status >= Status.BAD_LOGITS).tolist():
         yield row, "the target's processed logits are no distribution"
@@ -89,16 +101,16 @@ def _faults(
         if old + added != new:
             yield row, f"the round should have added {added} to {old}"
 
-    owed = length - 1 + decoder.layout.retained * (status == Status.RUNNING)
-    for row in np.flatnonzero(cached != owed).tolist():
-        yield row, f"the cache holds {cached[row]} slots, not {owed[row]}"
+    expected = length - 1 + decoder.layout.retained * (status == Status.RUNNING)
+    for row in np.flatnonzero(cached != expected).tolist():
+        yield row, f"the cache holds {cached[row]} slots, not {expected[row]}"
 
     for row, slot in np.argwhere(errors > tolerance)[:1].tolist():
         token = int(state.tokens[row, slot])
         yield row, f"the cache's slot {slot} is not what a prefill gives for its token, {token}"
 
     if decoder.processors or decoder.draft_processors:
-        for row in np.flatnonzero(~np.asarray(_processors_agree(decoder, first, state))).tolist():
+        for row in np.flatnonzero(~np.asarray(_processors_agree(decoder, initial, state))).tolist():
             yield row, "a processor's state is not the one that these tokens give"
 
 
@@ -106,7 +118,7 @@ _prefill = jax.jit(prefill)
 
 
 def _slot_axes(model: Model, capacity: int) -> list[int | None]:
-    """Returns for each leaf of the cache the axis that has one entry a slot, or None."""
+    """Returns, for each leaf of the cache, its axis with one entry per token, or None."""
     sizes = (jax.eval_shape(functools.partial(model.empty_cache, 1, n)) for n in (1, capacity))
     axes = []
     for small, large in zip(*map(jax.tree.leaves, sizes), strict=True):
@@ -116,8 +128,11 @@ def _slot_axes(model: Model, capacity: int) -> list[int | None]:
     return axes
 
 
-def _distance(found: Array, expected: Array, kept: int) -> Float[Array, "*kept"]:
-    """Returns the relative distance over all but the first `kept` axes. NaN counts as infinite."""
+def _relative_error(found: Array, expected: Array, kept: int) -> Float[Array, "*kept"]:
+    """Returns the relative L2 error over all but the first `kept` axes, with NaN as huge.
+
+    For integer arrays, it returns the square root of the number of entries that differ.
+    """
 
     def norm(x: Array) -> Float[Array, "*kept"]:
         return jnp.sqrt(jnp.square(abs(x).astype(jnp.float32)).sum(axis=range(kept, x.ndim)))
@@ -131,20 +146,25 @@ def _distance(found: Array, expected: Array, kept: int) -> Float[Array, "*kept"]
 
 @jax.jit
 def _slot_errors(model: Model, state: State, fresh: Cache) -> Float[Array, "batch capacity"]:
-    """The relative distance of each committed slot, in the leaf where it is largest."""
+    """Returns each committed cache slot's relative error against `fresh`, in its worst leaf."""
     error, capacity = jnp.zeros(state.tokens.shape), state.tokens.shape[1]
     leaves = map(jax.tree.leaves, (state.cache, fresh))
     for axis, *pair in zip(_slot_axes(model, capacity), *leaves, strict=True):
         if axis is not None:
             found, expected = (jnp.moveaxis(leaf, axis, 1) for leaf in pair)
-            error = jnp.maximum(error, _distance(found, expected, 2))
+            error = jnp.maximum(error, _relative_error(found, expected, 2))
     return jnp.where(jnp.arange(capacity)[None, :] < state.cache.length[:, None], error, 0)
 
 
-def _other_leaves(model: Model, state: State, tolerance: float) -> tuple[list[str], list[int]]:
-    """Compares the leaves without slots, such as a recurrent state, with a prefill of this text.
+def _compare_slotless_leaves(
+    model: Model, state: State, tolerance: float
+) -> tuple[list[str], list[int]]:
+    """Compares the cache leaves that have no slot per token with a fresh prefill of the text.
 
-    Returns the names of those that differ, and the rows in which the next logits then differ too.
+    A recurrent state is such a leaf.
+
+    Returns:
+        The names of the leaves that differ, and the rows whose next logits differ as a result.
     """
     cache, axes = state.cache, _slot_axes(model, state.tokens.shape[1])
     leaves = zip(named_leaves(cache).items(), axes, strict=True)
@@ -153,25 +173,26 @@ def _other_leaves(model: Model, state: State, tolerance: float) -> tuple[list[st
         return [], []
     fresh = _prefill(model, state.tokens, cache.length, state.prompt_length)
     expected = named_leaves(fresh)
-    names = [n for n, x in others.items() if _distance(x, expected[n], 1).max() > tolerance]
+    names = [n for n, x in others.items() if _relative_error(x, expected[n], 1).max() > tolerance]
     if not names:
         return [], []
-    moved = _distance(_next_logits(model, state, cache), _next_logits(model, state, fresh), 1)
-    return names, np.flatnonzero(state.running & (moved > tolerance)).tolist()
+    error = _relative_error(_next_logits(model, state, cache), _next_logits(model, state, fresh), 1)
+    return names, np.flatnonzero(state.running & (error > tolerance)).tolist()
 
 
 @jax.jit
 def _next_logits(model: Model, state: State, cache: Cache) -> Float[Array, "batch 1 vocab"]:
-    """Returns the logits after one more token in each running row, with their maximum at 0."""
+    """Returns each running row's next-token logits under `cache`, shifted to a maximum of 0."""
     block = Block.chain(state.frontier[:, None], state.running.astype(jnp.int32))
     logits = model.logits(model.extend(cache, block)[0], block.live)
     return logits - logits.max(axis=2, keepdims=True)
 
 
 @jax.jit
-def _processors_agree(decoder: Decoder, first: State, state: State) -> Any:
-    is_new = state.history.since(first.length)
-    replayed = decoder.advance_processors(first, jnp.where(is_new, state.tokens, -1))
+def _processors_agree(decoder: Decoder, initial: State, state: State) -> Bool[Array, " batch"]:
+    """Returns for each row whether its processors' states match a replay of its output."""
+    is_new = state.history.since(initial.length)
+    replayed = decoder.advance_processors(initial, jnp.where(is_new, state.tokens, -1))
     agree = jnp.ones(len(state.length), bool)
     leaves = (jax.tree.leaves((s.processors, s.draft_processors)) for s in (state, replayed))
     for a, b in zip(*leaves, strict=True):

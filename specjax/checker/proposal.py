@@ -1,13 +1,14 @@
-"""The proposal check: drafts from fixed states under many keys, against the q that they report.
+"""This module holds the proposal check: are drafts drawn from the q that the drafter reports?
 
-Put the tokens in any order, and lay their probabilities under q end to end from 0 to 1. If a token
-was drawn from q, a random point of its own stretch is uniform on [0, 1], whatever q is. The number
-of such points below a cut is therefore binomial, even where q changes with the earlier drafts and
-no token is ever drawn twice. Each position of the draft is tested apart, because a rule may give
-two branches of a tree the same noise.
+It holds a state fixed and runs the drafter under many random keys, with no pass of the target. The
+test is a randomised probability integral transform. Put the tokens in any order, and lay their
+probabilities under q end to end from 0 to 1. If a token was drawn from q, a random point in its own
+interval is uniform on [0, 1], whatever q is. The number of such points below a cut is therefore
+binomial, even where q changes with the earlier drafts and no token is ever drawn twice. Each
+position of the draft is tested separately, because a rule may give two branches of a tree the same
+noise.
 """
 
-import dataclasses
 import math
 from collections.abc import Iterator
 
@@ -17,8 +18,8 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
-from specjax.checker.harness import Harness, take
-from specjax.checker.report import Finding, described, settings_of
+from specjax.checker.harness import Harness, take_rows
+from specjax.checker.report import Finding, format_settings, settings_of
 from specjax.checker.statistical import FALSE_ALARM, POWER, detectable_error, rejects
 from specjax.core.draft import Draft
 from specjax.core.randomness import Chance, Purpose, Stream
@@ -27,24 +28,34 @@ from specjax.decoder.decoder import Decoder
 from specjax.round import propose
 from specjax_models.nn.per_device import per_device
 
-#: What `_points` measures. The third order finds any set of tokens that is drawn too often.
-VIEWS = (
+#: The orders in which the tokens are laid out, as a report words them. The third finds any set of
+#: tokens that is drawn too often, and the fourth finds noise that a draft shares with its parent.
+ORDERS = (
     "in the order of their ids",
     "from the least likely to the likeliest",
     "from the least to the most overdrawn so far",
     "in the order of their ids, counted on from the parent draft",
 )
 _TAIL = 2.0 ** -np.arange(7, 12)
+#: The places in [0, 1] below which the points are counted. They lie closer together near the ends.
 CUTS = np.concatenate([_TAIL[::-1], np.arange(1, 64) / 64, 1 - _TAIL])
 
 _MAX_BATCH, _MAX_BYTES = 64, 2**28
 
-#: NaN where nothing was drafted.
-Points = Float[np.ndarray, "keys k views"]
+#: The point in [0, 1] of each draft under each of the `ORDERS`, or NaN where nothing was drafted.
+Points = Float[np.ndarray, "keys k all_orders"]
 
 
-class _Measured(struct.PyTreeNode):
-    """A batch of drafts, with each one's point in the three orders of the tokens."""
+class _Drafts(struct.PyTreeNode):
+    """A `_Drafts` is a batch of drafts, with each token's point under the first three `ORDERS`.
+
+    Attributes:
+        tokens: The drafted tokens.
+        parents: The position of the draft that each one follows, or -1 if it follows the text.
+        drafted: Whether each position holds a draft that is to be tested.
+        probability: Each token's probability under the reported q.
+        points: Each token's point in [0, 1].
+    """
 
     tokens: Int[Array, "batch k"]
     parents: Int[Array, "batch k"]
@@ -54,79 +65,79 @@ class _Measured(struct.PyTreeNode):
 
 
 class _Totals(struct.PyTreeNode):
-    """How often each token was drawn in the earlier batches, and how often q said it would be."""
+    """A `_Totals` counts how often each token was drawn so far, and how often q predicted."""
 
     drawn: Float[Array, "k vocab"]
     expected: Float[Array, "k vocab"]
 
 
 class _ProposalsOnly(Chance):
-    """Gives the drafter the proposal stream under any rule, so that members share no draw."""
+    """A `_ProposalsOnly` makes the drafter draw from the proposal stream, whatever the rule.
+
+    Only that stream gives each member of a combined drafter draws of its own.
+    """
 
     def stream(self, state: State, purpose: Purpose, kernels: str) -> Stream:
         return super().stream(state, Purpose.PROPOSAL, kernels)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Sample:
-    where: str
-    points: Points
-
-
 def reports_q(harness: Harness) -> bool:
-    """Returns whether the drafts have logits. Those without have no q that could be wrong."""
-    return jax.eval_shape(_draft, harness.decoder, harness.first).logits is not None
+    """Returns whether the drafts have logits; drafts without them have no q to get wrong."""
+    return jax.eval_shape(_draft, harness.decoder, harness.initial).logits is not None
 
 
 def check_proposal(
     harness: Harness, keys: int, rng: np.random.Generator, *, later: bool = True
 ) -> Finding:
-    """Tests the drafts under at least so many keys, which are shared out among the states.
+    """Tests whether the drafts follow their reported q, under at least `keys` random keys.
 
-    The states are those after each prompt and, with `later`, after one round of the harness's step.
+    The keys are divided among fixed states: the one after each prompt and, with `later`, the one
+    after a further round.
     """
-    decoder, held = harness.decoder.replace(chance=_ProposalsOnly()), _held(harness, rng, later)
-    samples = []
-    for where, state in held:
-        measured = _sample(decoder, state, math.ceil(keys / len(held)), rng)
-        if fault := _impossible(measured):
+    decoder = harness.decoder.replace(chance=_ProposalsOnly())
+    states, samples = _fixed_states(harness, rng, later), []
+    for where, state in states:
+        drafts = _sample(decoder, state, math.ceil(keys / len(states)), rng)
+        if fault := _impossible_draft(drafts):
             return harness.finding("proposal", False, f"{where}, {fault}")
-        samples.append(_Sample(where, _points(measured)))
-    pooled = np.concatenate([each.points for each in samples])
-    drafts = np.isfinite(pooled[:, :, 0]).sum(axis=0)
-    if not drafts.any():
+        samples.append((where, _points(drafts)))
+    pooled = np.concatenate([points for _, points in samples])
+    counts = np.isfinite(pooled[:, :, 0]).sum(axis=0)
+    if not counts.any():
         return harness.finding("proposal", None, "nothing was drafted")
 
-    samples.append(_Sample("over all the states", pooled))
-    share = FALSE_ALARM / (2 * len(samples) * decoder.k * len(VIEWS) * CUTS.sum())
-    fault = next((f"{s.where}, {text}" for s in samples for text in _misfits(s.points, share)), "")
-    shift = detectable_error(int(drafts.max()), share)
+    samples.append(("over all the states", pooled))
+    share = FALSE_ALARM / (2 * len(samples) * decoder.k * len(ORDERS) * CUTS.sum())
+    faults = [f"{where}, {text}" for where, x in samples for text in _nonuniform_points(x, share)]
+    shift = detectable_error(int(counts.max()), share)
     summary = (
-        f"{drafts.sum():,} drafts at {np.count_nonzero(drafts)} of {decoder.k} positions against "
-        f"their q, from {len(held)} states under {len(pooled):,} keys; false-alarm rate at most "
+        f"{counts.sum():,} drafts at {np.count_nonzero(counts)} of {decoder.k} positions against "
+        f"their q, from {len(states)} states under {len(pooled):,} keys; false-alarm rate at most "
         f"{FALSE_ALARM:.0e}; a shift of {shift:.2g} of the first draft's mass is detected "
         f"{POWER:.0%} of the time"
     )
-    figures = {"keys": len(pooled), "drafts": int(drafts.sum()), "detectable_shift": shift}
+    figures = {"keys": len(pooled), "drafts": int(counts.sum()), "detectable_shift": shift}
     return harness.finding(
         "proposal",
-        not fault,
-        fault or summary,
+        not faults,
+        faults[0] if faults else summary,
         figures=figures | {"false_alarm_rate": FALSE_ALARM},
     )
 
 
-def _held(harness: Harness, rng: np.random.Generator, later: bool) -> list[tuple[str, State]]:
-    """Returns each running row as a state of its own, with the words that tell where it is."""
-    states = [harness.first]
+def _fixed_states(
+    harness: Harness, rng: np.random.Generator, later: bool
+) -> list[tuple[str, State]]:
+    """Returns each running row as a one-row state, paired with its description for a report."""
+    states = [harness.initial]
     if later:
-        rows = harness.rows(np.arange(len(harness.requests)), rng)
+        rows = harness.batch_of(np.arange(len(harness.requests)), rng)
         states.append(jax.device_get(harness.step(harness.decoder, rows)[0]))
     return [
         (
             f"after a prompt of {len(request.tokens):,} tokens and {len(state.output()[row])} "
-            f"more ({described(request.temperature, settings_of(request))})",
-            take(state, slice(row, row + 1)),
+            f"more ({format_settings(request.temperature, settings_of(request))})",
+            take_rows(state, slice(row, row + 1)),
         )
         for state in states
         for row, request in enumerate(harness.requests)
@@ -134,8 +145,8 @@ def _held(harness: Harness, rng: np.random.Generator, later: bool) -> list[tuple
     ]
 
 
-def _sample(decoder: Decoder, state: State, keys: int, rng: np.random.Generator) -> _Measured:
-    """Returns the drafts of a one-row state under at least so many keys, on the host."""
+def _sample(decoder: Decoder, state: State, keys: int, rng: np.random.Generator) -> _Drafts:
+    """Returns the drafts from a one-row state under at least `keys` random keys, on the host."""
     shape = (decoder.k, decoder.target.card.vocab_size)
     row_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(state)) + 4 * math.prod(shape)
     batch = 2 ** int(math.log2(max(1, min(_MAX_BATCH, keys, _MAX_BYTES // row_bytes))))
@@ -143,13 +154,14 @@ def _sample(decoder: Decoder, state: State, keys: int, rng: np.random.Generator)
     totals = _Totals(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.float32))
     for some in rng.integers(2**32, size=(math.ceil(keys / batch), batch, 2), dtype=np.uint32):
         offsets = rng.random((batch, decoder.k, 3), np.float32)
-        measured, totals = _measure(decoder, state, some, offsets, totals)
-        batches.append(jax.device_get(measured))
+        drafts, totals = _measure(decoder, state, some, offsets, totals)
+        batches.append(jax.device_get(drafts))
     return jax.tree.map(lambda *leaves: np.concatenate(leaves), *batches)
 
 
 @per_device
 def _draft(decoder: Decoder, state: State) -> Draft:
+    """Returns the draft that the round's first stage proposes from this state."""
     return propose(decoder, state)[1]
 
 
@@ -160,8 +172,11 @@ def _measure(
     keys: UInt32[Array, "batch 2"],
     offsets: Float[Array, "batch k orders"],
     totals: _Totals,
-) -> tuple[_Measured, _Totals]:
-    """Proposes once for each key. `offsets` place each point within its token's stretch."""
+) -> tuple[_Drafts, _Totals]:
+    """Drafts once from `row` under each key, and returns the drafts and the updated totals.
+
+    `offsets` are uniform numbers that place each point within its token's interval.
+    """
     state = jax.tree.map(lambda leaf: jnp.repeat(leaf, len(keys), axis=0), row)
     draft = _draft(decoder, state.replace(key=keys))
     logits, tokens = draft.dense_logits, draft.tokens
@@ -170,17 +185,18 @@ def _measure(
         return jnp.take_along_axis(values, tokens[:, :, None], axis=2, mode="clip")
 
     q, is_known = jax.nn.softmax(logits), (tokens >= 0) & (tokens < logits.shape[2])
-    # A point mass outside the vocabulary has no q, and is always rejected.
+    # Left out: a draft chosen without chance whose id is outside the vocabulary. Its q is NaN, and
+    # the round always rejects it.
     drafted = draft.drafted & (is_known | jnp.isfinite(q[:, :, 0]))
     q = jnp.where(drafted[:, :, None], q, 0)
 
     ids = jax.lax.broadcasted_iota(jnp.int32, q.shape, 2)
     overdrawn = jnp.broadcast_to((totals.drawn + 1) / (totals.expected + 1), q.shape)
     points = []
-    for index, order in enumerate([ids, logits, overdrawn]):  # tokens that tie share one stretch
+    for index, order in enumerate([ids, logits, overdrawn]):  # tied tokens share one interval
         weight = jnp.where(order == own(order), offsets[:, :, [index]], order < own(order))
         points.append((weight * q).sum(axis=2))
-    measured = _Measured(
+    drafts = _Drafts(
         tokens=tokens,
         parents=draft.parent_nodes - 1,
         drafted=drafted,
@@ -188,31 +204,34 @@ def _measure(
         points=jnp.stack(points, axis=2),
     )
     drawn = totals.drawn.at[jnp.arange(decoder.k)[None, :], tokens].add(drafted, mode="drop")
-    return measured, _Totals(drawn, totals.expected + q.sum(axis=0))
+    return drafts, _Totals(drawn, totals.expected + q.sum(axis=0))
 
 
-def _impossible(measured: _Measured) -> str | None:
-    """Describes the first draft that its q could never have given, if there is one."""
-    for row, position in np.argwhere(measured.drafted & ~(measured.probability > 0))[:1]:
+def _impossible_draft(drafts: _Drafts) -> str | None:
+    """Returns a description of the first draft that has probability 0 under its q, or None."""
+    for row, position in np.argwhere(drafts.drafted & ~(drafts.probability > 0))[:1]:
         return (
-            f"draft {position + 1} was token {measured.tokens[row, position]}, whose probability "
-            f"under the q that it reports is {measured.probability[row, position]:g}"
+            f"draft {position + 1} was token {drafts.tokens[row, position]}, whose probability "
+            f"under the q that it reports is {drafts.probability[row, position]:g}"
         )
     return None
 
 
-def _points(measured: _Measured) -> Points:
-    """Returns each draft's point for each of the `VIEWS`."""
-    points = np.where(measured.drafted[:, :, None], measured.points, np.nan)
-    parent = np.take_along_axis(points[:, :, 0], np.maximum(measured.parents, 0), axis=1)
-    onward = np.where(measured.parents >= 0, (points[:, :, 0] - parent) % 1, np.nan)
+def _points(drafts: _Drafts) -> Points:
+    """Returns each draft's point under each of the `ORDERS`."""
+    points = np.where(drafts.drafted[:, :, None], drafts.points, np.nan)
+    parent = np.take_along_axis(points[:, :, 0], np.maximum(drafts.parents, 0), axis=1)
+    onward = np.where(drafts.parents >= 0, (points[:, :, 0] - parent) % 1, np.nan)
     return np.concatenate([points, onward[:, :, None]], axis=2)
 
 
-def _misfits(points: Points, share: float) -> Iterator[str]:
-    """Describes each position and view whose points are not uniform, at the cut furthest off."""
-    for position, view in np.ndindex(points.shape[1:]):
-        own = points[:, position, view]
+def _nonuniform_points(points: Points, share: float) -> Iterator[str]:
+    """Yields a description of each position and order whose points are not uniform.
+
+    It names the cut at which the count is furthest off. `share` is as in `statistical.rejects`.
+    """
+    for position, order in np.ndindex(points.shape[1:]):
+        own = points[:, position, order]
         if not (n := len(own := np.sort(own[np.isfinite(own)]))):
             continue
         observed = np.searchsorted(own, CUTS) / n
@@ -220,6 +239,6 @@ def _misfits(points: Points, share: float) -> Iterator[str]:
             cut = np.argmax(wrong * abs(observed - CUTS))
             yield (
                 f"draft {position + 1} is not drawn from the q that it reports: with the tokens "
-                f"{VIEWS[view]}, the first {CUTS[cut]:.2%} of q's mass got {observed[cut]:.2%} of "
-                f"{n:,} draws"
+                f"{ORDERS[order]}, the first {CUTS[cut]:.2%} of q's mass got {observed[cut]:.2%} "
+                f"of {n:,} draws"
             )

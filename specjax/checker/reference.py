@@ -1,6 +1,7 @@
-"""What the target alone would give. It shares no code with the round.
+"""This module computes what the target alone would generate, as the reference for the checks.
 
-Each text is scored afresh, and the processors are replayed along it one row at a time.
+It uses none of the round's stages. Each output is scored afresh after the prompt, and the
+processors are replayed along it one row at a time.
 """
 
 import collections
@@ -26,15 +27,25 @@ from specjax.sampling.settings import Request, shapes_for
 from specjax_models import Block, Cache, Model, prefill
 
 Tokens = tuple[int, ...]
+#: The probability of each whole output.
 Law = Mapping[Tokens, float]
 
 _BATCH = 8
-_UNUSED: Any = None  # for the fields of a context that serve drafters alone
+_UNUSED: Any = None  # fills the fields of a `Context` that only drafters read
 
 
 @dataclasses.dataclass(frozen=True)
 class Event:
-    """That the output of `request` begins with `tokens`. Such events fix the law of whole texts."""
+    """An `Event` is that the output of `request` begins with `tokens`.
+
+    The probabilities of all such events determine the distribution of whole outputs.
+
+    Attributes:
+        request: The prompt and its settings.
+        tokens: The prefix of the output.
+        expected: Its probability under the target alone.
+        observed: Its probability, or its frequency, under the decoder that is tested.
+    """
 
     request: Request
     tokens: Tokens
@@ -43,17 +54,24 @@ class Event:
 
     @property
     def error(self) -> float:
+        """Returns the absolute difference between the observed and the expected probability."""
         return abs(self.observed - self.expected)
 
 
 def distance(events: Sequence[Event]) -> float:
-    """The total variation between two laws of whole texts, from all the events of one request."""
+    """Returns the total variation distance between the observed and expected whole outputs.
+
+    `events` must be all the events of one request.
+    """
     parents = {event.tokens[:-1] for event in events}
     return sum(event.error for event in events if event.tokens not in parents) / 2
 
 
-def smallest(wrong: Sequence[Event]) -> Counterexample | None:
-    """A shortest event: of the first request that has any, the one that is furthest off."""
+def shortest_counterexample(wrong: Sequence[Event]) -> Counterexample | None:
+    """Returns a shortest of the wrong events as a `Counterexample`, or None if there are none.
+
+    It takes the first request that has an event of that length, and there the largest error.
+    """
     if not wrong:
         return None
     first = min(wrong, key=lambda event: len(event.tokens))
@@ -72,7 +90,11 @@ def smallest(wrong: Sequence[Event]) -> Counterexample | None:
 
 
 class Reference:
-    """The target's law for one request. Blocks are padded to `width`, so that they compile once."""
+    """A `Reference` gives the target's own probabilities for the outputs of one request.
+
+    `width` is the length of the longest output. Shorter ones are padded to it, so that the target
+    compiles once.
+    """
 
     def __init__(self, decoder: Decoder, request: Request, width: int) -> None:
         self._target, self._processors = decoder.target, decoder.processors
@@ -89,14 +111,17 @@ class Reference:
             self._cache = _prefill(self._target, rows.tokens, rows.length - 1)
 
     def events(self, law: Law, floor: float = 0.0) -> list[Event]:
-        """Every beginning that was observed, and those one token longer that are above `floor`."""
+        """Returns an `Event` for every prefix of the outputs in `law`, the observed distribution.
+
+        It adds each unobserved prefix that extends an observed one by a token, if the target gives
+        it a probability above `floor`.
+        """
         observed: dict[Tokens, float] = collections.defaultdict(float)
-        for tokens, mass in law.items():
-            for end in range(1, len(tokens) + 1):
-                observed[tokens[:end]] += mass
         following = collections.defaultdict(set)
-        for tokens in observed:
-            following[tokens[:-1]].add(tokens[-1])
+        for tokens, mass in law.items():
+            for end, token in enumerate(tokens):
+                observed[tokens[: end + 1]] += mass
+                following[tokens[:end]].add(token)
 
         expected: dict[Tokens, float] = {}
         level: dict[Tokens, float] = {(): 1.0}
@@ -109,39 +134,38 @@ class Reference:
                     if 0 <= token < len(masses):
                         children[(*parent, token)] = float(masses[token])
             expected |= children
-            level = {t: p for t, p in children.items() if p and t in observed and self._goes_on(t)}
+            level = {
+                tokens: mass
+                for tokens, mass in children.items()
+                if mass
+                and tokens in observed
+                and not reference_settings.has_ended(self._request, tokens, self._target.card)
+            }
         return [
             Event(self._request, tokens, expected.get(tokens, 0.0), observed.get(tokens, 0.0))
             for tokens in sorted(expected.keys() | observed.keys())
         ]
 
     def logits(self, outputs: Sequence[Tokens]) -> Iterable[Float[np.ndarray, " vocab"]]:
-        """The next token's logits after each output, with all that comes before the temperature."""
-        card = self._target.card
+        """Yields the logits after each output, with penalties and processors but no temperature."""
+        request, card = self._request, self._target.card
         for first in range(0, len(outputs), _BATCH):
-            some = outputs[first : first + _BATCH]
-            padded = np.full((_BATCH, self._width), -1, np.int32)
-            for row, tokens in zip(padded, some, strict=False):
-                row[: len(tokens)] = tokens
+            some = [*outputs[first : first + _BATCH], *[()] * _BATCH][:_BATCH]
+            padded = np.array([[*o, *[-1] * (self._width - len(o))] for o in some], np.int32)
             if isinstance(self._target, Toy):
-                texts = ([*self._request.tokens, *row[row >= 0]] for row in padded)
-                logits: Any = np.array([self._target.after(text) for text in texts])
+                logits: Any = [self._target.after([*request.tokens, *output]) for output in some]
             else:
-                logits = _score(self._target, self._cache, self._request.tokens[-1], padded)
-            pairs = zip(np.asarray(logits), [*some, *[()] * _BATCH], strict=False)
-            logits = np.array(
-                [reference_settings.penalised(row, self._request, o, card) for row, o in pairs]
-            )
+                logits = _logits_after(self._target, self._cache, request.tokens[-1], padded)
+            pairs = zip(np.asarray(logits), some, strict=True)
+            logits = np.array([reference_settings.penalised(x, request, o, card) for x, o in pairs])
             if self._processors:
-                logits = _replay(self._processors, self._prompt, padded, logits)
-            yield from np.asarray(logits, np.float64)[: len(some)]
-
-    def _goes_on(self, tokens: Tokens) -> bool:
-        return not reference_settings.has_ended(self._request, tokens, self._target.card)
+                logits = _apply_processors(self._processors, self._prompt, padded, logits)
+            yield from np.asarray(logits, np.float64)[: len(outputs) - first]
 
     def _probabilities(
         self, output: Tokens, logits: Float[np.ndarray, " vocab"]
     ) -> Float[np.ndarray, " vocab"]:
+        """Returns the next token's distribution, or raises ValueError if the logits give none."""
         if not np.isfinite(logits.max()):
             raise ValueError(
                 f"after the output {list(output)}, the processed logits of the "
@@ -154,9 +178,13 @@ _prefill = jax.jit(prefill)
 
 
 @jax.jit
-def _score(
+def _logits_after(
     model: Model, prompt: Cache, frontier: int, outputs: Int[Array, "batch width"]
 ) -> Float[Array, "batch vocab"]:
+    """Returns the model's raw logits after each output, in which negative ids are padding.
+
+    `prompt` is the cache of all the prompt but its last token, and `frontier` is that token.
+    """
     count = (outputs >= 0).sum(axis=1, dtype=jnp.int32)
     tokens = jnp.pad(outputs[:, :-1], ((0, 0), (1, 0)), constant_values=frontier)
     cache = jax.tree.map(lambda leaf: jnp.repeat(leaf, len(outputs), axis=0), prompt)
@@ -165,12 +193,14 @@ def _score(
 
 
 @jax.jit
-def _replay(
+def _apply_processors(
     processors: Sequence[LogitsProcessor],
     prompt: Context,
     outputs: Int[Array, "batch width"],
     logits: Float[Array, "batch vocab"],
 ) -> Float[Array, "batch vocab"]:
+    """Returns the logits after each processor, whose state is first replayed along the output."""
+
     def one_row(row: tuple[Array, Array]) -> Float[Array, " vocab"]:
         tokens, scores = row[0], row[1][None]
         for processor in processors:

@@ -1,4 +1,7 @@
-"""The built-in settings for one text, in the plainest NumPy. The round has its own versions."""
+"""This module implements the sampling settings for one text, in plain NumPy.
+
+The round has its own batched versions, which the checker compares with these.
+"""
 
 import numpy as np
 from jaxtyping import Float
@@ -7,20 +10,21 @@ from specjax.sampling import grammar
 from specjax.sampling.settings import Request
 from specjax_models import Card
 
-Row = Float[np.ndarray, " vocab"]
+Logits = Float[np.ndarray, " vocab"]
 
 
-def penalised(logits: Row, request: Request, output: tuple[int, ...], card: Card) -> Row:
+def penalised(logits: Logits, request: Request, output: tuple[int, ...], card: Card) -> Logits:
+    """Returns the logits after the request's bias, penalties, bans and grammar."""
     r, logits = request, np.array(logits, np.float64)
     text = [*(r.tokens if card.decoder_start_id is None else r.tokens[-1:]), *output]
     for token, bias in zip(r.bias_ids or (), r.bias_values or (), strict=True):
-        logits[token] += stored(bias)
+        logits[token] += _as_float32(bias)
     for token in set(text):
-        factor = stored(r.repetition_penalty or 1)
+        factor = _as_float32(r.repetition_penalty or 1)
         logits[token] = logits[token] * factor if logits[token] < 0 else logits[token] / factor
     for token in set(output):
-        logits[token] -= stored(r.presence_penalty or 0)
-        logits[token] -= stored(r.frequency_penalty or 0) * output.count(token)
+        logits[token] -= _as_float32(r.presence_penalty or 0)
+        logits[token] -= _as_float32(r.frequency_penalty or 0) * output.count(token)
     if n := r.no_repeat_ngram_size:
         for first in range(len(text) - n + 1):
             if text[first : first + n - 1] == text[len(text) - n + 1 :]:
@@ -34,20 +38,24 @@ def penalised(logits: Row, request: Request, output: tuple[int, ...], card: Card
     return logits
 
 
-def probabilities(logits: Row, request: Request) -> Row:
+def probabilities(logits: Logits, request: Request) -> Logits:
+    """Returns the token probabilities after the request's temperature, top-k, top-p and min-p."""
     if request.temperature == 0:
         return (np.arange(len(logits)) == logits.argmax()).astype(np.float64)
-    weights = np.exp((logits - logits.max()) / stored(request.temperature))
+    weights = np.exp((logits - logits.max()) / _as_float32(request.temperature))
     if request.top_k:
         weights[logits < np.sort(logits)[-min(request.top_k, len(logits))]] = 0
     if request.top_p is not None:
         order = np.argsort(weights, kind="stable")[:-1]
-        weights[order[weights[order].cumsum() / weights.sum() <= 1 - stored(request.top_p)]] = 0
-    weights[weights < stored(request.min_p or 0)] = 0
+        weights[
+            order[weights[order].cumsum() / weights.sum() <= 1 - _as_float32(request.top_p)]
+        ] = 0
+    weights[weights < _as_float32(request.min_p or 0)] = 0
     return weights / weights.sum()
 
 
 def has_ended(request: Request, output: tuple[int, ...], card: Card) -> bool:
+    """Returns whether the output has used its budget or reached an EOS, stop token or string."""
     if len(output) == request.max_new_tokens or output[-1] in _end_ids(request, card):
         return True
     before, decode = request.tokens if request.continues_text else [], card.tokenizer.decode
@@ -56,10 +64,11 @@ def has_ended(request: Request, output: tuple[int, ...], card: Card) -> bool:
     )
 
 
-def stored(value: float) -> float:
-    """A setting as the state holds it."""
+def _as_float32(value: float) -> float:
+    """Returns the value rounded to float32, which is how the state stores a setting."""
     return float(np.float32(value))
 
 
 def _end_ids(request: Request, card: Card) -> tuple[int, ...]:
+    """Returns the ids that end a text: the model's EOS ids and the request's stop tokens."""
     return (*card.eos_ids, *(request.stop_token_ids or ()))

@@ -1,4 +1,4 @@
-"""What the checker found."""
+"""This module defines the checker's results, and how they are printed."""
 
 import dataclasses
 import textwrap
@@ -8,29 +8,40 @@ from typing import Literal
 from specjax.sampling.settings import OPTIONAL, Request
 from specjax.support.console import visible
 
-TOLERANCE = 1e-12  # of the exact check in float64
+TOLERANCE = 1e-12  # the largest error in a probability that the exact check allows in float64
 
-Check = (
+CheckName = (
     Literal["exact", "statistical", "proposal", "state", "greedy"]
     | Literal["causal", "block", "rollback", "tree", "path", "padding", "growth", "forward"]
 )
-Status = Literal["passed", "failed", "skipped", "crashed"]
+FindingStatus = Literal["passed", "failed", "skipped", "crashed"]
 
 
 def settings_of(request: Request) -> dict[str, float]:
-    """Returns the optional settings that a request gives a number for, such as top_p."""
+    """Returns the request's optional settings that are single numbers, such as `top_p`."""
     values = {name: getattr(request, name) for name in OPTIONAL}
     return {name: value for name, value in values.items() if isinstance(value, int | float)}
 
 
-def described(temperature: float, settings: Mapping[str, float]) -> str:
-    """Returns words such as "temperature 1, top_p 0.9"."""
+def format_settings(temperature: float, settings: Mapping[str, float]) -> str:
+    """Returns the settings as text, such as "temperature 1, top_p 0.9"."""
     return ", ".join(f"{k} {v:g}" for k, v in {"temperature": temperature, **settings}.items())
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Counterexample:
-    """The chance that the output after `prompt` begins with `tokens`, under these settings."""
+    """A `Counterexample` is a prefix of the output that has the wrong probability.
+
+    Attributes:
+        tokens: The prefix.
+        expected: Its probability under the target alone.
+        observed: Its probability under the code that was checked, or its frequency in the samples.
+        prompt: The token ids of the prompt.
+        temperature: The request's temperature.
+        k: The request's most drafts on a path.
+        max_new_tokens: The request's budget.
+        settings: The request's other numeric settings, such as `top_p`.
+    """
 
     tokens: tuple[int, ...]
     expected: float
@@ -47,27 +58,30 @@ class Counterexample:
         return (
             f"smallest wrong sequence {list(self.tokens)}: expected probability "
             f"{self.expected:.{digits}g}, observed {self.observed:.{digits}g} (prompt {prompt}, "
-            f"{described(self.temperature, self.settings)}, k {self.k}, "
+            f"{format_settings(self.temperature, self.settings)}, k {self.k}, "
             f"budget {self.max_new_tokens})"
         )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Finding:
-    """One check, of one model under one layout.
+    """A `Finding` is the result of one check, on one model and under one layout.
 
     Attributes:
-        model: Such as "4-token toy", or the real target's name.
-        layout: Empty in the checks of a model alone.
-        status: "skipped" if the check does not apply or could not see everything, and "crashed"
-            if the code raised an exception in a trial that nothing else makes up for.
+        check: The name of the check, such as "exact".
+        model: The model that it ran on, such as "4-token toy" or the real target's name.
+        layout: The name of the cache layout. It is empty in the checks of a model on its own.
+        status: "passed" or "failed"; "skipped" if the check does not apply or could not examine
+            everything; or "crashed" if the code under test raised an exception.
+        summary: What was tested and found, in words.
         figures: The numbers in `summary`, by name.
+        counterexample: A shortest prefix with the wrong probability, if the check found one.
     """
 
-    check: Check
+    check: CheckName
     model: str
     layout: str
-    status: Status
+    status: FindingStatus
     summary: str
     figures: Mapping[str, float] = dataclasses.field(default_factory=dict)
     counterexample: Counterexample | None = None
@@ -87,17 +101,27 @@ class Finding:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """True if no check failed or crashed, so that `assert sj.check(...)` means what it says."""
+    """A `Report` holds all the findings of `check`, and is true if none failed or crashed.
+
+    So `assert sj.check(...)` works as a test. Printing it shows every finding, and then the
+    verdict.
+
+    Attributes:
+        subject: A description of what was checked.
+        findings: The result of each check.
+    """
 
     subject: str
     findings: tuple[Finding, ...]
 
     @property
     def failures(self) -> list[Finding]:
+        """Returns the findings whose status is "failed"."""
         return [finding for finding in self.findings if finding.status == "failed"]
 
     @property
     def passed(self) -> bool:
+        """Returns whether no check failed or crashed."""
         return all(finding.status in ("passed", "skipped") for finding in self.findings)
 
     def __bool__(self) -> bool:
@@ -116,10 +140,11 @@ class Report:
         return "\n".join([*lines, "", self._verdict()])
 
     def _verdict(self) -> str:
+        """Returns the report's last line: FAILED, INCOMPLETE, or PASSED with any caveats."""
         if self.failures:
             return f"FAILED: {', '.join(dict.fromkeys(f.check for f in self.failures))}"
         if crashed := [f for f in self.findings if f.status == "crashed"]:
-            return f"INCOMPLETE: the code crashed on {_models(crashed)}"
+            return f"INCOMPLETE: the code crashed on {_model_names(crashed)}"
         exact = [f for f in self.findings if f.check == "exact"]
         skipped, caveats = [f for f in self.findings if f.status == "skipped"], []
         if exact and all(f.status == "skipped" for f in exact):
@@ -129,10 +154,11 @@ class Report:
         if any(f.figures.get("tolerance", 0) > TOLERANCE for f in exact):
             caveats += ["to float32 rounding"]
         for check in dict.fromkeys(f.check for f in skipped):
-            models = _models([f for f in skipped if f.check == check])
+            models = _model_names([f for f in skipped if f.check == check])
             caveats += [f"without a whole {check} check on {models}"]
         return ", ".join(["PASSED", *caveats])
 
 
-def _models(findings: list[Finding]) -> str:
+def _model_names(findings: list[Finding]) -> str:
+    """Returns the distinct models of the findings as text, such as "the 4-token toy"."""
     return " and ".join(dict.fromkeys(f"the {visible(finding.model)}" for finding in findings))

@@ -1,42 +1,46 @@
-"""Streams that follow a script, so that the enumeration runs the very code that samples.
+"""This module provides random streams whose draws are set by a script, for the enumeration.
 
-The script gives each numbered draw one uniform, and a draw inverts its distribution there. It also
-tells the host how far that uniform could rise before the result would change.
+They let the enumeration run the same drafter and rule code that samples in real use. A script gives
+one uniform number to each numbered draw, and the draw inverts its cumulative distribution there.
+The draw also tells the host how far that number could rise before the result would change.
 """
 
 import functools
 import threading
-from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
+from specjax.checker.harness import Harness
 from specjax.core.randomness import Chance, Purpose, Stream
 from specjax.core.state import State
 from specjax_kernels import residual_mass
 
-T = TypeVar("T")
 Script = Float[np.ndarray, "batch purpose draws"]
 
-# A compiled round can call back to one place only, so one scripted round runs at a time.
+# The callbacks of every compiled round append to this one list, so the lock lets only one scripted
+# round run at a time.
 _lock = threading.Lock()
 _reports: list[tuple[Purpose, np.ndarray, np.ndarray]] = []
 
 
 class NotEnumerable(Exception):
-    """The message says why."""
+    """`NotEnumerable` is raised if a round's outcomes cannot be enumerated, and says why."""
 
 
-def follow(script: Script, run: Callable[[Chance], T]) -> tuple[T, Script]:
-    """What `run` gives, and the upper corner of a box of scripts that all give the same."""
+def run_script(harness: Harness, state: State, script: Script) -> tuple[State, Script]:
+    """Runs one round with scripted draws, and returns the next state and an upper bound.
+
+    Every script that lies between `script` and that bound, draw by draw, gives the same state.
+    """
+    decoder = harness.decoder.replace(chance=ScriptedChance(script))
     with _lock:
         _reports.clear()
-        result = jax.device_get(run(ScriptedChance(script)))
+        result = jax.device_get(harness.step(decoder, state)[0])
         jax.effects_barrier()
         reports = list(_reports)
     upper, rows = np.ones_like(script), np.arange(len(script))[:, None]
@@ -52,19 +56,25 @@ def follow(script: Script, run: Callable[[Chance], T]) -> tuple[T, Script]:
 
 
 class ScriptedChance(Chance):
+    """A `ScriptedChance` gives a decoder scripted streams in place of its random ones."""
+
     script: Script
 
     def stream(self, state: State, purpose: Purpose, kernels: str) -> Stream:
+        """Returns the stream that follows this purpose's part of the script."""
         own = jnp.asarray(self.script)[:, purpose]
         return _ScriptedStream(state.key, state.counters[:, purpose], purpose, kernels, own)
 
 
 class _ScriptedStream(Stream):
+    """A `_ScriptedStream` takes its uniforms from a script, and reports each draw's bound."""
+
     _script: Float[Array, "batch draws"]
 
     def bernoulli(
         self, probability: Float[Array, "batch n"], number: Int[Array, "*batch"] | int = 0
     ) -> Bool[Array, "batch n"]:
+        """Returns whether each scripted uniform is below its probability."""
         result = self._uniforms(probability.shape[1], float, number) < probability
         self._report(self._numbers(probability.shape[1], number), jnp.where(result, probability, 1))
         return result
@@ -72,6 +82,7 @@ class _ScriptedStream(Stream):
     def categorical(
         self, logits: Float[Array, "batch vocab"], number: Int[Array, "*batch"] | int = 0
     ) -> Int[Array, " batch"]:
+        """Returns the token of `softmax(logits)` that the scripted uniform selects."""
         return self._invert(residual_mass(logits.astype(float)), number)
 
     def residual(
@@ -82,9 +93,11 @@ class _ScriptedStream(Stream):
         weight: Float[Array, " batch"] | float = 1.0,
         number: Int[Array, "*batch"] | int = 0,
     ) -> Int[Array, " batch"]:
+        """Returns the token of `max(weight * p - q, 0)` that the scripted uniform selects."""
         return self._invert(residual_mass(p.astype(float), q, weight=weight), number)
 
     def uniform(self, *_: Any, **__: Any) -> NoReturn:
+        """Raises `NotEnumerable`, since raw noise has no finite set of outcomes."""
         raise NotEnumerable(f"the {self._purpose.name.lower()} stream is asked for raw noise")
 
     gumbel = uniform
@@ -92,29 +105,34 @@ class _ScriptedStream(Stream):
     def _uniforms(
         self, n: int, dtype: DTypeLike, first: Int[Array, "*batch"] | int = 0
     ) -> Float[Array, "batch n"]:
+        """Returns the script's uniforms for n consecutive draws, starting at `first`."""
         return jnp.take_along_axis(self._script, self._numbers(n, first), axis=1, mode="clip")
 
     def _numbers(self, n: int, first: Int[Array, "*batch"] | int) -> Int[Array, "batch n"]:
+        """Returns the script's columns for n consecutive draws, starting at `first`."""
         numbers = jnp.broadcast_to(first, len(self._script))[:, None] + jnp.arange(n)[None, :]
         return jnp.asarray(self._numbered(numbers), jnp.int32)
 
     def _invert(
         self, mass: Float[Array, "batch vocab"], number: Int[Array, "*batch"] | int
     ) -> Int[Array, " batch"]:
+        """Returns the token at which the cumulative `mass` passes the draw's uniform."""
         numbers, uniform = self._numbers(1, number), self._uniforms(1, float, number)
         possible = mass > 0
-        is_last = lax.cumsum(possible.astype(jnp.int32), 1, reverse=True) == 1
+        is_last = jax.lax.cumsum(possible.astype(jnp.int32), 1, reverse=True) == 1
         ends = jnp.where(is_last, 1, mass.cumsum(axis=1) / mass.sum(axis=1, keepdims=True))
         above = possible & (ends > uniform)
         self._report(numbers, jnp.where(above, ends, 1).min(axis=1, keepdims=True))
-        return lax.argmax(above.astype(jnp.int32), 1, jnp.int32)
+        return jax.lax.argmax(above.astype(jnp.int32), 1, jnp.int32)
 
     def _report(self, numbers: Int[Array, "batch n"], bounds: Float[Array, "batch n"]) -> None:
-        # A callback's thread may not have 64-bit types on, so the bounds travel as words.
+        """Sends the host, for each draw, the value of its uniform at which the result changes."""
+        # The callback's thread may have 64-bit types off, so the bounds are sent as raw uint32.
         words = bounds.astype(float)[..., None].view(jnp.uint32)
         if numbers.size:
             jax.debug.callback(functools.partial(_receive, self._purpose), numbers, words)
 
 
 def _receive(purpose: Purpose, numbers: Array, words: Array) -> None:
+    """Records on the host what `_ScriptedStream._report` sent."""
     _reports.append((purpose, np.array(numbers), np.array(words)))

@@ -1,43 +1,52 @@
-"""The statistical check: seeded samples from the real streams, against the target's law.
+"""This module holds the statistical check, which compares sampled outputs with the target's law.
 
-The count of each beginning is binomial, and Chernoff's bound gives its tail at any sample size.
-A beginning's share of the false-alarm rate is in proportion to its probability. Those of one length
-add up to at most 1, so the union bound holds over all of them, whichever were observed.
+The samples use the real random streams and sampling kernel. The number of outputs that begin with a
+given prefix is binomial, and Chernoff's bound limits its tails at any sample size. Each prefix gets
+a share of the false-alarm rate in proportion to its probability. The probabilities of the prefixes
+of one length add up to at most 1, so the union bound holds over all prefixes, whichever were
+observed.
 """
 
 import collections
 import math
 
 import numpy as np
-from jaxtyping import Float
+import scipy
+from jaxtyping import Bool, Float
 
 from specjax.checker.harness import Harness
-from specjax.checker.reference import Reference, smallest
+from specjax.checker.reference import Reference, shortest_counterexample
 from specjax.checker.report import Finding
 
 FALSE_ALARM = 1e-6
 POWER = 0.99
-_OTHERS = 64  # the first request gets the samples, and each other one this fraction as many
+_ALMOST_ONE = 1 - 1e-15  # keeps the divergence from a probability of 1 finite
+_OTHERS = 64  # each request but the first gets the number of samples divided by this
 
 
 def check_statistical(
     harness: Harness, samples: int, rng: np.random.Generator, *, evenly: bool = False
 ) -> Finding:
-    """Tests so many texts of the first request, and `evenly` as many of each other one."""
+    """Samples outputs, and tests whether any prefix is too frequent or too rare for the target.
+
+    The first request gets `samples` outputs. Each other request gets 1/64 as many, or with `evenly`
+    just as many. The check also fails if nothing was drafted.
+    """
     others = samples if evenly else math.ceil(samples / _OTHERS)
     sizes = [samples] + [others] * (len(harness.requests) - 1)
-    order = rng.permutation(np.repeat(np.arange(len(sizes)), sizes))  # so that neighbours differ
+    # The requests are shuffled, so that a fault that mixes up the rows of a batch shows.
+    order = rng.permutation(np.repeat(np.arange(len(sizes)), sizes))
     counts = [collections.Counter[tuple[int, ...]]() for _ in sizes]
     proposed = accepted = 0
     for requests in np.split(order, range(harness.batch, len(order), harness.batch)):
-        state = harness.finish(harness.rows(requests, rng))
+        state = harness.finish(harness.batch_of(requests, rng))
         for request, output in zip(requests.tolist(), state.output(), strict=False):
             counts[request][tuple(output)] += 1
         proposed += int(np.asarray(state.tally.proposed)[: len(requests)].sum())
         accepted += int(np.asarray(state.tally.accepted)[: len(requests)].sum())
 
     budgets = [request.max_new_tokens for request in harness.requests]
-    share = FALSE_ALARM / (2 * sum(budgets))  # for each tail, request and length
+    share = FALSE_ALARM / (2 * sum(budgets))  # per tail, request and length of prefix
     wrong = []
     for request, count, n in zip(harness.requests, counts, sizes, strict=True):
         law = {tokens: times / n for tokens, times in count.items()}
@@ -62,33 +71,48 @@ def check_statistical(
         proposed > 0 and not wrong,
         summary,
         figures=figures | {"proposed": proposed, "accepted": accepted},
-        counterexample=smallest(wrong),
+        counterexample=shortest_counterexample(wrong),
     )
 
 
 def rejects(
-    observed: Float[np.ndarray, " events"],
-    expected: Float[np.ndarray, " events"],
+    observed: Float[np.ndarray, "*#events"],
+    expected: Float[np.ndarray, "*#events"],
     n: int,
     share: float,
-) -> np.ndarray:
-    """Whether each frequency lies in a tail of at most `share` times its probability."""
-    observed, expected = np.clip(observed, 0, 1), np.clip(expected, 0, 1 - 1e-15)
+) -> Bool[np.ndarray, "*events"]:
+    """Returns whether each frequency in n samples is too far from its expected probability.
+
+    A frequency is rejected if Chernoff's bound on its tail is at most `share * expected`.
+    """
+    observed, expected = np.clip(observed, 0, 1), np.clip(expected, 0, _ALMOST_ONE)
     with np.errstate(divide="ignore", invalid="ignore"):
-        sides = (observed, expected), (1 - observed, 1 - expected)
-        divergence = sum(np.where(a > 0, a * np.log(a / b), 0) for a, b in sides)
-        return (n * divergence >= -np.log(share * expected)) & (observed != expected)
+        return (_exponent(observed, expected, n) >= -np.log(share * expected)) & (
+            observed != expected
+        )
 
 
 def detectable_error(n: int, share: float) -> float:
-    """The widest gap that `rejects` lets pass, and what Hoeffding's bound adds for `POWER`."""
-    expected = np.concatenate([np.geomspace(1e-9, 0.01, 100), np.linspace(0.01, 1, 100)])
-    widest = 0.0
-    for end in 0.0, 1.0:
-        passing, failing = expected, np.full_like(expected, end)
-        for _ in range(30):
-            middle = (passing + failing) / 2
-            fails = rejects(middle, expected, n, share)
-            passing, failing = np.where(fails, passing, middle), np.where(fails, middle, failing)
-        widest = max(widest, float(abs(failing - expected).max()))
-    return min(1.0, widest + math.sqrt(-math.log(1 - POWER) / (2 * n)))
+    """Returns an error in any probability that `rejects` finds with probability `POWER`.
+
+    It is the widest gap between frequency and probability that `rejects` lets pass with n samples,
+    plus Hoeffding's bound on the sampling noise.
+    """
+    from scipy.optimize.elementwise import find_root  # too slow to import with the package
+
+    expected = np.concatenate([np.geomspace(1e-9, 0.01, 100), np.linspace(0.01, _ALMOST_ONE, 100)])
+    ends = np.array([[0.0], [1.0]])
+    threshold = find_root(
+        lambda observed, p: _exponent(observed, p, n) + np.log(share * p),
+        (np.minimum(expected, ends), np.maximum(expected, ends)),
+        args=(expected,),
+    )
+    # Where there is no root, even a frequency of 0 or of 1 passes.
+    widest = abs(np.where(threshold.success, threshold.x, ends) - expected).max()
+    return min(1.0, float(widest) + math.sqrt(-math.log(1 - POWER) / (2 * n)))
+
+
+def _exponent(observed: np.ndarray, expected: np.ndarray, n: int) -> np.ndarray:
+    """Returns the exponent of Chernoff's bound: n times the binary KL divergence."""
+    rel_entr = scipy.special.rel_entr
+    return n * (rel_entr(observed, expected) + rel_entr(1 - observed, 1 - expected))

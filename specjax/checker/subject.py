@@ -1,4 +1,4 @@
-"""What is being checked, as a decoder around any target."""
+"""This module defines `Subject`, the parts under test, and builds decoders from them."""
 
 import dataclasses
 import inspect
@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from specjax.checker.harness import Step
-from specjax.checker.toy import Toy, foreign
+from specjax.checker.toy import Toy, with_other_tokenizer
 from specjax.controllers import Controller, Fixed
 from specjax.core.context import Context
 from specjax.core.draft import Draft
@@ -30,7 +30,11 @@ AnyDraft = DraftLike | Callable[[], DraftLike] | Callable[[Model], DraftLike]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Subject:
-    """`card` is the real target's, if there is one."""
+    """A `Subject` is the decoding method under test, without a target model.
+
+    Its fields are the arguments of `check` with the same names. `card` is the real target's card,
+    or None if there is no real target.
+    """
 
     draft: AnyDraft
     card: Card | None
@@ -42,32 +46,49 @@ class Subject:
     step: Step
     sampling: Mapping[str, Any]
 
-    def around_toy(self, pair: Sequence[Toy], layout: str) -> Decoder:
-        """The toy draft takes the place of every model that the drafter has or asks for."""
+    def toy_decoder(self, pair: Sequence[Toy], layout: str) -> Decoder:
+        """Returns a decoder for a toy target and a toy draft model, given as `pair`.
+
+        The toy draft model replaces every model that the drafter holds or asks for.
+        """
         target, draft = pair
 
         def resolved(given: Any) -> Drafter:
-            made = _made(given, draft)
+            # A real draft model's tokenizer is compared with the real target's, to choose the kind
+            # of drafter. The toy replaces the model after that.
+            made = _draft_from(given, draft)
             return as_drafter(made, self.card if self.card and made is given else target.card)
 
         return self._decoder(
-            target, _swap(as_drafter(self._each(resolved), target.card), draft), layout
+            target,
+            _with_toy_models(as_drafter(self._map_drafts(resolved), target.card), draft),
+            layout,
         )
 
-    def around(self, target: Model, layout: str) -> Decoder:
-        """A drafter that asks for a model gets the target, as does the built-in one."""
-        return self._decoder(target, self._each(lambda given: _made(given, target)), layout)
+    def decoder_for(self, target: Model, layout: str) -> Decoder:
+        """Returns a decoder for a real target.
+
+        The target also serves as the draft model if no drafter was given, or if the function that
+        makes the drafter asks for a model.
+        """
+        return self._decoder(
+            target, self._map_drafts(lambda given: _draft_from(given, target)), layout
+        )
 
     def __str__(self) -> str:
         def name(draft: Any) -> str:
             if is_list(draft):
                 return ", then ".join(map(name, draft))
-            return draft.card.name if isinstance(draft, Model) else _named(draft)
+            return draft.card.name if isinstance(draft, Model) else _name_of(draft)
 
         parts = [
             "the built-in drafter" if self.draft is None else f"the drafter {name(self.draft)}",
             *([] if self.tree is None else [f"the tree {describe(self.tree)}"]),
-            *([f"the controller {_named(self.k)}"] if isinstance(self.k, str | Controller) else []),
+            *(
+                [f"the controller {_name_of(self.k)}"]
+                if isinstance(self.k, str | Controller)
+                else []
+            ),
             f"the {self.rule} rule" if isinstance(self.rule, str) else describe(self.rule),
             *(describe(each) for each in self.processors),
             *(f"{describe(each)} for the draft" for each in self.draft_processors or ()),
@@ -76,15 +97,18 @@ class Subject:
         ]
         return ", ".join(part if len(part) <= 80 else f"{part:.77}..." for part in parts)
 
-    def _each(self, convert: Callable[[Any], Any]) -> Any:
+    def _map_drafts(self, convert: Callable[[Any], Any]) -> Any:
+        """Applies `convert` to `draft`, or to each of its items if it is a list."""
         given: Any = self.draft
         return list(map(convert, given)) if is_list(given) else convert(given)
 
     def _decoder(self, target: Model, draft: Any, layout: str) -> Decoder:
+        """Returns a decoder with this target and draft, and the subject's other parts."""
         return Decoder(
             target,
             draft=draft,
-            k=Fixed() if self.k is None else self.k,  # the default would price a toy draft out
+            # The default controller would find the toy draft too costly, and stop drafting.
+            k=Fixed() if self.k is None else self.k,
             tree=self.tree,
             rule=self.rule,
             layout=layout,
@@ -93,33 +117,41 @@ class Subject:
         )
 
 
-def _made(given: Any, model: Model) -> Any:
+def _draft_from(given: Any, model: Model) -> Any:
+    """Returns `model` if `given` is None, its result if it makes a drafter, or else `given`."""
     if given is None:
         return model
     is_maker = callable(given) and not isinstance(given, Model | Drafter)
     return built(given, model) if is_maker else given
 
 
-def _named(part: Any) -> str:
+def _name_of(part: Any) -> str:
+    """Returns a string as it is, and a short description of anything else."""
     return part if isinstance(part, str) else describe(part)
 
 
-def _swap(drafter: Drafter, toy: Toy) -> Drafter:
+def _with_toy_models(drafter: Drafter, toy: Toy) -> Drafter:
+    """Returns the drafter with `toy` in place of every model in it, at any depth.
+
+    A drafter that translates between tokenizers gets a toy with another tokenizer.
+    """
+
     def is_part(node: Any) -> bool:
         return isinstance(node, Model | Drafter) and node is not drafter
 
     def swap(part: Any) -> Any:
         if isinstance(part, Model):
-            return foreign(toy) if drafter.translates else toy
-        return _swap(part, toy) if isinstance(part, Drafter) else part
+            return with_other_tokenizer(toy) if drafter.translates else toy
+        return _with_toy_models(part, toy) if isinstance(part, Drafter) else part
 
     return jax.tree.map(swap, drafter, is_leaf=is_part)
 
 
 class DeterministicDrafter(Drafter):
-    """Proposes without chance, and sometimes fewer tokens than it may."""
+    """A `DeterministicDrafter` proposes tokens without logits, to test a rule on point masses."""
 
     def propose(self, state: Any, context: Context, stream: Stream) -> tuple[Draft, Any]:
+        """Returns tokens computed from the text, and in some rows one fewer than the limit."""
         text, length = context.tokens, context.length[:, None]
         seen = jnp.where(jnp.arange(text.shape[1])[None, :] < length, text, 0).sum(axis=1)
         tokens = (seen[:, None] + length * jnp.arange(context.k)[None, :]) % context.vocab_size
@@ -127,7 +159,11 @@ class DeterministicDrafter(Drafter):
 
 
 def built(maker: Callable[..., Any], model: Model | None = None) -> Any:
-    """Calls a class or a function with nothing, or with `model` if it requires one by that name."""
+    """Calls a class or function and returns the result, passing `model` only if it is required.
+
+    Raises:
+        ValueError: If `maker` requires any other argument, or requires `model` and that is None.
+    """
     parameters = inspect.signature(maker).parameters.values()
     variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
     required = [p.name for p in parameters if p.default is p.empty and p.kind not in variadic]

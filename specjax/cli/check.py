@@ -1,6 +1,7 @@
-"""`specjax check`."""
+"""This module implements `specjax check`, the command line of `sj.check`."""
 
 import argparse
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ _CODE = "MODULE:NAME"
 
 
 def add_command(commands: Any) -> None:
+    """Adds the `check` command and its flags to the parser's subcommands."""
     summary = "check that a drafter, a rule or a processor keeps the target's distribution"
     parser = commands.add_parser(
         "check",
@@ -30,10 +32,11 @@ def add_command(commands: Any) -> None:
         description=f"{summary}; whatever is not given is the built-in one",
         allow_abbrev=False,
     )
-    parser.set_defaults(run=run, error_status=2)  # 1 is a failed check, and 3 a crashed trial
+    parser.set_defaults(run=run, error_status=2)  # 1 and 3 are taken: see `run`
     defaults = check.__kwdefaults__ or {}
 
     def setting(flag: str, meaning: str) -> None:
+        """Adds an integer flag whose default is that of `check`'s keyword of the same name."""
         default = defaults[flag.removeprefix("--").replace("-", "_")]
         add(flag, type=int, metavar="N", default=default, help=f"{meaning} (default {default})")
 
@@ -72,6 +75,10 @@ def add_command(commands: Any) -> None:
 
 
 def run(a: argparse.Namespace) -> int:
+    """Runs the checks, prints the report and returns the exit status.
+
+    The status is 0 if the report passed, 1 if a check failed, and 3 if a trial crashed.
+    """
     models = [text for text in a.draft if not (is_name(text) or plug_ins.names_code(text))]
     if models and a.target is None:
         raise ValueError(
@@ -83,14 +90,13 @@ def run(a: argparse.Namespace) -> int:
     if a.mesh and a.target is None and (a.model is None or plug_ins.names_code(a.model)):
         raise ValueError("--mesh needs a checkpoint as the --target or the --model")
     how: dict[str, Any] = {"dtype": a.dtype, "backend": a.backend, "mesh": devices.mesh(a.mesh)}
+    # Code is imported before any model is loaded, so that a misspelt name costs no download.
     options = _plug_ins(a, models) | sampling.keywords(a) | chat.keywords(a)
     names = ("layout", "temperature", "vocab_size", "samples", "seed", "max_new_tokens")
     options |= {name: value for name in names if (value := getattr(a, name)) is not None}
     options["prompts"] = a.prompt if a.prompts is None else read_prompts(a.prompts, a.prompt_key)
-    if a.model is not None:
-        options["model"] = _model(a.model, how)
-    if a.target is not None:
-        options["target"] = loading.load(a.target, **how)
+    options["model"] = None if a.model is None else _model(a.model, how)
+    options["target"] = None if a.target is None else loading.load(a.target, **how)
     how |= {"quantize": a.quantize_draft, "replicate": True}
     drafts = [
         load(draft, **how) if isinstance(draft, str) and draft in models else draft
@@ -103,7 +109,11 @@ def run(a: argparse.Namespace) -> int:
 
 
 def _plug_ins(a: argparse.Namespace, models: list[str]) -> dict[str, Any]:
-    """Code is imported first, so that a typing error costs no download."""
+    """Imports the code that the arguments name, and returns it as keywords of `check`.
+
+    The drafts that are listed in `models` are checkpoints, and stay as names for the caller to
+    load.
+    """
     given: dict[type, list[str]] = {
         Drafter: list(a.draft),
         AcceptanceRule: [a.rule] if a.rule else [],
@@ -116,29 +126,30 @@ def _plug_ins(a: argparse.Namespace, models: list[str]) -> dict[str, Any]:
         if len(given[kind]) > 1:
             raise ValueError(f"give one {kind.__name__}, not {' and '.join(given[kind])}")
 
-    options: dict[str, Any] = {"tree": methods.tree(a.tree)}
-    options["processors"] = [plug_ins.instance(t, LogitsProcessor) for t in given[LogitsProcessor]]
-    if a.draft_processor:
-        options["draft_processors"] = [
-            plug_ins.instance(t, LogitsProcessor) for t in a.draft_processor
-        ]
+    processor = functools.partial(plug_ins.instance, kind=LogitsProcessor)
+    options: dict[str, Any] = {
+        "draft": [text if text in models else _draft(text) for text in given[Drafter]],
+        "tree": methods.tree(a.tree),
+        "processors": list(map(processor, given[LogitsProcessor])),
+        "draft_processors": a.draft_processor and list(map(processor, a.draft_processor)),
+        "step": None if a.step is None else plug_ins.function(a.step),
+    }
     for text in given[AcceptanceRule]:
         options["rule"] = plug_ins.instance(text, AcceptanceRule) if ":" in text else text
     for text in given[Controller]:
         options["k"] = plug_ins.instance(text, Controller) if ":" in text else methods.k(text)
-    options["draft"] = [text if text in models else _draft(text) for text in given[Drafter]]
-    if a.step is not None:
-        options["step"] = plug_ins.function(a.step)
     return options
 
 
 def _model(text: str, how: dict[str, Any]) -> Model:
+    """Returns the model that `text` names, either as `module:name` or as a checkpoint."""
     return (
         plug_ins.instance(text, Model) if plug_ins.names_code(text) else loading.load(text, **how)
     )
 
 
 def _draft(text: str) -> Any:
+    """Returns a built-in drafter's name as it is, or the drafter that `module:name` names."""
     if is_name(text):
         return text
     if _kind(text) is not Drafter:
@@ -147,7 +158,10 @@ def _draft(text: str) -> Any:
 
 
 def _kind(text: str) -> type:
-    """A model drafts, and a function is taken to make a drafter."""
+    """Returns the base class of the plug-in that `module:name` names.
+
+    A model counts as a drafter, and so does a function, which is assumed to make one.
+    """
     found = plug_ins.find(text)
     for kind in Drafter, AcceptanceRule, Controller, LogitsProcessor:
         if issubclass(found if isinstance(found, type) else type(found), kind):

@@ -1,4 +1,4 @@
-"""Finding a user's own code by its `module:name`."""
+"""This module imports the user's own code, which the command line names as `module:name`."""
 
 import importlib
 import operator
@@ -14,11 +14,12 @@ from specjax_models.contract.digests import text_digest
 
 
 def names_code(text: str) -> bool:
-    """Whether `text` is a `module:name`, and not a hub id, a folder or a URL."""
+    """Returns whether `text` is a `module:name`, and not a hub id, a folder or a URL."""
     return ":" in text and not storage.is_url(text) and not Path(text).is_dir()
 
 
 def find(text: str) -> Any:
+    """Returns the object that `module:name` names, or raises ValueError if there is none."""
     module, name = _module(text), text.rpartition(":")[2]
     try:
         return operator.attrgetter(name)(module)
@@ -27,7 +28,7 @@ def find(text: str) -> Any:
 
 
 def source_digest(text: str) -> str:
-    """Returns a digest of the module that `text` names, and of the user's that it imports."""
+    """Returns a digest of the named module's source and of all the user's modules it imports."""
     sources, pending = {}, [_module(text)]
     while pending:
         module = pending.pop()
@@ -42,7 +43,10 @@ def source_digest(text: str) -> str:
 
 
 def _module(text: str) -> ModuleType:
-    """It may be in the current folder, or be given as the path of a .py file."""
+    """Imports and returns the module of `module:name` or `path/to/file.py:name`.
+
+    The current folder, or the file's own, is put first on `sys.path`.
+    """
     module, _, name = text.rpartition(":")
     if not module or not name or (module.startswith(".") and not module.endswith(".py")):
         raise ValueError(f"{text!r} is not of the form module:name")
@@ -62,7 +66,11 @@ def _module(text: str) -> ModuleType:
 
 
 def instance(text: str, kind: type) -> Any:
-    """What `text` names, or what that gives when it is called."""
+    """Returns the instance of `kind` that `module:name` names, calling it first if need be.
+
+    Raises:
+        ValueError: If the object is no `kind`, and calling it without arguments gives none.
+    """
     found = find(text)
     if callable(found) and not isinstance(found, kind):
         found = built(found)
@@ -72,6 +80,7 @@ def instance(text: str, kind: type) -> Any:
 
 
 def function(text: str) -> Any:
+    """Returns the callable that `module:name` names, or raises ValueError if it is not one."""
     if not callable(found := find(text)):
         raise ValueError(f"{text} is no function")
     return found

@@ -22,7 +22,7 @@ FLAT, UNEVEN = np.zeros(SIZE), np.random.default_rng(1).normal(size=SIZE)
 
 
 class Planted(sj.Drafter):
-    """Every fault is a value of its leaves, so that all share one compiled program."""
+    """This drafter's leaves choose its fault, so all the faults share one compiled program."""
 
     reported: jax.Array
     drawn: jax.Array
@@ -36,18 +36,18 @@ class Planted(sj.Drafter):
 
 
 def planted(q, last=None, numbers=range(K), dropped_from=SIZE):
-    """The last draft is drawn from `last`, and all report `q`."""
+    """Returns a harness whose drafts all report `q`, though the last is drawn from `last`."""
     rows = [q] * K, [q] * (K - 1) + [q if last is None else last]
     drafter = Planted(*map(np.float32, rows), np.int32(numbers), np.int32(dropped_from))
-    return bench(draft=drafter, k=K)
+    return harness_for(draft=drafter, k=K)
 
 
-def bench(**method):
+def harness_for(**method):
     return Harness(sj.Decoder(TARGET, **method), sj.step, [Request([0], K, 8, temperature=1.0)], 1)
 
 
-def checked(bench, seed=0):
-    return check_proposal(bench, KEYS, np.random.default_rng(seed), later=False)
+def checked(harness, seed=0):
+    return check_proposal(harness, KEYS, np.random.default_rng(seed), later=False)
 
 
 def only(kept, logits):
@@ -59,7 +59,7 @@ def test_an_honest_drafter_passes_with_uniform_points(q):
     honest, rng = planted(q), np.random.default_rng(0)
     finding = checked(honest)
     assert (finding.status, finding.figures["drafts"]) == ("passed", K * KEYS)
-    points = proposal._points(proposal._sample(honest.decoder, honest.first, KEYS, rng))
+    points = proposal._points(proposal._sample(honest.decoder, honest.initial, KEYS, rng))
     assert kstest(points[:, 1:], "uniform", axis=0).pvalue.min() > 1e-4
 
 
@@ -104,7 +104,7 @@ def test_the_alarms_of_all_its_tests_add_up_to_less_than_the_stated_rate(monkeyp
 
 
 class WithReplacement(TokenRule):
-    """Draws each sibling from the whole q, and reports q without the elder ones."""
+    """This rule draws each sibling from the whole q, but reports q without the earlier ones."""
 
     def draw(self, stream, q, unused, index, depth):
         return stream.categorical(jnp.where(depth == 1, q, unused), index), unused
@@ -112,7 +112,7 @@ class WithReplacement(TokenRule):
 
 @pytest.mark.thorough
 def test_a_fault_in_the_second_level_of_a_tree_is_found():
-    finding = checked(bench(draft=DRAFT, tree=[2, 2], rule=WithReplacement()))
+    finding = checked(harness_for(draft=DRAFT, tree=[2, 2], rule=WithReplacement()))
     assert finding.status == "failed" and "draft 4 was" in finding.summary
 
 

@@ -9,7 +9,7 @@ from specjax.checker.statistical import POWER, detectable_error, rejects
 
 def chance_of_alarm(n, expected, actual, share):
     counts = np.arange(n + 1)
-    alarms = rejects(counts / n, np.full(n + 1, expected), n, share)
+    alarms = rejects(counts / n, np.full(n + 1, expected, float), n, share)
     return binom.pmf(counts, n, actual)[alarms].sum()
 
 

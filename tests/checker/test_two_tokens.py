@@ -1,4 +1,4 @@
-"""The round on two tokens: an oracle in plain Python, the target's chain, and the engine."""
+"""On a vocabulary of two tokens, the engine and a round in plain Python both match the target."""
 
 import collections
 import dataclasses
@@ -64,7 +64,7 @@ def chain(row, text, start=0):
 
 
 def oracle(p, q, k):
-    """One round, and then the target alone up to k + 1 tokens."""
+    """Returns each text's probability if one round runs and the target fills up k + 1 tokens."""
     rounds = collections.Counter()
     for path in texts(k):
         mass = chain(q, path)
@@ -85,7 +85,10 @@ def decoder(pair, k, **options):
     return sj.Decoder(pair[0], draft=pair[1], k=k, **policies, **options)
 
 
-@pytest.mark.parametrize(("k", "layout"), [(2, "retained_frontier"), (3, "replay_frontier")])
+@pytest.mark.parametrize(
+    ("k", "layout"),
+    [(2, "retained_frontier"), pytest.param(3, "replay_frontier", marks=pytest.mark.thorough)],
+)
 def test_the_oracle_and_the_engine_give_the_targets_joint_law(pair, k, layout):
     target = [chain(rows(pair, max_shifted)[0], text) for text in texts(k + 1)]
     for softmax in max_shifted, online:
@@ -99,11 +102,14 @@ def test_the_oracle_and_the_engine_give_the_targets_joint_law(pair, k, layout):
     assert_allclose([law[text] for text in texts(k + 1)], target, rtol=0, atol=1e-14)
 
 
+@pytest.mark.thorough
 def test_samples_follow_that_law_under_either_softmax(pair):
     def sample(backend, n):
         models = [toy.replace(backend=choose(backend)) for toy in pair]
-        bench = Harness(decoder(models, 2), sj.step, [Request(PROMPT, 2, 3, temperature=1.0)], n)
-        return jax.device_get(bench.finish(bench.rows([0], np.random.default_rng(0)))).output()
+        harness = Harness(decoder(models, 2), sj.step, [Request(PROMPT, 2, 3, temperature=1.0)], n)
+        return jax.device_get(
+            harness.finish(harness.batch_of([0], np.random.default_rng(0)))
+        ).output()
 
     found = sample("xla", 20_000)
     target = np.array([chain(rows(pair, max_shifted)[0], text) for text in texts(3)])
