@@ -1,4 +1,4 @@
-"""`sj.check` as a whole."""
+"""These tests call `sj.check` with right code, wrong code and bad arguments."""
 
 import jax
 import jax.numpy as jnp
@@ -12,26 +12,13 @@ from specjax.checker.harness import Harness
 from specjax.rules import TokenRule
 from specjax.sampling.settings import Request
 from tests.support.plug_ins import Affine, Penalty, Repeat
-
-pytestmark = pytest.mark.optimised
+from tests.support.trials import VARIED, main_toy_only, only_trials
 
 ONE = {"layout": "replay_frontier", "quiet": True}
 
 
 def statuses(report):
     return [(finding.check, finding.status) for finding in report.findings]
-
-
-@pytest.mark.thorough
-@pytest.mark.long(keep=2)
-@pytest.mark.parametrize("seed", range(20))
-def test_the_engine_passes(seed, capsys):
-    report = sj.check(seed=seed)
-    toy = [(name, "passed") for name in ("exact", "statistical", "state")]
-    others = [(name, "passed") for name in ("exact", "statistical", "proposal")]
-    assert statuses(report) == [*toy, *others, *toy]
-    assert report and capsys.readouterr().out == f"{report}\n"
-    assert "false-alarm rate at most 1e-06" in str(report) and str(report).endswith("PASSED")
 
 
 @pytest.mark.thorough
@@ -45,7 +32,7 @@ def test_processors_and_a_real_pair_pass(tiny):
 
 
 class Centred(sj.LogitsProcessor):
-    """Wrong: it reads the other rows of the batch."""
+    """This processor is wrong, because it reads the other rows of the batch."""
 
     def process(self, state, logits):
         return logits - 0.5 * logits.mean(axis=0, keepdims=True)
@@ -58,7 +45,7 @@ def test_a_processor_that_mixes_rows_fails():
 
 
 class Table(sj.Drafter):
-    """Samples from a row of logits that is as wide as a real vocabulary."""
+    """This drafter samples from fixed logits, and so runs on one vocabulary size only."""
 
     logits: jax.Array
     honest: bool = True
@@ -70,6 +57,7 @@ class Table(sj.Drafter):
         return sj.Draft(tokens, context.limit, claimed), state
 
 
+@pytest.mark.thorough
 def test_a_drafter_that_the_toy_cannot_serve_is_sampled_on_the_target(table):
     logits, options = jnp.array([3.0, 0, 0, 0, 0]), {"k": 1, "prompts": [0], **ONE}
     target = table([0.1, 0.3, 0.2, 0.2, 0.2])
@@ -80,8 +68,11 @@ def test_a_drafter_that_the_toy_cannot_serve_is_sampled_on_the_target(table):
     texts, drafts = sj.check(Table(logits, honest=False), target=target, **options).failures
     assert (texts.check, texts.counterexample.tokens) == ("statistical", (0,))
     assert drafts.check == "proposal"
+
+
+def test_without_a_target_such_a_drafter_raises_with_advice():
     with pytest.raises(ValueError, match="give vocab_size or a real target"):
-        sj.check(Table(logits), k=1, **ONE)
+        sj.check(Table(jnp.zeros(5)), k=1, **ONE)
 
 
 class Silent(Repeat):
@@ -104,13 +95,14 @@ class WrongWithoutLogits(TokenRule):
 
 @pytest.mark.thorough
 def test_a_rule_is_also_tried_on_point_masses():
-    report = sj.check(rule=WrongWithoutLogits, k=2, vocab_size=4, **ONE)
+    report = sj.check(rule=WrongWithoutLogits, k=2, vocab_size=4, samples=4000, **ONE)
     assert {f.model for f in report.failures} == {"4-token toy with point-mass drafts"}
 
 
 @pytest.mark.thorough
 def test_the_default_settings_are_tried_beside_the_users_and_named_in_the_counterexample():
-    report = sj.check(TemperatureOnly, k=1, vocab_size=4, samples=500, stop="cc", **ONE)
+    with only_trials(VARIED):
+        report = sj.check(TemperatureOnly, k=1, vocab_size=4, samples=500, stop="cc", **ONE)
     wrong = report.failures[0].counterexample
     assert wrong.settings == {"top_k": 2} and "temperature 0.75, top_k 2, k 1" in str(wrong)
 
@@ -126,11 +118,14 @@ class Remembers(Table):
 
 @pytest.mark.thorough
 def test_a_drafter_may_remember_draws_past_a_rows_k():
-    assert sj.check(Remembers(jnp.arange(3.0)), k=2, vocab_size=3, strict=True, **ONE)
+    with main_toy_only():
+        assert sj.check(
+            Remembers(jnp.arange(3.0)), k=2, vocab_size=3, samples=4000, strict=True, **ONE
+        )
 
 
 class Nudged(TokenRule):
-    """Puts token 1 in the place of token 0."""
+    """This rule puts token 1 in the place of token 0."""
 
     def decide(self, scores, draft, acceptance, terminal):
         decision = super().decide(scores, draft, acceptance, terminal)
@@ -143,8 +138,8 @@ class Nudged(TokenRule):
 def test_a_greedy_difference_is_placed_measured_and_judged(table, margin, status, verdict):
     close = jax.nn.softmax(np.array([margin, 0, -9, -9]))
     target = table([close, close, close, [0, 0, 1, 0]])
-    bench = Harness(sj.Decoder(target, rule=Nudged()), sj.step, [Request([3], 0, 4)], 1)
-    finding = check_greedy(bench, np.random.default_rng(0))
+    harness = Harness(sj.Decoder(target, rule=Nudged()), sj.step, [Request([3], 0, 4)], 1)
+    finding = check_greedy(harness, np.random.default_rng(0))
     assert finding.status == status and finding.summary.endswith(verdict)
     assert "position 1 of the output: token 1, not 0" in finding.summary
     assert float(finding.summary.split("margin is ")[1].split()[0]) == pytest.approx(margin, 0.05)

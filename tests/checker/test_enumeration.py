@@ -1,4 +1,4 @@
-"""The engine's enumerated law, against a product of the toy's rows worked out here."""
+"""The enumerated distribution equals a product of the toy's rows that is computed here."""
 
 import jax
 import numpy as np
@@ -27,20 +27,27 @@ def target_law(budget, text=(), mass=1.0):
     return {t: m for v, p in rows if p for t, m in target_law(budget, (*text, v), mass * p).items()}
 
 
-def bench(decoder, cases):
+def harness_for(decoder, cases):
     requests = [Request(PROMPT, k, budget, temperature=1.0) for k, budget in cases]
     return Harness(decoder, sj.step, requests, 512)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+SLOW = [pytest.mark.thorough, pytest.mark.long(keep=1)]
+
+
 @pytest.mark.parametrize(
-    "width", [*(pytest.param(k, marks=pytest.mark.thorough) for k in (1, 2, 3)), 4]
+    ("layout", "width"),
+    [
+        pytest.param(layout, width, marks=[] if (layout, width) == ("replay_frontier", 2) else SLOW)
+        for layout in reversed(LAYOUTS)
+        for width in (4, 3, 2, 1)
+    ],
 )
 def test_the_law_is_the_targets_with_stops_inside_the_block(layout, width):
     cases = [(k, budget) for k in range(1, width + 1) for budget in (0, 1, 2, 3, 4, 5)]
     with in_float64():
         decoder = sj.Decoder(TARGET, draft=DRAFT, k=width, layout=layout)
-        found = enumeration.enumerate_laws(bench(decoder, cases))
+        found = enumeration.enumerate_laws(harness_for(decoder, cases))
     for (_, budget), law in zip(cases, found.laws, strict=True):
         expected = target_law(budget)
         assert sum(abs(law.get(t, 0) - expected.get(t, 0)) for t in {*law, *expected}) < 1e-12
@@ -48,15 +55,16 @@ def test_the_law_is_the_targets_with_stops_inside_the_block(layout, width):
     assert max(found.leaks.values()) < 1e-12
 
 
+@pytest.mark.thorough
 def test_a_tree_is_exact_in_the_retained_layout():
     decoder = sj.Decoder(
         TARGET, draft=Siblings(), k=4, rule=SampledWalk(), layout="retained_frontier"
     )
-    assert check_exact(bench(decoder, [(4, 6)])).status == "passed"
+    assert check_exact(harness_for(decoder, [(4, 6)])).status == "passed"
 
 
 class Timid(TokenRule):
-    """Wrong by far less than any sample could show."""
+    """This rule is wrong by far less than any sample could show."""
 
     def decide(self, scores, draft, acceptance, terminal):
         return super().decide(
@@ -65,7 +73,7 @@ class Timid(TokenRule):
 
 
 def test_an_error_of_a_billionth_is_found_and_measured():
-    finding = check_exact(bench(sj.Decoder(TARGET, draft=DRAFT, k=1, rule=Timid()), [(1, 2)]))
+    finding = check_exact(harness_for(sj.Decoder(TARGET, draft=DRAFT, k=1, rule=Timid()), [(1, 2)]))
     wrong, p = finding.counterexample, softmax(TARGET.after(PROMPT))[0]
     assert (finding.status, wrong.tokens) == ("failed", (0,))
     assert wrong.expected == pytest.approx(p, abs=1e-15)
@@ -73,7 +81,7 @@ def test_an_error_of_a_billionth_is_found_and_measured():
 
 
 class Narrow(TokenRule):
-    """Rounds p to float32, and may also keep an int32 where 64-bit JAX makes an int64."""
+    """This rule rounds p to float32. With `scans`, it also raises under 64-bit types."""
 
     error: float
     scans: bool = struct.field(pytree_node=False)
@@ -85,16 +93,19 @@ class Narrow(TokenRule):
         return super().decide(scores.replace(p=p), draft, acceptance, terminal)
 
 
-@pytest.mark.parametrize(("scans", "cause"), [(False, "casts to float32"), (True, "int64[]")])
+@pytest.mark.parametrize(
+    ("scans", "cause"),
+    [pytest.param(False, "casts to float32", marks=pytest.mark.thorough), (True, "int64[]")],
+)
 def test_code_that_is_tied_to_32_bits_is_enumerated_in_them(scans, cause):
     for error, status in (0.0, "passed"), (1e-4, "failed"):
         decoder = sj.Decoder(TARGET, draft=DRAFT, k=1, rule=Narrow(error, scans))
-        finding = check_exact(bench(decoder, [(1, 3)]))
+        finding = check_exact(harness_for(decoder, [(1, 3)]))
         assert (finding.status, finding.figures["tolerance"]) == (status, 1e-6)
         assert cause in finding.summary
 
 
 def test_too_many_outcomes_are_skipped_and_not_passed(monkeypatch):
     monkeypatch.setattr(enumeration, "MAX_OUTCOMES", 10)
-    finding = check_exact(bench(sj.Decoder(TARGET, draft=DRAFT, k=1, rule=Timid()), [(1, 2)]))
+    finding = check_exact(harness_for(sj.Decoder(TARGET, draft=DRAFT, k=1, rule=Timid()), [(1, 2)]))
     assert finding.status == "skipped" and "more than 10 outcomes" in finding.summary

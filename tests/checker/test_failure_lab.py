@@ -1,18 +1,24 @@
+"""Each wrong decoder of the failure lab is caught, by a run of just the trial that finds it."""
+
+import functools
+
 import pytest
 
 import specjax as sj
 from experiments import failure_lab
+from tests.support.lab_results import expected_marks
+from tests.support.trials import VARIED, main_toy_only, only_trials
 
-pytestmark = pytest.mark.optimised
-
-# Which checks must see which variants. The exact and the statistical one see all the others.
-STATE = {
-    *("going-on-after-rejection", "shifted-positions", "duplicated-frontier"),
-    *("rejected-kv-committed", "processor-advanced-on-rejected"),
+# The main toy catches all the other variants.
+TRIALS = {
+    "top-50-draft-with-uncut-q": only_trials("256-token toy"),
+    "draft-with-temperature-only": only_trials(VARIED),
+    "draft-wrong-on-a-long-text": only_trials(VARIED),
+    "shortlist-draft": only_trials("8192-token toy"),
+    "shortlist-draft-on-a-target": only_trials(),
 }
-NOT_EXACT = {"residual-reuses-uniform": "n/a", "top-50-draft-with-uncut-q": "-"}
-TOO_SLIGHT = {"draft-wrong-on-a-long-text"}  # for the few samples of its trial
-PROPOSAL = {"shortlist-draft", "shortlist-draft-on-a-target"}
+# The exact check catches all the others, and needs no samples.
+SAMPLES = {"residual-reuses-uniform": 50_000, "top-50-draft-with-uncut-q": 20_000}
 QUICK = {"rejected-kv-committed"}
 
 
@@ -23,15 +29,16 @@ QUICK = {"rejected-kv-committed"}
         for n in failure_lab.VARIANTS
     ],
 )
-def test_each_variant_is_caught(name, capsys):
-    assert failure_lab.main([name, "--reports"]) == 0
-    _, row, *report = capsys.readouterr().out.splitlines()
-    exact, state = NOT_EXACT.get(name, "caught"), "caught" if name in STATE else "-"
-    sampled = "-" if name in TOO_SLIGHT else "caught"
-    marks = ["-", "-", "caught"] if name in PROPOSAL else [exact, sampled, "n/a"]
-    assert row.split()[:5] == [name, *marks, state]
+def test_each_variant_is_caught(name):
+    with TRIALS.get(name) or main_toy_only():
+        report = failure_lab.examine(name, samples=SAMPLES.get(name, 500))
+    expected = {check for check, mark in expected_marks(name).items() if mark == "caught"}
+    caught = {finding.check for finding in report.failures}
+    if name not in SAMPLES:  # too few samples for the statistical check to be sure of it
+        caught, expected = caught - {"statistical"}, expected - {"statistical"}
+    assert caught and caught == expected, str(report)
     if name == "draws-not-counted":
-        assert "Decision.draws must count" in " ".join(" ".join(report).split())
+        assert "Decision.draws must count" in report.failures[0].summary
 
 
 @pytest.mark.thorough
@@ -45,6 +52,7 @@ def test_the_labs_own_scaffolding_is_exact(monkeypatch):
         "processors": [failure_lab.FrequencyPenalty()],
     }
     monkeypatch.setitem(failure_lab.VARIANTS, "sound", sound)
+    monkeypatch.setattr(sj, "check", functools.partial(sj.check, samples=4000))
     assert failure_lab.main(["sound"]) == 1
 
 

@@ -8,6 +8,7 @@ from flax import struct
 
 import specjax as sj
 from specjax.checker import Finding, plan
+from specjax.checker.crashes import cause_of
 from specjax.checker.harness import Harness
 from specjax.checker.invariants import check_state
 from specjax.cli import main
@@ -16,6 +17,7 @@ from specjax.sampling.settings import Request
 from specjax_models import Card
 from specjax_models.devices import backends
 from tests.support.plug_ins import Penalty, Repeat
+from tests.support.trials import VARIED, only_trials
 
 SMALL = {"k": 1, "layout": "replay_frontier", "samples": 500, "quiet": True}
 
@@ -33,12 +35,19 @@ class WithoutTopP(Repeat):
 
 def test_a_crash_in_a_later_trial_is_named_and_has_its_own_exit_status(capsys):
     flags = ["--k", "1", "--layout", "replay_frontier", "--samples", "500", "--vocab-size", "2"]
-    assert main(["check", f"{__name__}:WithoutTopP", *flags]) == 3
+    with only_trials(VARIED):
+        assert main(["check", f"{__name__}:WithoutTopP", *flags]) == 3
     out = " ".join(capsys.readouterr().out.split())
     assert "CRASHED NotImplementedError at line " in out and "test_verdict.py: no top-p yet" in out
     assert out.endswith(
         "INCOMPLETE: the code crashed on the 2-token toy with settings and a long text"
     )
+
+
+def test_a_crash_inside_the_models_package_is_placed_in_the_code_that_called_it():
+    with pytest.raises(ValueError) as raised:
+        backends.choose("no such back end")
+    assert f"at line {raised.tb.tb_lineno} of test_verdict.py" in cause_of(raised.value)
 
 
 class FourTokens(Repeat):
@@ -61,13 +70,15 @@ class NeedsLogits(TokenRule):
     ],
 )
 def test_so_is_one_on_other_tokens_or_on_point_masses(code, where):
-    report = sj.check(**code, **SMALL)
+    with only_trials("-token toy", "point-mass drafts"):
+        report = sj.check(**code, **SMALL)
     assert not report and verdict(report) == f"INCOMPLETE: the code crashed on the {where}"
 
 
 @pytest.mark.thorough
 def test_code_for_the_targets_vocabulary_passes_with_the_gap_named(table):
-    report = sj.check(FourTokens, target=table([0.25] * 4), prompts=[0], **SMALL)
+    with only_trials("256-token toy"):
+        report = sj.check(FourTokens, target=table([0.25] * 4), prompts=[0], **SMALL)
     assert report
     assert verdict(report) == "PASSED, without a whole statistical check on the 256-token toy"
 
@@ -103,7 +114,7 @@ class Sums(struct.PyTreeNode):
 
 
 class Recurrent(struct.PyTreeNode):
-    """Its logits follow the sum of the tokens, and no leaf of its cache has a slot for each."""
+    """This model's logits depend on the sum of the tokens, so its cache has no slot per token."""
 
     keeps_rejected: bool = False
     keeps_pending: bool = False
@@ -129,8 +140,8 @@ class Recurrent(struct.PyTreeNode):
 
 
 def state_of(decoder, step=sj.step):
-    bench = Harness(decoder, step, [Request([1, 2, 3], 2, 8, temperature=1.0)], 16)
-    return check_state(bench, np.random.default_rng(0))
+    harness = Harness(decoder, step, [Request([1, 2, 3], 2, 8, temperature=1.0)], 16)
+    return check_state(harness, np.random.default_rng(0))
 
 
 @pytest.mark.parametrize(
@@ -146,6 +157,7 @@ def test_a_cache_leaf_without_slots_is_examined_or_named(model, status, words):
     assert found.status == status and words in found.summary
 
 
+@pytest.mark.thorough
 def test_the_drafts_own_processors_are_examined():
     def forgetful(decoder, state):
         after, info = sj.step(decoder, state)

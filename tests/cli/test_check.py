@@ -1,10 +1,11 @@
+"""These tests run `specjax check`, with code that it imports from the current folder."""
+
 import sys
 
 import pytest
 
 from specjax.cli import main
-
-pytestmark = pytest.mark.optimised
+from tests.support.trials import main_toy_only
 
 
 @pytest.fixture
@@ -37,7 +38,8 @@ def test_a_wrong_rule_fails_with_its_smallest_sequence(cli):
 def test_several_drafters_a_tree_and_a_controller_are_checked_together(cli):
     options = ["--layout", "replay_frontier", "--samples", 2000, "--vocab-size", 3, "--tree", "2,1"]
     drafts = ["--draft", "lookup", "--draft", "early-exit:1", "my_rules:Repeat"]
-    status, out, _ = cli(*drafts, "--k", "heuristic", *options)
+    with main_toy_only():
+        status, out, _ = cli(*drafts, "--k", "heuristic", *options)
     named = "the drafter lookup, then early-exit:1, then Repeat, the tree [2, 1], the controller"
     assert status == 0 and out.startswith(f"Checked {named} heuristic")
 

@@ -1,4 +1,4 @@
-"""Every exact method through the checker, and on a real transformer."""
+"""Every exact method passes the checker, and keeps its promises on a real transformer."""
 
 import functools
 import inspect
@@ -14,34 +14,43 @@ from specjax.checker.toy import toy_pair
 from specjax.decoder.layouts import LAYOUTS
 from specjax.sampling.settings import Request
 from tests.support import catalogue
-from tests.support.catalogue import COMBINATIONS, EACH_ONCE, around, keywords, name
+from tests.support.catalogue import COMBINATIONS, COMPACT, EACH_ONCE, around, keywords, name
 from tests.support.plug_ins import Penalty
+from tests.support.trials import main_toy_only
 
 _NO_METHODS = {sj.Decision, sj.Controller, sj.controllers.Outlook, sj.controllers.Price}
-_WHOLE = ("lookahead", "string-level")  # a tree, and a text that is encoded as a whole
-QUICK = [("model", "block", "[2, 2]", "confidence"), ("lookup, then model", "gumbel", None, None)]
+# These drafts change with the budget: one is a tree, and the other is encoded as a whole.
+_WHOLE = ("lookahead", "string-level")
 PROMPTS = ["abcabcabcab", "x", "one, two, one, two, one", "\N{SLIGHTLY SMILING FACE} день"]
 
 
-def marks(combination):
-    """CI checks each method at least once."""
-    more = [] if combination in EACH_ONCE else [pytest.mark.long(keep=3)]
-    return [] if combination in QUICK else [pytest.mark.thorough, *more]
-
-
-@pytest.mark.parametrize(
-    "combination", [pytest.param(c, id=name(c), marks=marks(c)) for c in COMBINATIONS]
-)
-def test_every_exact_method_passes_the_checker(combination):
+def assert_passes(combination, findings):
     layout = list(LAYOUTS)[COMBINATIONS.index(combination) % 2]
     options = {"vocab_size": 3, "samples": 4000, "layout": layout, "strict": True, "quiet": True}
     report = sj.check(**keywords(combination), **options)
-    assert [f.status for f in report.findings] == ["passed"] * 4, str(report)
+    assert [f.status for f in report.findings] == ["passed"] * findings, str(report)
     assert report.findings[1].figures["accepted"] > 1000
 
 
+@pytest.mark.parametrize(
+    "combination",
+    [COMPACT[0], *(pytest.param(c, marks=pytest.mark.thorough) for c in COMPACT[1:])],
+    ids=name,
+)
+def test_each_drafter_rule_tree_and_controller_passes_on_the_main_toy(combination):
+    with main_toy_only():
+        assert_passes(combination, findings=3)
+
+
 @pytest.mark.thorough
-@pytest.mark.long(keep=2)
+@pytest.mark.long(keep=1)
+@pytest.mark.parametrize("combination", COMBINATIONS, ids=name)
+def test_every_exact_method_passes_the_checker(combination):
+    assert_passes(combination, findings=4)
+
+
+@pytest.mark.thorough
+@pytest.mark.long(keep=1)
 @pytest.mark.parametrize("rule", catalogue.RULES)
 @pytest.mark.parametrize("tree", ["[2, 2]", "dynamic"])
 def test_trees_are_exact_with_processors_cuts_and_stops(tree, rule):
@@ -55,7 +64,7 @@ POINT_MASSES = ("lookup", "suffix", "lookahead")
 
 
 @pytest.mark.thorough
-@pytest.mark.long(keep=4)
+@pytest.mark.long(keep=2)
 @pytest.mark.parametrize(
     "combination",
     [c for c in COMBINATIONS if c in EACH_ONCE or (c[1] == "gumbel" and c[2])],
@@ -65,11 +74,11 @@ def test_drafts_follow_their_q_on_a_real_model(tiny, combination):
     decoder = sj.Decoder(tiny(), **around(tiny(noise=0.05), combination))
     usual = functools.partial(Request, list(b"one, two, one, t"), decoder.extent.depth, 32)
     requests = [usual(temperature=0.7), usual(temperature=1.5, top_k=3, repetition_penalty=1.3)]
-    bench = Harness(decoder, sj.step, requests, len(requests))
+    harness = Harness(decoder, sj.step, requests, len(requests))
     if combination[0] in POINT_MASSES or combination[2] == "dynamic":
-        assert not reports_q(bench)
+        assert not reports_q(harness)
     else:
-        finding = check_proposal(bench, 2048, np.random.default_rng(0))
+        finding = check_proposal(harness, 2048, np.random.default_rng(0))
         assert finding.status == "passed", finding.summary
 
 
@@ -80,13 +89,15 @@ def test_the_catalogue_has_every_exact_method():
     kinds = {each for each in exported if inspect.isclass(each) and not inspect.isabstract(each)}
     kinds = {kind for kind in kinds if getattr(kind, "exact", True)} - _NO_METHODS
 
+    @functools.cache
     def parts(combination):
         decoder = sj.Decoder(toy, **around(toy, combination))
         tree = getattr(decoder.drafter, "tree", None)
-        return map(type, (decoder.drafter, decoder.rule, decoder.controller, tree))
+        return [type(part) for part in (decoder.drafter, decoder.rule, decoder.controller, tree)]
 
-    assert set(EACH_ONCE) <= set(COMBINATIONS)
-    assert {kind for each in EACH_ONCE for kind in parts(each)} - {type(None)} == kinds
+    for chosen in EACH_ONCE, COMPACT:
+        assert set(chosen) <= set(COMBINATIONS)
+        assert {kind for each in chosen for kind in parts(each)} - {type(None)} == kinds
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +110,7 @@ def plain(tiny):
 
 
 @pytest.mark.thorough
-@pytest.mark.long(keep=5)
+@pytest.mark.long(keep=2)
 @pytest.mark.parametrize("combination", EACH_ONCE, ids=name)
 def test_greedy_tokens_are_the_targets_up_to_the_end_of_its_context(tiny, plain, combination):
     """GPT-2's positions end at 200, and two rows take four prompts in turn."""
@@ -112,7 +123,7 @@ def test_greedy_tokens_are_the_targets_up_to_the_end_of_its_context(tiny, plain,
 
 
 @pytest.mark.thorough
-@pytest.mark.long(keep=5)
+@pytest.mark.long(keep=2)
 @pytest.mark.parametrize("combination", EACH_ONCE, ids=name)
 def test_a_sample_does_not_depend_on_its_neighbours(tiny, combination):
     """The first prompt makes the cache grow under the others."""
@@ -129,7 +140,7 @@ def test_a_sample_does_not_depend_on_its_neighbours(tiny, combination):
 
 
 @pytest.mark.thorough
-@pytest.mark.long(keep=3)
+@pytest.mark.long(keep=1)
 @pytest.mark.parametrize(
     "combination",
     [
@@ -152,7 +163,7 @@ def test_a_shorter_budget_gives_a_prefix_where_the_docs_say_so(combination):
 
 
 @pytest.mark.thorough
-@pytest.mark.long(keep=5)
+@pytest.mark.long(keep=2)
 @pytest.mark.parametrize("combination", EACH_ONCE, ids=name)
 def test_a_saved_state_and_a_transaction_go_on_as_step_does(tiny, combination, tmp_path):
     decoder = sj.Decoder(

@@ -1,4 +1,8 @@
-"""Every exact method, as keywords of `generate` and `check`. A new one needs only an entry here."""
+"""This module lists every exact method, as keywords of `generate` and `check`.
+
+A new method needs only an entry here. A combination is a tuple of four names: its drafter, rule,
+tree and controller. The last two may be None.
+"""
 
 from itertools import cycle
 
@@ -11,12 +15,16 @@ from specjax.trees import Dynamic, plan
 
 
 def corpus(model):
+    """Returns random token ids for the drafters that are fitted to text."""
     return np.random.default_rng(0).integers(min(model.card.vocab_size, 128), size=(6, 40))
 
 
 def learned(kind):
-    """Untrained, and for the target, which has the draft model's shape."""
-    size = {"eagle3": 2, "medusa": 3}.get(kind)  # one vocabulary is reduced, and one head its own
+    """Returns a function that makes an untrained drafter of this kind for a model.
+
+    The tests' draft models have the target's shape, so the drafter fits the target too.
+    """
+    size = {"eagle3": 2, "medusa": 3}.get(kind)  # thirds of the vocabulary that are kept
 
     def make(model):
         kept = size and range(model.card.vocab_size * size // 3)
@@ -25,7 +33,7 @@ def learned(kind):
     return make
 
 
-# Each makes a `draft` from a draft model, which has the target's vocabulary.
+#: Each function makes a `draft` from a draft model that has the target's vocabulary.
 DRAFTERS = {
     "model": lambda model: model,
     "lookup": lambda model: "lookup",
@@ -39,6 +47,7 @@ DRAFTERS = {
     "lookup, then model": lambda model: [sj.drafters.Lookup(shortest=2), model],
     **{kind: learned(kind) for kind in KINDS},
 }
+#: The drafters that can grow a tree of any shape.
 GROWERS = ("model", "unigram", "bigram", "early exit", "lookup, then model")
 RULES = ("token", "block", "gumbel")
 TREE_RULES = ("specinfer", "sequoia")
@@ -51,7 +60,8 @@ CONTROLLERS = {
 
 
 def _combinations():
-    for drafter in DRAFTERS:  # the learned ones draw their drafts with the code of the others
+    # The learned drafters share their sampling code with the others, so one rule is enough.
+    for drafter in DRAFTERS:
         yield from ((drafter, rule, None, None) for rule in RULES[: 1 if drafter in KINDS else 3])
     for kind, rule, tree in zip(KINDS, cycle(RULES), cycle(["[2, 2]", "dynamic"])):
         yield kind, rule, tree, None
@@ -76,18 +86,34 @@ EACH_ONCE = [
     ("model", "block", "planned", None),
     ("model", "gumbel", "dynamic", None),
 ]
+#: A shorter list with the same parts, in which each combination covers several at once.
+COMPACT = [
+    ("model", "block", "[2, 2]", "confidence"),
+    *(("model", rule, "[2, 2]", None) for rule in TREE_RULES),
+    ("model", "gumbel", None, "heuristic"),
+    ("unigram", "token", "planned", None),
+    ("bigram", "block", None, None),
+    ("early exit", "block", "dynamic", "confidence"),
+    ("cross-tokenizer", "block", None, "cost-aware"),
+    ("lookup, then model", "gumbel", None, None),
+    ("eagle", "gumbel", "[2, 2]", None),
+    *((name, "token", None, None) for name in ("lookup", "suffix", "string-level", "lookahead")),
+    *((kind, "token", None, None) for kind in KINDS if kind != "eagle"),
+]
 
 
 def keywords(combination):
-    """Its `draft` is a function of a model."""
+    """Returns the keywords of `check` for a combination; `draft` is a function of a model."""
     drafter, rule, tree, controller = combination
     parts = {"rule": rule, "tree": TREES.get(tree), "k": CONTROLLERS.get(controller, Fixed())}
     return {"draft": DRAFTERS[drafter], **parts}
 
 
 def around(model, combination):
+    """Returns the keywords of `generate` for a combination, with its drafter made from `model`."""
     return keywords(combination) | {"draft": DRAFTERS[combination[0]](model)}
 
 
 def name(combination):
+    """Returns a combination's test id."""
     return "/".join(filter(None, combination))

@@ -1,0 +1,22 @@
+"""This module records which checks must catch which variants of the failure lab."""
+
+# The exact and the statistical check catch every variant that is not listed as an exception here.
+_ALSO_STATE = {
+    *("going-on-after-rejection", "shifted-positions", "duplicated-frontier"),
+    *("rejected-kv-committed", "processor-advanced-on-rejected"),
+}
+_NOT_EXACT = {"residual-reuses-uniform": "n/a", "top-50-draft-with-uncut-q": "-"}
+_NOT_STATISTICAL = {"draft-wrong-on-a-long-text"}  # too slight for the few samples of its trial
+_ONLY_PROPOSAL = {"shortlist-draft", "shortlist-draft-on-a-target"}
+
+
+def expected_marks(name):
+    """Returns what the lab's table must show for a variant, by check."""
+    if name in _ONLY_PROPOSAL:
+        return {"exact": "-", "statistical": "-", "proposal": "caught", "state": "-"}
+    return {
+        "exact": _NOT_EXACT.get(name, "caught"),
+        "statistical": "-" if name in _NOT_STATISTICAL else "caught",
+        "proposal": "n/a",
+        "state": "caught" if name in _ALSO_STATE else "-",
+    }
