@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.test_docs import ROOT, blocks
+from tests.support.pages import ROOT, blocks
 
 pytestmark = pytest.mark.thorough
 
