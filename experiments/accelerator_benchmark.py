@@ -18,9 +18,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import kernel_cases as cases
-from attention_baselines import baselines
-from real_shapes import LLAMA_1B, LLAMA_8B, llama
+from support import kernel_cases as cases
+from support.attention_baselines import baselines
+from support.model_configs import LLAMA_1B, LLAMA_8B, llama
 
 import specjax as sj
 from specjax_kernels import BACKENDS, blocks
@@ -34,6 +34,8 @@ Record = dict[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Scale:
+    """A `Scale` holds the sizes of a run: the kernels' cases, both models and the prompt length."""
+
     cases: dict[str, cases.Case]
     timer: cases.Timer
     draft: Record
@@ -53,6 +55,7 @@ TINY = Scale(
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the benchmark and writes its JSON report. Returns 1 if any of our code is at fault."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("--output", type=Path, default=Path("accelerator-benchmark.json"))
@@ -96,12 +99,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def bandwidth(timer: cases.Timer, size: int) -> float:
-    """The bytes per second at which the device sums an array of `size` bytes."""
+    """Returns the bytes per second at which the device sums an array of `size` bytes."""
     return size / timer.seconds(jnp.sum, [jnp.ones((size // 4096, 1024), jnp.float32)])
 
 
 def compare(name: str, case: cases.Case, backends: list[str], timer: cases.Timer) -> list[Record]:
-    """Each kernel and baseline on one case. A speed-up is over the fastest baseline."""
+    """Checks and times each kernel and baseline on one case, and returns a record of each.
+
+    A speed-up is measured against the fastest baseline.
+    """
     calls: dict[str, Callable[[], cases.Call] | str] = {
         backend: case.obstacle(backend) or functools.partial(case.call, backend)
         for backend in (*backends, "xla")
@@ -134,7 +140,11 @@ def compare(name: str, case: cases.Case, backends: list[str], timer: cases.Timer
 
 
 def time_models(scale: Scale, speed: float, **how: Any) -> Iterator[Record]:
-    """Steps of one row, against the time that reading their weights and caches must take."""
+    """Yields the time of a step of each model, and of a speculative round, at batch size 1.
+
+    Each time is set against the roofline: the time that it takes to read the weights and caches
+    once per pass at `speed` bytes per second.
+    """
 
     @functools.cache
     def model(role: str) -> sj.Model:
@@ -164,7 +174,10 @@ def time_models(scale: Scale, speed: float, **how: Any) -> Iterator[Record]:
 
 
 def time_steps(decoder: sj.Decoder, scale: Scale) -> float:
-    """The budget outlasts the steps, and sampling is on so that both kernels run."""
+    """Returns the median seconds of one `sj.step`.
+
+    The token budget outlasts the timed steps, and sampling is on so that both kernels run.
+    """
     budget = (K + 1) * (scale.timer.runs * scale.timer.samples + 2)
     prompt = [i % decoder.target.card.vocab_size for i in range(scale.context)]
     state = sj.init(decoder, [prompt], jax.random.key(0), max_new_tokens=budget, temperature=1.0)
@@ -182,7 +195,11 @@ def time_steps(decoder: sj.Decoder, scale: Scale) -> float:
 
 
 def bytes_read(model: sj.Model, context: int) -> int:
-    """By one pass: the live cache, at two bytes a number, and all weights but a lookup table."""
+    """Returns the bytes that one pass of the model reads after `context` tokens.
+
+    That is the filled part of the KV cache, at two bytes a number, and all weights except an untied
+    embedding table, of which a pass reads only a few rows.
+    """
     config, leaves = model.card.config, jax.tree.leaves(model)
     width, layers = config["hidden_size"], config["num_hidden_layers"]
     table = 0 if config["tie_word_embeddings"] else config["vocab_size"] * width

@@ -7,10 +7,11 @@ The file is Spec-Bench's data/spec_bench/question.jsonl (github.com/hemingkx/Spe
 
 import argparse
 import functools
-import json
 import random
 import time
 from pathlib import Path
+
+from support import workload
 
 import specjax as sj
 
@@ -18,6 +19,7 @@ PROMPTS, MAX_PROMPT_TOKENS, BUDGETS = 100, 128, range(8, 49)
 
 
 def main() -> None:
+    """Prints a Markdown table of the speed at each batch size."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("questions", type=Path, help="Spec-Bench's question.jsonl")
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-360M-Instruct")
@@ -26,9 +28,9 @@ def main() -> None:
 
     target = sj.load(arguments.target, dtype="float32")
     draft = sj.load(arguments.draft, quantize="int8")
-    with arguments.questions.open(encoding="utf-8-sig") as lines:
-        turns = [json.loads(line)["turns"][0] for line in lines if line.strip()]
-    encoded = (target.card.tokenizer.encode_chat([{"role": "user", "content": t}]) for t in turns)
+    encoded = (
+        workload.encode(text, target) for _, text in workload.first_turns(arguments.questions)
+    )
     rng = random.Random(0)
     prompts = rng.sample([ids for ids in encoded if len(ids) <= MAX_PROMPT_TOKENS], PROMPTS)
     budgets = rng.choices(BUDGETS, k=PROMPTS)

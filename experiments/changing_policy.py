@@ -1,10 +1,11 @@
-"""Speculation under a policy that reinforcement learning changes at every step.
+"""Measures how drafters fare under a policy that reinforcement learning changes at every step.
 
     python experiments/changing_policy.py tinyshakespeare.txt runs/policy
 
 A small language model is trained on the text, and an EAGLE drafter for it. REINFORCE then updates
-the model twenty times towards writing in capitals. Each version is sampled with the drafter as it
-was, with a copy that is refreshed on the rollouts so far, and with the suffix drafter over those.
+the model twenty times towards writing in capitals. Each version is sampled with three drafters: the
+first EAGLE, a copy that is trained further on the rollouts so far, and the suffix drafter over
+those rollouts.
 """
 
 import argparse
@@ -29,14 +30,17 @@ POLICY_OPTIMIZER, DRAFTER_OPTIMIZER = optax.adam(3e-4), optax.adam(1e-3)
 
 
 def reward(rollouts: sj.Rollouts) -> Float[Array, " batch"]:
-    """The share of capitals. Each token is a byte."""
+    """Returns the share of capital letters in each rollout. Each token is a byte."""
     is_capital = (rollouts.tokens >= ord("A")) & (rollouts.tokens <= ord("Z"))
     return (is_capital & rollouts.mask).sum(axis=1) / rollouts.mask.sum(axis=1)
 
 
 @jax.jit
 def reinforce(policy: Any, moments: Any, rollouts: sj.Rollouts) -> tuple[Any, Any, Array]:
-    """New weights and moments, and the mean reward. A prompt's mean reward is its baseline."""
+    """Returns the weights and optimizer state after one REINFORCE step, and the mean reward.
+
+    The baseline of a rollout is the mean reward of its prompt's rollouts.
+    """
     rewards = reward(rollouts).reshape(PROMPTS, SAMPLES)
     advantage = (rewards - rewards.mean(axis=1, keepdims=True)).reshape(-1, 1)
 
@@ -50,7 +54,7 @@ def reinforce(policy: Any, moments: Any, rollouts: sj.Rollouts) -> tuple[Any, An
 
 
 def pretrain(text: str, out: Path, steps: int) -> tuple[Any, Any, training.Texts]:
-    """The first policy and its drafter, in plain float32, and the held-out text."""
+    """Trains the first policy and its drafter in float32, and returns them with held-out text."""
     model = training.language_model(layers=2, width=96, context_length=LENGTH)
     texts = training.read(text, model, length=LENGTH)
     train = functools.partial(training.train, texts=texts, steps=steps, save_every=500)
@@ -61,6 +65,7 @@ def pretrain(text: str, out: Path, steps: int) -> tuple[Any, Any, training.Texts
 
 
 def plot(acceptance: dict[str, list[float]], rewards: list[float], path: Path) -> None:
+    """Saves a plot of each drafter's acceptance, and of the reward, by version of the policy."""
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     left, right = figure.subplots(1, 2, width_ratios=(3, 2))
     for (name, values), marker in zip(acceptance.items(), "os^", strict=True):
@@ -76,6 +81,7 @@ def plot(acceptance: dict[str, list[float]], rewards: list[float], path: Path) -
 
 
 def main() -> None:
+    """Runs the updates, prints a line for each, and saves the plot."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("text", type=Path)
     parser.add_argument("out", type=Path, help="a folder for the first weights and the plot")

@@ -1,4 +1,4 @@
-"""Tokens per round, and speed against plain decoding, for every method.
+"""Measures every method's tokens per round, and its speed against plain decoding.
 
     python experiments/methods.py question.jsonl
 
@@ -12,8 +12,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-import workload
-from workload import Run, speed
+from support import workload
+from support.workload import TimedRun, speed
 
 import specjax as sj
 from specjax.controllers import Fixed
@@ -28,6 +28,11 @@ Methods = dict[str, dict[str, Any]]  # the keywords of `generate`, by name
 def greedy_methods(
     target: sj.Model, draft: sj.Model, foreign: sj.Model, texts: list[str]
 ) -> Methods:
+    """Returns the methods that run at temperature 0.
+
+    `foreign` is a model with another tokenizer, and `texts` are the corpus of the drafters that
+    need one.
+    """
     half = target.card.layers // 2
     return {
         "Draft model": {"draft": draft},
@@ -50,6 +55,7 @@ def greedy_methods(
 
 
 def sampling_methods(draft: sj.Model, foreign: sj.Model, planned: sj.trees.Tree) -> Methods:
+    """Returns the methods that run at temperature 1."""
     tree = {"draft": draft, "tree": [2, 1, 1]}
     return {
         "Token rule": {"draft": draft},
@@ -66,6 +72,7 @@ def sampling_methods(draft: sj.Model, foreign: sj.Model, planned: sj.trees.Tree)
 
 
 def learned_methods(folders: list[Path]) -> Methods:
+    """Returns two chains and a tree for each folder's trained drafter."""
     methods: Methods = {}
     for drafter in (sj.load(folder, quantize="int8") for folder in folders):
         methods[f"Trained {drafter.kind}, k = 2"] = {"draft": drafter, "k": 2}
@@ -78,7 +85,7 @@ def learned_methods(folders: list[Path]) -> Methods:
 
 
 def plan_tree(target: sj.Model, draft: sj.Model, texts: list[str], budget: int) -> sj.trees.Tree:
-    """From the acceptance on prompts that are not timed."""
+    """Returns the tree that Sequoia's planner makes from the acceptance on untimed prompts."""
     prompts = [text[:200] for text in texts[:4]]
     options = {"tree": [4], "temperature": 1.0, "max_new_tokens": budget, "batch_size": 1}
     acceptance = sj.trees.measure(sj.generate(target, prompts, draft=draft, **options))
@@ -87,7 +94,8 @@ def plan_tree(target: sj.Model, draft: sj.Model, texts: list[str], budget: int) 
     return tree
 
 
-def report(runs: dict[str, list[Run]]) -> None:
+def report(runs: dict[str, list[TimedRun]]) -> None:
+    """Prints a Markdown table that compares each method's runs with plain decoding's."""
     print("| Method | Tokens per round | Speed against plain (range over prompts) | Same text |")
     print("|---|---|---|---|")
     for name, these in runs.items():
@@ -104,6 +112,7 @@ def report(runs: dict[str, list[Run]]) -> None:
 
 
 def main() -> None:
+    """Times the methods at each temperature, and prints their tables."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("questions", type=Path, help="Spec-Bench's question.jsonl")
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")

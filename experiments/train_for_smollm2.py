@@ -9,7 +9,7 @@ prompts that the benchmarks time are left out. A stopped run goes on when it is 
 import argparse
 from pathlib import Path
 
-import workload
+from support import workload
 
 import specjax as sj
 
@@ -18,6 +18,7 @@ VOCABULARY = 4096
 
 
 def main() -> None:
+    """Samples the target's answers, trains the drafter, and prints its first and last scores."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("questions", type=Path, help="Spec-Bench's question.jsonl")
     parser.add_argument("out", type=Path, help="a folder for the samples and the drafter")

@@ -18,7 +18,7 @@ PROMPTS, OPENING, NEW_TOKENS = 32, 16, 48
 
 
 def tokens_per_round(target: sj.Model, draft: Any, prompts: list[list[int]]) -> list[float]:
-    """At temperature 1 and when greedy, with four drafts a round."""
+    """Returns the tokens per round with k = 4, at temperature 1 and then at temperature 0."""
     found = []
     for temperature in 1.0, 0.0:
         options = {"max_new_tokens": NEW_TOKENS, "temperature": temperature}
@@ -28,6 +28,7 @@ def tokens_per_round(target: sj.Model, draft: Any, prompts: list[list[int]]) -> 
 
 
 def main() -> None:
+    """Trains the target and each drafter, and prints a Markdown table of their acceptance."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("text", type=Path)
     parser.add_argument("out", type=Path, help="a folder for the runs")

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import jax
-import kernel_cases as cases
+from support import kernel_cases as cases
 
 from specjax_kernels import blocks, obstacle
 
@@ -38,12 +38,14 @@ CHOICES = {
     ("residual", "pallas-triton"): {"tile": (1024, 2048, 4096), "warps": (4, 8)},
     ("residual", "pallas-mosaic-gpu"): {"tile": (512, 1024, 2048, 4096)},
 }
-# It needs the most fast memory, so a winner must serve it, but it is too rare to count for speed.
+# This case needs the most on-chip memory, so every candidate must run it correctly. It is too rare
+# for its time to count.
 LARGEST = cases.Attention(width=256, context=3800, heads=8, kv_heads=2, dim=256, dtype="float32")
-MARGIN = 0.02  # by which a candidate must beat the table's sizes, so that noise changes nothing
+MARGIN = 0.02  # a candidate must beat the present sizes by this share, which noise does not
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Tunes each kernel on each back end. Returns 1 if some kernel had no correct candidate."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("--only", choices=["attention", "residual"])
@@ -75,7 +77,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def tune(kernel: str, backend: str, tiny: bool) -> blocks.Entry | None:
-    """The best entry for this device."""
+    """Returns the table entry with the fastest sizes on this device, or None if none is correct."""
     present = blocks.lookup(kernel, backend)
     choices = CHOICES[kernel, present.backend]
     grid = [dict(zip(choices, c, strict=True)) for c in itertools.product(*choices.values())]
@@ -93,7 +95,7 @@ def tune(kernel: str, backend: str, tiny: bool) -> blocks.Entry | None:
 
 
 def score(kernel: str, backend: str, sizes: Sizes, tiny: bool) -> float | None:
-    """The geometric mean of the cases' times, or None if any case goes wrong."""
+    """Returns the geometric mean of the cases' times, or None if any case is wrong or fails."""
     timer, times = cases.TINY_TIMER if tiny else cases.Timer(), []
     for case in cases.TINY_CASES.values() if tiny else (LARGEST, *cases.CASES.values()):
         if case.kernel != kernel or case.obstacle(backend):

@@ -1,11 +1,10 @@
-"""The article's ledger: two profiles of acceptance (0x05E), and an interior optimum (0x05F)."""
+"""Draws two worked examples of the ledger: acceptance by position, and the best k by batch size."""
 
 import sys
 
-import drawing
-import exhibits
-from exhibits import Exhibit, Measured, Rows
-from lab import Lab
+from common import exhibits, plot_style
+from common.exhibits import Exhibit, Measured, Rows
+from common.setup import Setup
 from matplotlib.figure import Figure
 
 from specjax.ledger import Costs, Ledger
@@ -15,7 +14,8 @@ FADING = [0.9, 0.85, 0.8, 0.75, 0.7, 0.65, 0.6, 0.55]
 DRAFT, ROW, STATE, QUEUE = 0.08, 0.005, 0.03, 0.002
 
 
-def profiles(_: Lab) -> Measured:
+def profiles(_: Setup) -> Measured:
+    """Returns the accepted lengths under two orders of the same four acceptance rates."""
     rows = []
     for name, rates in PROFILES.items():
         ledger = Ledger(rates)
@@ -31,8 +31,9 @@ def profiles(_: Lab) -> Measured:
 
 
 def draw_profiles(rows: Rows) -> Figure:
-    figure, (rates, survival, shares) = drawing.panels(3, 10, 3.4)
-    for i, (name, own, look) in enumerate(drawing.series(rows, "profile")):
+    """Draws each profile's rates, survival function and histogram of accepted lengths."""
+    figure, (rates, survival, shares) = plot_style.panels(3, 10, 3.4)
+    for i, (name, own, look) in enumerate(plot_style.series(rows, "profile")):
         label = f"{name}: {own['tokens'][0]:.4f} tokens per round"
         rates.plot(own["a"], own["rate"], label=label, **look)
         survival.plot(own["a"], own["survival"], **look)
@@ -51,7 +52,8 @@ def draw_profiles(rows: Rows) -> Figure:
     return figure
 
 
-def optimum(_: Lab) -> Measured:
+def optimum(_: Setup) -> Measured:
+    """Returns the speed-up and the waste at each k and batch size, from made-up costs."""
     rows, ks = [], range(len(FADING) + 1)
     for batch in 1, 8, 32, 96:
         verify, queue = [1 + ROW * batch * k for k in ks], [QUEUE * batch * k for k in ks]
@@ -68,16 +70,17 @@ def optimum(_: Lab) -> Measured:
 
 
 def draw_optimum(rows: Rows) -> Figure:
-    figure, (gain, waste) = drawing.panels(2, 8.5)
-    for batch, own, look in drawing.series(rows, "batch"):
+    """Draws the speed-up, and the committed and wasted tokens, against k."""
+    figure, (gain, waste) = plot_style.panels(2, 8.5)
+    for batch, own, look in plot_style.series(rows, "batch"):
         best = int(own["best_k"][0])
         gain.plot(own["k"], own["speedup"], label=f"batch {batch:g}", **look)
         gain.plot(
             best, own["speedup"][best], "o", markersize=13, fillstyle="none", color=look["color"]
         )
-    gain.axhline(1, color=drawing.GREY, linewidth=1)
-    waste.plot(own["k"], own["tokens"], "o-", color=drawing.BLACK, label="committed tokens")
-    waste.plot(own["k"], own["wasted"], "s--", color=drawing.GREY, label="wasted positions")
+    gain.axhline(1, color=plot_style.GREY, linewidth=1)
+    waste.plot(own["k"], own["tokens"], "o-", color=plot_style.BLACK, label="committed tokens")
+    waste.plot(own["k"], own["wasted"], "s--", color=plot_style.GREY, label="wasted positions")
     gain.set(xlabel="drafts a round, k", ylabel="speed-up", xticks=own["k"], ylim=(0, None))
     waste.set(xlabel="drafts a round, k", ylabel="expected in a round", xticks=own["k"])
     gain.legend(ncols=2, loc="lower left")

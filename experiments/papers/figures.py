@@ -1,6 +1,6 @@
 """Measures and draws the figures of every paper. docs/gallery.md shows them.
 
-python experiments/papers/figures.py --quick
+Run it as `python experiments/papers/figures.py --quick`.
 """
 
 import sys
@@ -8,10 +8,10 @@ import sys
 import article
 import block_verification
 import chen
-import exhibits
 import leviathan
 import specinfer_sequoia
 import stern
+from common import exhibits
 
 PAPERS = (article, leviathan, chen, stern, specinfer_sequoia, block_verification)
 EXHIBITS = [each for paper in PAPERS for each in paper.EXHIBITS]

@@ -1,13 +1,11 @@
-"""Leviathan et al., Fast Inference from Transformers via Speculative Decoding (2211.17192)."""
+"""Reproduces the figures and tables of Leviathan et al. (arXiv 2211.17192)."""
 
 import sys
 
-import exhibits
-import leviathan_pairs
-import leviathan_runs
-import leviathan_theory
+from common import exhibits
+from leviathan_parts import pairs, runs, theory
 
-EXHIBITS = [*leviathan_theory.EXHIBITS, *leviathan_runs.EXHIBITS, *leviathan_pairs.EXHIBITS]
+EXHIBITS = [*theory.EXHIBITS, *runs.EXHIBITS, *pairs.EXHIBITS]
 
 if __name__ == "__main__":
     sys.exit(exhibits.main(__doc__, EXHIBITS))

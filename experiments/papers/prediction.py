@@ -3,10 +3,9 @@
 import sys
 from typing import Any
 
-import drawing
-import exhibits
-from exhibits import Exhibit, Measured, Rows
-from lab import Lab
+from common import exhibits, plot_style
+from common.exhibits import Exhibit, Measured, Rows
+from common.setup import Setup
 from matplotlib.figure import Figure
 
 import specjax as sj
@@ -15,11 +14,14 @@ PAIRS = {"chat": ("code", 0.0), "gpt2": ("openings", 1.0)}  # the task and the t
 TOLERANCE = 0.15
 
 
-def compare(lab: Lab) -> Measured:
-    """The costs and the acceptance are measured first, and see nothing of the timed runs."""
-    mode, rows = lab.mode, []
+def compare(setup: Setup) -> Measured:
+    """Returns the predicted and the measured speed-up at each k, for each pair.
+
+    The costs and the acceptance are measured first, and use nothing from the timed runs.
+    """
+    mode, rows = setup.mode, []
     for family, (task, temperature) in PAIRS.items():
-        (target, draft), prompts = lab.pair(family), lab.prompts(family, task, 2 * mode.prompts)
+        (target, draft), prompts = setup.pair(family), setup.prompts(family, task, 2 * mode.prompts)
         prompts *= 1 + 2 * bool(temperature)  # samples vary more, so there are more of them
         shared: dict[str, Any] = {"draft": draft, "temperature": temperature}
         costs = sj.ledger.measure_costs(
@@ -34,7 +36,7 @@ def compare(lab: Lab) -> Measured:
             k, gain = row.setting.depth, row.speedup
             c = costs.at(1)["draft"] / costs.round_time(0)
             rows.append(
-                {"pair": f"{lab.names(family)}, {task}, temperature {temperature:g}", "k": k}
+                {"pair": f"{setup.names(family)}, {task}, temperature {temperature:g}", "k": k}
                 | {"predicted": estimate.ledger(k, costs).speedup, "measured": gain.value}
                 | {"low": gain.low, "high": gain.high}
                 | {"closed_form": sj.ledger.speedup(estimate.alpha, k, c)}
@@ -45,25 +47,30 @@ def compare(lab: Lab) -> Measured:
     return rows, (
         "The ledger takes its costs from measure_costs and its acceptance from estimate, and "
         f"sj.bench then measures. The ledger's largest error is {worst:.1%}. The closed form is "
-        f"Leviathan et al.'s. Batch 1 on {lab.machine('chat')}, up to {mode.tokens} new tokens, "
-        f"prefill included. Code: {lab.source('code')}. Bars are 95% intervals."
+        f"Leviathan et al.'s. Batch 1 on {setup.machine('chat')}, up to {mode.tokens} new tokens, "
+        f"prefill included. Code: {setup.source('code')}. Bars are 95% intervals."
     )
 
 
 def draw(rows: Rows) -> Figure:
+    """Draws the predicted and measured speed-up and tokens per round against k."""
     figure = Figure((9.5, 6.2), layout="constrained")
     grid = figure.subplots(2, len(PAIRS), sharex=True)
-    for (name, own, _), (gain, tokens) in zip(drawing.series(rows, "pair"), grid.T, strict=True):
+    for (name, own, _), (gain, tokens) in zip(plot_style.series(rows, "pair"), grid.T, strict=True):
         k, band = own["k"], [own["measured"] * (1 + side * TOLERANCE) for side in (-1, 1)]
-        gain.fill_between(k, *band, color=drawing.BLUE, alpha=0.1, linewidth=0, label="within 15%")
-        spans = drawing.errors(own, "measured")
-        gain.errorbar(k, own["measured"], spans, marker="o", color=drawing.BLUE, label="measured")
-        gain.plot(k, own["predicted"], "s--", color=drawing.VERMILION, label="the ledger")
-        gain.plot(k, own["closed_form"], "^:", color=drawing.GREY, label="closed form")
+        gain.fill_between(
+            k, *band, color=plot_style.BLUE, alpha=0.1, linewidth=0, label="within 15%"
+        )
+        spans = plot_style.errors(own, "measured")
+        gain.errorbar(
+            k, own["measured"], spans, marker="o", color=plot_style.BLUE, label="measured"
+        )
+        gain.plot(k, own["predicted"], "s--", color=plot_style.VERMILION, label="the ledger")
+        gain.plot(k, own["closed_form"], "^:", color=plot_style.GREY, label="closed form")
         gain.set(title=name.replace(", ", "\n", 1), ylabel="speed-up", ylim=(0, None))
-        tokens.plot(k, own["measured_tokens"], "o-", color=drawing.BLUE)
+        tokens.plot(k, own["measured_tokens"], "o-", color=plot_style.BLUE)
         tokens.plot(
-            k, own["estimated_tokens"], "s--", color=drawing.VERMILION, markerfacecolor="none"
+            k, own["estimated_tokens"], "s--", color=plot_style.VERMILION, markerfacecolor="none"
         )
         tokens.set(xlabel="drafts a round, k", ylabel="tokens per round", xticks=k, ylim=(1, None))
     figure.legend(*gain.get_legend_handles_labels(), loc="outside lower center", ncols=4)

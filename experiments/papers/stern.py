@@ -1,4 +1,4 @@
-"""Stern et al., Blockwise Parallel Decoding for Deep Autoregressive Models (1811.03115)."""
+"""Reproduces the block sizes of Stern et al., Blockwise Parallel Decoding (arXiv 1811.03115)."""
 
 import sys
 import tempfile
@@ -6,11 +6,9 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
-import counting
-import drawing
-import exhibits
-from exhibits import Exhibit, Measured, Rows
-from lab import Lab
+from common import exhibits, plot_style, tokens_per_round
+from common.exhibits import Exhibit, Measured, Rows
+from common.setup import Setup
 from matplotlib.figure import Figure
 
 import specjax as sj
@@ -27,9 +25,12 @@ PUBLISHED = {
 }
 
 
-def block_sizes(lab: Lab) -> Measured:
-    """The paper's first head is the target's own, so k heads make k - 1 drafts."""
-    mode, rows = lab.mode, []
+def block_sizes(setup: Setup) -> Measured:
+    """Trains a small model and its heads, and returns the tokens per round by heads.
+
+    The paper's first head is the target's own, so k heads make k - 1 drafts.
+    """
+    mode, rows = setup.mode, []
     model = training.language_model(layers=2, width=128, context_length=2 * LENGTH)
     corpus = training.read(" ".join(" ".join(topics.values()).split()), model, length=LENGTH)
     own, held_out = (texts.tokens[:, :OPENING].tolist() for texts in corpus.split())
@@ -55,11 +56,13 @@ def block_sizes(lab: Lab) -> Measured:
             }
             results = sj.generate(target, prompts * len(HEADS), draft=heads, k=ks, **options)
             for i, k in enumerate(HEADS):
-                found = counting.tokens_per_round(results[i * len(prompts) :][: len(prompts)])
+                found = tokens_per_round.measured(results[i * len(prompts) :][: len(prompts)])
                 rows.append({"source": "ours", "training": name, "heads": k, **found})
     for name, sizes in PUBLISHED.items():
         for k, size in zip(HEADS, sizes, strict=True):
-            rows.append({"source": "paper", "training": name, "heads": k, **counting.exactly(size)})
+            rows.append(
+                {"source": "paper", "training": name, "heads": k, **tokens_per_round.exactly(size)}
+            )
     return rows, (
         f"Left: a two-layer byte-level model, trained for {4 * mode.steps:,} steps on the Python "
         f"reference manual, continues {len(prompts)} held-out openings greedily for {budget} "
@@ -71,12 +74,13 @@ def block_sizes(lab: Lab) -> Measured:
 
 
 def draw(rows: Rows) -> Figure:
-    figure, both = drawing.panels(2, 8.5)
+    """Draws our block sizes and the paper's against the number of heads."""
+    figure, both = plot_style.panels(2, 8.5)
     for axes, source, title in zip(both, ("ours", "paper"), ("Ours", "Published"), strict=True):
-        for name, own, look in drawing.series(
+        for name, own, look in plot_style.series(
             [r for r in rows if r["source"] == source], "training"
         ):
-            spans = drawing.errors(own, "tokens") if source == "ours" else None
+            spans = plot_style.errors(own, "tokens") if source == "ours" else None
             axes.errorbar(own["heads"], own["tokens"], spans, label=name, **look)
         top = 1.1 * max(row["high"] or row["tokens"] for row in rows)
         axes.set(title=title, xlabel="heads, k", ylabel="mean accepted block size")

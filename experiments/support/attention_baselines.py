@@ -1,4 +1,4 @@
-"""JAX's own attention on the benchmark's inputs.
+"""This module runs JAX's own attention functions on the benchmark's inputs, as baselines.
 
 Each gets the cache in its own layout and its mask ready made, so that neither is timed.
 """
@@ -10,13 +10,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
-from kernel_cases import Attention, Call
+
+from support.kernel_cases import Attention, Call
 
 PAGE = 64  # slots
 
 
 def dense(case: Attention, implementation: str) -> Call:
-    """`jax.nn.dot_product_attention`, under a mask over the whole capacity."""
+    """Returns a call of `jax.nn.dot_product_attention`, with a mask over the whole cache."""
     queries, keys, values, lengths, visible = case.inputs()
     offset = jnp.arange(case.capacity)[None, None, :] - lengths[:, None, None]
     in_block = jnp.take_along_axis(visible, jnp.clip(offset, 0, case.width - 1), axis=-1)
@@ -30,7 +31,7 @@ def dense(case: Attention, implementation: str) -> Call:
 
 
 def paged(case: Attention) -> Call:
-    """JAX's ragged paged attention, with each row's pages in order."""
+    """Returns a call of JAX's ragged paged attention, with each row's pages in order."""
     from jax.experimental.pallas.ops.tpu import ragged_paged_attention as library
 
     queries, keys, values, lengths, _ = case.inputs()
@@ -47,7 +48,7 @@ def paged(case: Attention) -> Call:
 
 
 def baselines(case: Attention) -> dict[str, Callable[[], Call] | str]:
-    """How to make each baseline's call, or why it has none here."""
+    """Returns, by name, a function that makes each baseline's call, or why it cannot run here."""
     cudnn, ragged = functools.partial(dense, case, "cudnn"), functools.partial(paged, case)
     platform = jax.default_backend()
     on_tpu = "it has no mask for a tree" if case.tree else ragged

@@ -1,4 +1,4 @@
-"""The inputs on which kernels are benchmarked and tuned, and how each is checked and timed."""
+"""This module has the cases on which kernels are benchmarked and tuned, and their timer."""
 
 import dataclasses
 import functools
@@ -22,7 +22,7 @@ Call = tuple[Callable[..., Array], Sequence[Array]]  # a function and its argume
 
 @dataclasses.dataclass(frozen=True)
 class Attention:
-    """One layer's attention. The defaults are Llama 3 8B's, verifying four drafts."""
+    """An `Attention` case is one layer's attention, by default Llama 3 8B's over four drafts."""
 
     kernel: ClassVar = "attention"
     tolerance: ClassVar = 2**-6  # a few roundings to bfloat16
@@ -34,15 +34,16 @@ class Attention:
     kv_heads: int = 8
     dim: int = 128
     dtype: str = "bfloat16"
-    ragged: bool = False  # rows from short to `context`
-    tree: bool = False  # a binary tree in place of a chain
+    ragged: bool = False  # whether the rows' lengths range from short to `context`
+    tree: bool = False  # whether the drafts form a binary tree, and not a chain
 
     @property
     def capacity(self) -> int:
+        """Returns the cache's size: the least power of two that holds the context and block."""
         return 1 << (self.context + self.width - 1).bit_length()
 
     def inputs(self) -> tuple[Array, ...]:
-        """Queries, keys, values, lengths and the block's mask."""
+        """Returns random queries, keys and values, the rows' lengths and the block's mask."""
         seeds = jax.random.split(jax.random.key(0), 3)
         queries = jax.random.normal(seeds[0], (self.batch, self.width, self.heads, self.dim))
         cache = (self.batch, 1, self.kv_heads, self.capacity, self.dim)
@@ -60,15 +61,17 @@ class Attention:
         )
 
     def call(self, backend: str) -> Call:
+        """Returns the back end's attention function and its arguments."""
         return functools.partial(kernels.verification_attention, backend=backend), self.inputs()
 
     def obstacle(self, backend: str) -> str | None:
+        """Returns why the back end cannot run this case here, or None if it can."""
         cache = {"dtype": self.dtype, "head_size": self.dim, "capacity": self.capacity}
         return kernels.obstacle(backend, **cache)
 
     @staticmethod
     def error(actual: Float[Array, "*heads dim"], expected: Float[Array, "*heads dim"]) -> float:
-        """The relative distance, for the query and head that have the largest."""
+        """Returns the largest relative distance over all queries and heads. A NaN counts as 1."""
         distance = jnp.linalg.norm(actual.astype(jnp.float32) - expected, axis=-1)
         ratios = np.asarray(distance / jnp.linalg.norm(expected, axis=-1))
         return float(np.nan_to_num(ratios, nan=1.0).max())
@@ -76,7 +79,7 @@ class Attention:
 
 @dataclasses.dataclass(frozen=True)
 class Residual:
-    """One correction token for each row, from dense logits."""
+    """A `Residual` case samples one correction token for each row from dense logits."""
 
     kernel: ClassVar = "residual"
     tolerance: ClassVar = 0.0
@@ -85,17 +88,19 @@ class Residual:
     vocab: int = 128_256
 
     def call(self, backend: str) -> Call:
+        """Returns the back end's sampling function and its arguments."""
         seeds = jax.random.split(jax.random.key(0, impl="threefry2x32"), self.batch + 1)
         p, noise = jax.random.normal(seeds[0], (2, self.batch, self.vocab))
         inputs = (jax.random.key_data(seeds[1:]), p, p + noise)
         return functools.partial(kernels.sample_residual, backend=backend), inputs
 
     def obstacle(self, backend: str) -> str | None:
+        """Returns why the back end cannot run here, or None if it can."""
         return kernels.obstacle(backend)
 
     @staticmethod
     def error(actual: Int[Array, " batch"], expected: Int[Array, " batch"]) -> float:
-        """The share of tokens that differ."""
+        """Returns the share of tokens that differ."""
         return float((actual != expected).mean())
 
 
@@ -124,6 +129,8 @@ TINY_CASES: dict[str, Case] = {
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
+    """An `Outcome` says whether one kernel was right on one case, and how long it took."""
+
     status: str  # "timed", "wrong", "failed" or "not run"
     error: float | None = None
     seconds: float | None = None
@@ -132,15 +139,15 @@ class Outcome:
 
 @dataclasses.dataclass(frozen=True)
 class Timer:
-    """Times a function as it would run in a model: in one program with others, on cold data."""
+    """A `Timer` times a function as a model would run it: among other calls, on uncached data."""
 
-    calls: int = 32  # to a program, so that its dispatch counts for little
-    memory: int = 2**30  # for the calls' own copies of the arguments: more than any cache holds
-    runs: int = 10  # of the program in one sample, without waiting in between
+    calls: int = 32  # the most calls in one program, so that its dispatch counts for little
+    memory: int = 2**30  # bytes for the calls' copies of the arguments, more than a cache holds
+    runs: int = 10  # runs of the program in one sample, without waiting in between
     samples: int = 5
 
     def seconds(self, function: Callable[..., Array], arguments: Sequence[Array]) -> float:
-        """The median time of one call."""
+        """Returns the median time of one call of the function."""
         count = min(self.calls, max(2, self.memory // sum(x.nbytes for x in arguments)))
         copies = [[jnp.copy(x) for x in arguments] for _ in range(count)]
         once = jax.jit(function)
@@ -156,7 +163,7 @@ class Timer:
         return self.median(lambda: in_turn(copies)) / count
 
     def median(self, run: Callable[[], object]) -> float:
-        """The time of `run`, after a first one that may compile."""
+        """Returns the median time of `run`, after a first call that may compile."""
         jax.block_until_ready(run())
         times = []
         for _ in range(self.samples):
@@ -185,11 +192,12 @@ def measure(case: Case, prepare: Callable[[], Call], timer: Timer) -> Outcome:
 
 
 def summary(error: Exception) -> str:
+    """Returns the error's type and the start of its message, in one line."""
     return f"{type(error).__name__}: {' '.join(str(error).split()):.200}"
 
 
 def device_backends() -> list[str]:
-    """The kernels that are written for this kind of device."""
+    """Returns the names of the kernels that are written for this kind of device."""
     names = {"tpu": ["pallas-tpu"], "gpu": ["pallas-triton", "pallas-mosaic-gpu"]}
     return names.get(jax.default_backend(), [])
 

@@ -1,9 +1,10 @@
-"""The configs of some well-known models, as far as their shapes go, for `sj.random_model`."""
+"""This module has configs with the shapes of well-known models, for `sj.random_model`."""
 
 from typing import Any
 
 
 def llama(layers: int, width: int, mlp: int, *, tied: bool, **changes: int) -> dict[str, Any]:
+    """Returns a Llama config of this size, with Llama 3's vocabulary and heads unless changed."""
     return {
         "model_type": "llama",
         "vocab_size": 128_256,

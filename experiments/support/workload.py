@@ -1,11 +1,8 @@
-"""The reference workload's prompts, and the timing that the benchmarks share."""
+"""This module chooses the reference workload's prompts, and times methods on them."""
 
 import dataclasses
 import importlib.metadata
-import json
-import platform
 import random
-import re
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -31,51 +28,56 @@ jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: _eve
 
 
 @dataclasses.dataclass
-class Run:
+class TimedRun:
+    """A `TimedRun` is one method's output for one prompt, and the seconds that it took."""
+
     output: Any
     seconds: float
 
 
 def first_turns(path: Path) -> list[tuple[str, str]]:
-    """Each question's category and text."""
-    with path.open(encoding="utf-8-sig") as lines:
-        records = map(json.loads, filter(str.strip, lines))
-        return [(record["category"], record["turns"][0]) for record in records]
+    """Returns the category and the first turn of each of Spec-Bench's questions."""
+    return [(each.category, str(each.prompt)) for each in sj.benchmark.read_questions(path)]
 
 
 def short_prompts(path: Path, target: sj.Model) -> Groups:
+    """Returns the encoded prompts of under 100 tokens by group. MT-Bench's group is "chat"."""
     groups: Groups = {group: [] for group in SHORT_GROUPS}
     for category, text in first_turns(path):
-        if category not in LONG_GROUPS and len(ids := _encode(text, target)) < MAX_PROMPT_TOKENS:
+        if category not in LONG_GROUPS and len(ids := encode(text, target)) < MAX_PROMPT_TOKENS:
             groups.get(category, groups["chat"]).append(ids)
     return groups
 
 
 def long_prompts(path: Path, target: sj.Model) -> Groups:
+    """Returns the encoded summarization and RAG prompts, by group."""
     turns = first_turns(path)
-    return {g: [_encode(text, target) for kind, text in turns if kind == g] for g in LONG_GROUPS}
+    return {g: [encode(text, target) for kind, text in turns if kind == g] for g in LONG_GROUPS}
 
 
 def sample(groups: Groups, each: int, besides: Sequence[list[int]] = ()) -> list[list[int]]:
-    """A seeded sample, with one prompt from each group in turn."""
+    """Returns a seeded sample of `each` prompts per group, none of them in `besides`.
+
+    The groups take turns in the result.
+    """
     rng = random.Random(0)
     samples = [rng.sample([p for p in g if p not in besides], each) for g in groups.values()]
     return [prompt for turn in zip(*samples, strict=True) for prompt in turn]
 
 
 def choose_prompts(path: Path, target: sj.Model, per_group: int) -> list[list[int]]:
-    """Those of the reference workload."""
+    """Returns the prompts of the reference workload."""
     return sample(short_prompts(path, target), per_group)
 
 
 def measure(
     methods: dict[str, Method], prompts: list[list[int]], budget: int = NEW_TOKENS
-) -> dict[str, list[Run]]:
+) -> dict[str, list[TimedRun]]:
     """Warms every method up, and then runs them in turn on each prompt, in a rotating order."""
     names = list(methods)
     for name in names:
         methods[name](prompts[0][:MAX_PROMPT_TOKENS], 2)
-    runs: dict[str, list[Run]] = {name: [] for name in names}
+    runs: dict[str, list[TimedRun]] = {name: [] for name in names}
     for i, prompt in enumerate(prompts):
         for name in names[i % len(names) :] + names[: i % len(names)]:
             runs[name].append(_timed(methods[name], prompt, budget))
@@ -83,27 +85,28 @@ def measure(
     return runs
 
 
-def speed(runs: list[Run]) -> float:
+def speed(runs: list[TimedRun]) -> float:
+    """Returns the new tokens per second over all the runs."""
     tokens = sum(len(getattr(run.output, "tokens", run.output)) for run in runs)
     return tokens / sum(run.seconds for run in runs)
 
 
 def describe_machine(target: sj.Model, *packages: str) -> str:
-    info = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
-    cpu = found[1] if found else platform.processor()
+    """Returns a line with the CPU, the back end and the versions of JAX and the packages."""
+    machine = sj.benchmark.hardware(target)
     versions = [f"{name} {importlib.metadata.version(name)}" for name in ("jax", *packages)]
-    return ", ".join([cpu, f"{target.backend.threads} cores", target.backend.name, *versions])
+    return ", ".join([machine["cpu"], f"{machine['cores']} cores", machine["backend"], *versions])
 
 
-def _encode(text: str, target: sj.Model) -> list[int]:
+def encode(text: str, target: sj.Model) -> list[int]:
+    """Returns the token ids of a chat in which the user says `text`."""
     return target.card.tokenizer.encode_chat([{"role": "user", "content": text}])
 
 
-def _timed(method: Method, prompt: list[int], budget: int) -> Run:
-    """A run that compiled, for a size of cache that it had not met, is repeated."""
+def _timed(method: Method, prompt: list[int], budget: int) -> TimedRun:
+    """Times one call. A call that had to compile, as for a new cache size, is made again."""
     time.sleep(PAUSE)
     _events.clear()
     began = time.perf_counter()
-    run = Run(method(prompt, budget), time.perf_counter() - began)
+    run = TimedRun(method(prompt, budget), time.perf_counter() - began)
     return _timed(method, prompt, budget) if _COMPILED in _events else run

@@ -21,8 +21,8 @@ def scripts(monkeypatch):
     names = {
         "benchmark": "accelerator_benchmark",
         "tuner": "tune_kernels",
-        "cases": "kernel_cases",
-        "baselines": "attention_baselines",
+        "cases": "support.kernel_cases",
+        "baselines": "support.attention_baselines",
     }
     return SimpleNamespace(**{k: importlib.import_module(name) for k, name in names.items()})
 

@@ -17,8 +17,17 @@ GALLERY = ROOT / "docs" / "gallery"
 @pytest.fixture
 def papers(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "experiments" / "papers")
-    names = ("figures", "exhibits", "lab", "prediction", "chen", "block_verification")
-    found = SimpleNamespace(**{name: importlib.import_module(name) for name in names})
+    names = (
+        "figures",
+        "common.exhibits",
+        "common.setup",
+        "prediction",
+        "chen",
+        "block_verification",
+    )
+    found = SimpleNamespace(
+        **{name.split(".")[-1]: importlib.import_module(name) for name in names}
+    )
     found.all = {each.name: each for each in [*found.figures.EXHIBITS, *found.prediction.EXHIBITS]}
     found.main = lambda *flags: found.exhibits.main("x", found.all.values(), list(map(str, flags)))
     return found
@@ -46,7 +55,7 @@ def test_the_gallery_has_every_figure_and_replots_without_a_model(papers, tmp_pa
     assert set(re.findall(r"gallery/([\w-]+)\.png", page)) == papers.all.keys()
     assert papers.main("--out", tmp_path, "--replot") == 1
     shutil.copytree(GALLERY, tmp_path, ignore=shutil.ignore_patterns("*.png"), dirs_exist_ok=True)
-    monkeypatch.setattr(papers.lab.sj, "load", None)
+    monkeypatch.setattr(papers.setup.sj, "load", None)
     assert papers.main("--out", tmp_path, "--replot") == 0
     assert {path.stem for path in tmp_path.glob("*.png")} == papers.all.keys()
 
@@ -84,9 +93,9 @@ def test_each_measurement_runs_on_tiny_models(papers, folder, tmp_path, monkeypa
         for family, kind in [("t5", "t5"), ("gpt2", "llama"), ("chat", "llama")]
     }
     sizes = {"prompts": 2, "samples": 2, "tokens": 8, "max_k": 1, "tree_sizes": (3,), "steps": 2}
-    lab = papers.lab.Lab(dataclasses.replace(papers.lab.QUICK, **pairs, **sizes))
-    monkeypatch.setattr(papers.lab.Lab, "_texts", lambda *_: [(text, "a b") for text in "abcd"])
+    setup = papers.setup.Setup(dataclasses.replace(papers.setup.QUICK, **pairs, **sizes))
+    monkeypatch.setattr(papers.setup.Setup, "_texts", lambda *_: [(text, "a b") for text in "abcd"])
     exhibit = papers.all[name]
-    exhibit.record(lab, tmp_path)
+    exhibit.record(setup, tmp_path)
     exhibit.plot(tmp_path)
     assert exhibit.rows(tmp_path)[0].keys() == exhibit.rows(GALLERY)[0].keys()

@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, use_abstract_mesh
 
 import specjax as sj
-from experiments.real_shapes import LLAMA_1B, LLAMA_8B, LLAMA_70B
+from experiments.support.model_configs import LLAMA_1B, LLAMA_8B, LLAMA_70B
 from specjax.batch import prefill
 from specjax.inputs.chat import ChatOptions
 from specjax.inputs.requests import make_requests

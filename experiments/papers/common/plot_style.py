@@ -1,4 +1,4 @@
-"""One look for all figures. The colours are Okabe and Ito's, and series differ in marker too."""
+"""This module gives all the figures one style, with Okabe and Ito's colours and varied markers."""
 
 import contextlib
 import textwrap
@@ -26,6 +26,7 @@ Row = Mapping[str, Any]
 
 
 def style() -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which matplotlib uses the figures' fonts and lines."""
     return mpl.rc_context(
         {
             "font.size": 10,
@@ -43,6 +44,7 @@ def style() -> contextlib.AbstractContextManager[None]:
 
 
 def panels(count: int = 1, width: float = 7.5, height: float = 3.8) -> tuple[Figure, list[Axes]]:
+    """Returns a figure with `count` panels side by side, and their axes."""
     figure = Figure((width, height), layout="constrained")
     return figure, list(figure.subplots(1, count, squeeze=False)[0])
 
@@ -50,7 +52,7 @@ def panels(count: int = 1, width: float = 7.5, height: float = 3.8) -> tuple[Fig
 def series(
     rows: Sequence[Row], by: str
 ) -> Iterator[tuple[Any, dict[str, np.ndarray], dict[str, Any]]]:
-    """For each value of a column: that value, its rows' columns, and a colour and a marker."""
+    """Groups the rows by the column `by`, and yields each group's value, columns and style."""
     for i, value in enumerate(dict.fromkeys(row[by] for row in rows)):
         own = [row for row in rows if row[by] == value]
         columns = {name: np.array([_number(row[name]) for row in own]) for name in own[0]}
@@ -62,13 +64,16 @@ def series(
 
 
 def errors(columns: Mapping[str, np.ndarray], name: str) -> np.ndarray:
-    """For `errorbar`, from the columns `low` and `high`."""
+    """Returns the error bars of the column `name`, from the columns `low` and `high`."""
     spans = [columns[name] - columns["low"], columns["high"] - columns[name]]
     return np.nan_to_num(np.maximum(spans, 0))
 
 
 def table(rows: Sequence[Row], columns: Mapping[str, tuple[str, str]]) -> Figure:
-    """`columns` gives each one's heading and format. A number that is absent shows as a dash."""
+    """Draws the rows as a table, in which None shows as a dash.
+
+    `columns` maps the name of each column to show to its heading and its format.
+    """
     cells = [
         [
             heading,
@@ -97,10 +102,11 @@ def table(rows: Sequence[Row], columns: Mapping[str, tuple[str, str]]) -> Figure
 
 
 def save(figure: Figure, title: str, caption: str, stem: Path) -> None:
+    """Adds the title and the caption to a figure, and saves it as PNG and PDF."""
     figure.suptitle(title, weight="bold", size=11)
     figure.draw_without_rendering()
     figure.set_layout_engine("none")
-    for legend in figure.legends:  # or it would follow the edge down, on to the caption
+    for legend in figure.legends:  # pin it, or it would move down on to the caption
         legend.set_bbox_to_anchor((0, 0, 1, 1), figure.transFigure)
     lines = textwrap.fill(caption, round(16.5 * figure.get_figwidth()))
     figure.text(0.01, -0.02, lines, va="top", size=8, color="#333333", in_layout=True)

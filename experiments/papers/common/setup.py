@@ -1,4 +1,4 @@
-"""The models, prompts and sizes that the figures are measured with."""
+"""This module has the models, prompts and sizes that the papers' figures are measured with."""
 
 import dataclasses
 import functools
@@ -16,7 +16,15 @@ _SMOL = "HuggingFaceTB/SmolLM2-{}-Instruct".format
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Mode:
-    """`prompts` are for each task that is timed, and `samples` for one that is only counted."""
+    """A `Mode` holds the models and sizes of `--quick` or `--full`.
+
+    Attributes:
+        t5: The encoder-decoder target and then its drafts. `gpt2` and `chat` are the other
+            families.
+        prompts: The number of prompts for each task that is timed.
+        samples: The number of prompts for a task whose rounds are only counted.
+        tokens: The most new tokens in an answer.
+    """
 
     name: str
     t5: Pair
@@ -70,23 +78,28 @@ _INSTRUCTIONS = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Lab:
-    """Without Spec-Bench's or HumanEval's file, the stand-ins of prompts.json take their place."""
+class Setup:
+    """A `Setup` gives the models and prompts of one mode.
+
+    Without Spec-Bench's or HumanEval's file, the stand-ins in prompts.json take their place.
+    """
 
     mode: Mode
     spec_bench: Path | None = None
     humaneval: Path | None = None
 
     def models(self, family: str) -> tuple[sj.Model, dict[str, sj.Model]]:
-        """The target as it was published, and its int8 drafts by name."""
+        """Returns a family's target in its published precision, and its int8 drafts by name."""
         target, *drafts = getattr(self.mode, family)
         return _load(target, None), {short(name): _load(name, "int8") for name in drafts}
 
     def pair(self, family: str) -> tuple[sj.Model, sj.Model]:
+        """Returns a family's target and its first draft."""
         target, drafts = self.models(family)
         return target, next(iter(drafts.values()))
 
     def questions(self, family: str, task: str) -> list[Question]:
+        """Returns a task's questions, each with the instruction that the family needs."""
         instruction = _INSTRUCTIONS.get((family, task), "{}")
         return [
             Question(instruction.format(text), category=task, reference=reference)
@@ -94,11 +107,12 @@ class Lab:
         ]
 
     def prompts(self, family: str, task: str, count: int) -> list[Any]:
-        """They repeat if there are too few."""
+        """Returns `count` prompts of a task. They repeat if there are too few."""
         found = self.questions(family, task)
         return [found[i % len(found)].prompt for i in range(count)]
 
     def source(self, task: str) -> str:
+        """Returns where a task's prompts come from, for a caption."""
         if task == "code" and self.humaneval:
             return "HumanEval"
         if task == "translation" and self.spec_bench:
@@ -108,15 +122,18 @@ class Lab:
         return "specjax's own stand-ins"
 
     def names(self, family: str) -> str:
+        """Returns the names of a family's target and first draft, for a caption."""
         target, draft, *_ = map(short, getattr(self.mode, family))
         return f"{target} with an int8 {draft} draft"
 
     def machine(self, family: str) -> str:
+        """Returns the hardware and the back end that a family runs on, for a caption."""
         on = hardware(self.pair(family)[0])
         chip = f"{on['cores']} cores of {on['cpu']}" if on["device"] == "cpu" else on["device"]
         return f"{chip} ({on['backend']})"
 
     def _texts(self, task: str) -> list[tuple[str, str | None]]:
+        """Returns each of a task's texts with its reference answer, or with None."""
         if task == "code" and self.humaneval:
             return [(str(q.prompt), None) for q in sj.benchmark.read_questions(self.humaneval)]
         if task not in ("translation", "summaries") or not self.spec_bench:
@@ -136,6 +153,7 @@ class Lab:
 
 
 def short(name: str) -> str:
+    """Returns a model's name without its owner and without "-Instruct"."""
     return Path(name).name.removesuffix("-Instruct")
 
 

@@ -1,38 +1,39 @@
-"""Figures 1 and 5 of Leviathan et al.: a run's trace, and its timeline."""
+"""This module makes Figures 1 and 5 of Leviathan et al.: the trace of a run, and its timeline."""
 
 import json
 
-import drawing
-from exhibits import Exhibit, Measured, Rows
-from lab import Lab
-from leviathan_theory import GAMMA, SOURCE
+from common import plot_style
+from common.exhibits import Exhibit, Measured, Rows
+from common.setup import Setup
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 import specjax as sj
+from leviathan_parts.theory import GAMMA, SOURCE
 
 PROMPT = "Why is the sky blue?"
 ROUNDS, TURNS = 10, 5
 LINE = 104  # characters
 
 TOKENS = {
-    "earlier": {"color": drawing.GREY},
-    "accepted": {"color": drawing.GREEN},
-    "rejected": {"color": drawing.VERMILION},
-    "correction": {"color": drawing.BLUE, "weight": "bold"},
-    "bonus": {"color": drawing.PURPLE, "weight": "bold", "style": "italic"},
+    "earlier": {"color": plot_style.GREY},
+    "accepted": {"color": plot_style.GREEN},
+    "rejected": {"color": plot_style.VERMILION},
+    "correction": {"color": plot_style.BLUE, "weight": "bold"},
+    "bonus": {"color": plot_style.PURPLE, "weight": "bold", "style": "italic"},
 }
 STAGES = {
-    "target encoder": {"facecolor": drawing.SKY, "hatch": "//"},
-    "draft encoder": {"facecolor": drawing.PURPLE, "hatch": "\\\\"},
-    "target decoder": {"facecolor": drawing.BLUE},
-    "draft decoder": {"facecolor": drawing.ORANGE},
-    "accepting": {"facecolor": drawing.BLACK},
+    "target encoder": {"facecolor": plot_style.SKY, "hatch": "//"},
+    "draft encoder": {"facecolor": plot_style.PURPLE, "hatch": "\\\\"},
+    "target decoder": {"facecolor": plot_style.BLUE},
+    "draft decoder": {"facecolor": plot_style.ORANGE},
+    "accepting": {"facecolor": plot_style.BLACK},
 }
 
 
-def figure_1(lab: Lab) -> Measured:
-    target, draft = lab.pair("chat")
+def figure_1(setup: Setup) -> Measured:
+    """Returns the accepted, rejected, correction and bonus tokens of a run's first rounds."""
+    target, draft = setup.pair("chat")
     options = {"k": 5, "temperature": 0.8, "top_p": 0.95, "max_new_tokens": 6 * ROUNDS}
     (result,) = sj.generate(target, PROMPT, draft=draft, **options)
     rows = []
@@ -43,15 +44,18 @@ def figure_1(lab: Lab) -> Measured:
     count = sum(row["kind"] != "rejected" for row in rows)
     return rows, (
         f"Each line is one pass of the target: {count} tokens in {rows[-1]['round']}. "
-        f'{lab.names("chat")} answers "{PROMPT}", with {GAMMA} = 5, temperature 0.8 and '
+        f'{setup.names("chat")} answers "{PROMPT}", with {GAMMA} = 5, temperature 0.8 and '
         f"top-p 0.95. After Figure 1 of {SOURCE}, whose models have 97M and 6M parameters."
     )
 
 
 def draw_figure_1(rows: Rows) -> Figure:
-    """Every character has a cell of its own. A line that is too long loses its start."""
+    """Draws the text so far after each round, with its new tokens coloured by their verdict.
+
+    Every character has a cell of its own. A line that is too long loses its start.
+    """
     last = int(rows[-1]["round"])
-    figure, (axes,) = drawing.panels(1, 9.2, 1.0 + 0.25 * last)
+    figure, (axes,) = plot_style.panels(1, 9.2, 1.0 + 0.25 * last)
 
     def write(y: float, tokens: list[tuple[str, str]]) -> None:
         cells = [(kind, c) for kind, text in tokens for c in text]
@@ -81,9 +85,10 @@ def draw_figure_1(rows: Rows) -> Figure:
     return figure
 
 
-def figure_5(lab: Lab) -> Measured:
-    target, draft = lab.pair("t5")
-    prompt, rows = lab.prompts("t5", "translation", 1), []
+def figure_5(setup: Setup) -> Measured:
+    """Returns each model call of one translation, with its time, at three values of gamma."""
+    target, draft = setup.pair("t5")
+    prompt, rows = setup.prompts("t5", "translation", 1), []
     setups = {k: (target, {"draft": draft, "k": k}) for k in (7, 3, 0)} | {"alone": (draft, {})}
     turns = [
         {
@@ -106,17 +111,18 @@ def figure_5(lab: Lab) -> Measured:
             calls += [("accepting", spent.state / stats.rounds)]
         rows += [{"gamma": k, "call": call, "ms": 1000 * t} for call, t in calls if t]
     return rows, (
-        f"{lab.names('t5')} translates one sentence greedily into {len(runs[0].tokens)} tokens, on "
-        f"{lab.machine('t5')}. Each call has its mean time in the median of {TURNS} runs, with the "
-        "host waiting for every stage. Each encoder is timed in its model's own run. After Figure "
-        f"5 of {SOURCE}, which is for T5-XXL on a TPU."
+        f"{setup.names('t5')} translates one sentence greedily into {len(runs[0].tokens)} tokens, "
+        f"on {setup.machine('t5')}. Each call has its mean time in the median of {TURNS} runs, "
+        "with the host waiting for every stage. Each encoder is timed in its model's own run. "
+        f"After Figure 5 of {SOURCE}, which is for T5-XXL on a TPU."
     )
 
 
 def draw_figure_5(rows: Rows) -> Figure:
-    figure, (axes,) = drawing.panels(1, 9, 2.9)
+    """Draws the calls of each run along a time axis."""
+    figure, (axes,) = plot_style.panels(1, 9, 2.9)
     labels = []
-    for y, (gamma, own, _) in enumerate(drawing.series(rows, "gamma")):
+    for y, (gamma, own, _) in enumerate(plot_style.series(rows, "gamma")):
         labels.append(f"{GAMMA} = {gamma:g}" if gamma else "plain")
         for call, ms, end in zip(own["call"], own["ms"], own["ms"].cumsum(), strict=True):
             axes.barh(y, ms, 0.6, end - ms, edgecolor="white", linewidth=0.4, **STAGES[call])

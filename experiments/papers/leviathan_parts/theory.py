@@ -1,11 +1,11 @@
-"""Table 1 and Figures 2 to 4 of Leviathan et al., from the closed forms."""
+"""This module makes Table 1 and Figures 2 to 4 of Leviathan et al. from the closed forms."""
 
 import math
 
-import drawing
 import numpy as np
-from exhibits import Exhibit, Measured, Rows
-from lab import Lab
+from common import plot_style
+from common.exhibits import Exhibit, Measured, Rows
+from common.setup import Setup
 from matplotlib.figure import Figure
 
 from specjax import ledger
@@ -14,7 +14,7 @@ SOURCE = "Leviathan et al. (arXiv 2211.17192)"
 ALPHAS = np.linspace(0.5, 0.9, 81).round(3).tolist()
 ALPHA, GAMMA = "\N{GREEK SMALL LETTER ALPHA}", "\N{GREEK SMALL LETTER GAMMA}"
 
-# Alpha, gamma, operations and speed, as printed.
+# The paper's rows: alpha, gamma, and the factors by which operations and speed grow.
 TABLE_1 = [
     (0.6, 2, 1.53, 1.96),
     (0.7, 3, 1.58, 2.53),
@@ -26,11 +26,13 @@ TABLE_1 = [
 
 
 def _point(alpha: float, gamma: int) -> dict[str, float]:
+    """Returns the growth in operations and the speed-up, for a draft that costs nothing."""
     figures = {"operations": ledger.operations, "speed": ledger.speedup}
     return {"alpha": alpha, "gamma": gamma} | {n: f(alpha, gamma, 0) for n, f in figures.items()}
 
 
-def table_1(_: Lab) -> Measured:
+def table_1(_: Setup) -> Measured:
+    """Returns our values for the rows of the paper's Table 1, beside the printed ones."""
     rows = [
         _point(alpha, gamma) | {"published_operations": operations, "published_speed": speed}
         for alpha, gamma, operations, speed in TABLE_1
@@ -39,16 +41,18 @@ def table_1(_: Lab) -> Measured:
 
 
 def draw_table_1(rows: Rows) -> Figure:
+    """Draws our values and the paper's as a table."""
     columns = {"alpha": (ALPHA, ".1f"), "gamma": (GAMMA, "g")}
     for name in "operations", "speed":
         columns |= {
             name: (f"{name},\nours", ".2f"),
             f"published_{name}": (f"{name},\npaper", ".2f"),
         }
-    return drawing.table(rows, columns)
+    return plot_style.table(rows, columns)
 
 
-def figure_2(_: Lab) -> Measured:
+def figure_2(_: Setup) -> Measured:
+    """Returns the expected tokens per round for each alpha and gamma."""
     rows = [
         {"gamma": gamma, "alpha": alpha, "tokens": ledger.expected_tokens(alpha, gamma)}
         for gamma in (1, 3, 5, 7, math.inf)
@@ -58,17 +62,19 @@ def figure_2(_: Lab) -> Measured:
 
 
 def draw_figure_2(rows: Rows) -> Figure:
-    figure, (axes,) = drawing.panels()
-    for gamma, own, look in drawing.series(rows, "gamma"):
+    """Draws the tokens per round against alpha."""
+    figure, (axes,) = plot_style.panels()
+    for gamma, own, look in plot_style.series(rows, "gamma"):
         label = f"{GAMMA} = {gamma:g}".replace("inf", "\N{INFINITY}")
         axes.plot(own["alpha"], own["tokens"], label=label, markevery=10, **look)
-    axes.axhline(1, color=drawing.GREY, linestyle="--", label="plain decoding")
+    axes.axhline(1, color=plot_style.GREY, linestyle="--", label="plain decoding")
     axes.set(xlabel=f"acceptance rate {ALPHA}", ylabel="expected tokens per round", ylim=(0, None))
     axes.legend()
     return figure
 
 
-def figure_3(_: Lab) -> Measured:
+def figure_3(_: Setup) -> Measured:
+    """Returns the best gamma for each alpha and cost ratio c."""
     rows = [
         {"c": c, "alpha": alpha, "best_gamma": ledger.best_k(alpha, c)}
         for c in (0.01, 0.02, 0.05, 0.1)
@@ -79,8 +85,9 @@ def figure_3(_: Lab) -> Measured:
 
 
 def draw_figure_3(rows: Rows) -> Figure:
-    figure, (axes,) = drawing.panels()
-    for c, own, look in drawing.series(rows, "c"):
+    """Draws the best gamma against alpha."""
+    figure, (axes,) = plot_style.panels()
+    for c, own, look in plot_style.series(rows, "c"):
         axes.step(
             own["alpha"], own["best_gamma"], where="mid", label=f"c = {c}", markevery=10, **look
         )
@@ -89,19 +96,21 @@ def draw_figure_3(rows: Rows) -> Figure:
     return figure
 
 
-def figure_4(_: Lab) -> Measured:
+def figure_4(_: Setup) -> Measured:
+    """Returns the speed-up and the growth in operations for each alpha and gamma."""
     rows = [_point(alpha, gamma) for gamma in (1, 3, 5, 7, 10) for alpha in ALPHAS]
     return rows, f"From sj.ledger, with a draft that costs nothing. After Figure 4 of {SOURCE}."
 
 
 def draw_figure_4(rows: Rows) -> Figure:
-    figure, (axes,) = drawing.panels()
-    for gamma, own, look in drawing.series(rows, "gamma"):
+    """Draws the speed-up and the growth in operations against alpha."""
+    figure, (axes,) = plot_style.panels()
+    for gamma, own, look in plot_style.series(rows, "gamma"):
         look |= {"markevery": 10}
         axes.plot(own["alpha"], own["speed"], label=f"{GAMMA} = {gamma:g}", **look)
         axes.plot(own["alpha"], own["operations"], ":", markerfacecolor="white", **look)
-    axes.plot([], [], "-", color=drawing.GREY, label="speed")
-    axes.plot([], [], ":", color=drawing.GREY, label="operations")
+    axes.plot([], [], "-", color=plot_style.GREY, label="speed")
+    axes.plot([], [], ":", color=plot_style.GREY, label="operations")
     axes.set(xlabel=f"acceptance rate {ALPHA}", ylabel="factor over plain decoding")
     figure.legend(loc="outside right center")
     return figure

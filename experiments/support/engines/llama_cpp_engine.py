@@ -1,4 +1,4 @@
-"""llama.cpp's kernels, through its C interface, under a greedy speculative loop."""
+"""This module runs llama.cpp's kernels, through its C interface, in a greedy speculative loop."""
 
 import dataclasses
 import itertools
@@ -12,17 +12,22 @@ import llama_cpp as cpp
 import numpy as np
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
-from engines import Output
+from support.engines import Output
 
 CONTEXT = 4352
 PRECISIONS = ("BF16", "Q8_0", "Q4_0")
 
 
 @dataclasses.dataclass(frozen=True)
-class Setting:
-    """Up to `k` drafts, from a lookup of so many tokens, or else from the draft in that precision.
+class LoopOptions:
+    """`LoopOptions` say how the loop drafts, and which attention it uses.
 
-    Drafting stops after a token whose probability is under `threshold`.
+    Attributes:
+        draft: The draft model's precision, or None for no draft model.
+        k: The most drafts in a round.
+        threshold: Drafting stops after a token whose probability is under this.
+        lookup: The length of the n-gram that prompt lookup tries before the draft model, or 0.
+        flash_attention: Whether llama.cpp uses its flash attention.
     """
 
     draft: str | None = None
@@ -43,7 +48,7 @@ class Setting:
 
 
 class Reader:
-    """A context, which reads whatever part of a text it has not seen."""
+    """A `Reader` is a llama.cpp context, which reads the part of a text that it has not cached."""
 
     def __init__(self, model: Any, threads: int, flash_attention: bool) -> None:
         options = cpp.llama_context_default_params()
@@ -56,11 +61,12 @@ class Reader:
         self._length = self.bytes_read = 0
 
     def keep(self, length: int) -> None:
+        """Drops all but the first `length` tokens from the cache."""
         self._length = min(self._length, length)
         cpp.llama_memory_seq_rm(cpp.llama_get_memory(self._context), 0, self._length, -1)
 
     def logits(self, text: list[int], last: int) -> np.ndarray:
-        """After each of the `last` tokens."""
+        """Reads the rest of `text`, and returns the logits after each of its `last` tokens."""
         batch = self._batch
         batch.n_tokens = len(text) - self._length
         for i, position in enumerate(range(self._length, len(text))):
@@ -74,7 +80,7 @@ class Reader:
 
 
 class Engine:
-    """`target` and `draft` are Llama models of transformers."""
+    """An `Engine` holds llama.cpp's copies of two Llama models that transformers loaded."""
 
     def __init__(self, target: Any, draft: Any, threads: int) -> None:
         cpp._logger.set_verbose(False)
@@ -88,7 +94,8 @@ class Engine:
             for flash in (False, True)
         }
 
-    def generate(self, setting: Setting, prompt: list[int], budget: int) -> Output:
+    def generate(self, setting: LoopOptions, prompt: list[int], budget: int) -> Output:
+        """Returns the greedy answer to one prompt, up to its EOS or `budget` tokens."""
         before, tokens = self._bytes_read(), []
         for token in itertools.chain.from_iterable(self.rounds(setting, prompt, budget)):
             tokens.append(token)
@@ -96,8 +103,8 @@ class Engine:
                 break
         return Output(tokens, self._bytes_read() - before)
 
-    def rounds(self, setting: Setting, prompt: list[int], budget: int) -> Iterator[list[int]]:
-        """Each round's tokens. The first round's pass reads the prompt too."""
+    def rounds(self, setting: LoopOptions, prompt: list[int], budget: int) -> Iterator[list[int]]:
+        """Yields each round's tokens. The first round's pass reads the prompt too."""
         target = self._readers["target", setting.flash_attention]
         draft = self._readers.get((setting.draft, setting.flash_attention))
         text, end, kept = list(prompt), len(prompt) + budget, 0
@@ -115,7 +122,8 @@ class Engine:
         return sum(reader.bytes_read for reader in self._readers.values())
 
 
-def _propose(setting: Setting, draft: Reader | None, text: list[int], most: int) -> list[int]:
+def _propose(setting: LoopOptions, draft: Reader | None, text: list[int], most: int) -> list[int]:
+    """Returns up to `most` drafts, from lookup if it finds a match and else from the model."""
     # The lookup falls back to shorter matches, which must not displace a draft model.
     if setting.lookup and most and (not draft or _recurs(text, setting.lookup)):
         lookup = LlamaPromptLookupDecoding(setting.lookup, most)
@@ -131,13 +139,13 @@ def _propose(setting: Setting, draft: Reader | None, text: list[int], most: int)
 
 
 def _recurs(text: list[int], size: int) -> bool:
-    """Whether the text's last tokens stand earlier in it too."""
+    """Returns whether the text's last `size` tokens also occur earlier in it."""
     windows = np.lib.stride_tricks.sliding_window_view(text, size)
     return bool((windows[:-1] == windows[-1]).all(axis=1).any())
 
 
 def load(model: Any, precision: str) -> Any:
-    """Into memory, so that nothing of it is paged out while the other engines run."""
+    """Converts a model and loads it into memory, so that none of it is paged out between runs."""
     options = cpp.llama_model_default_params()
     options.load_mode = cpp.LLAMA_LOAD_MODE_NONE
     with tempfile.TemporaryDirectory() as folder:
@@ -148,7 +156,7 @@ def load(model: Any, precision: str) -> Any:
 
 
 def write_gguf(model: Any, precision: gguf.GGMLQuantizationType, path: Path) -> None:
-    """It gets token ids, and so needs no tokenizer."""
+    """Writes a model as a GGUF file, with no tokenizer since the engine gets token ids."""
     config, file = model.config, gguf.GGUFWriter(path, "llama")
     if config.model_type != "llama" or config.rope_parameters["rope_type"] != "default":
         raise ValueError(f"{model.name_or_path} is no Llama with plain rotary positions")

@@ -1,4 +1,4 @@
-"""specjax, with its defaults."""
+"""This module runs specjax, with its default settings, for the side-by-side benchmark."""
 
 import os
 import subprocess
@@ -11,26 +11,31 @@ import jax
 import jax.numpy as jnp
 
 import specjax as sj
-from engines import Output
-from specjax.drafters.base import weight_bytes
+from support.engines import Output
 
 _step = jax.jit(sj.step, donate_argnames="state")
 
 
 class Garbled(sj.LogitsProcessor):
-    """Makes a draft useless. It costs as much as before, and is as sure of itself."""
+    """`Garbled` shifts a draft's logits to other tokens, so that its drafts are rejected.
+
+    The draft costs as much as before, and is as confident.
+    """
 
     def process(self, state: Any, logits: jax.Array) -> jax.Array:
         return jnp.roll(logits, logits.shape[1] // 2, axis=1)
 
 
 class Engine:
+    """An `Engine` holds the target and an int8 draft."""
+
     def __init__(self, target: str, draft: str) -> None:
         self.target, self.draft = sj.load(target), sj.load(draft, quantize="int8")
 
     def generate(self, prompt: list[int], budget: int, **options: Any) -> Output:
+        """Returns the answer to one prompt. `options` are keywords of `sj.generate`."""
         (result,) = sj.generate(self.target, prompt, max_new_tokens=budget, **options)
-        target, draft = map(weight_bytes, (self.target, self.draft))
+        target, draft = map(_weight_bytes, (self.target, self.draft))
         return Output(result.tokens, result.stats.rounds * target + result.stats.proposed * draft)
 
     def rounds(self, prompt: list[int], k: int, count: int, **sampling: Any) -> Iterator[None]:
@@ -43,8 +48,12 @@ class Engine:
             yield
 
 
+def _weight_bytes(model: sj.Model) -> int:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(model))
+
+
 def launch(target: str, draft: str) -> tuple[float, int]:
-    """The command's seconds from launch to its first token, and its peak memory in bytes."""
+    """Runs `specjax generate`, and returns its seconds to the first token and its peak bytes."""
     command = [sys.executable, "-m", "specjax", "generate", "--target", target, "--draft", draft]
     began = time.perf_counter()
     run = subprocess.Popen([*command, "--prompt", "Why is the sky blue?"], stdout=subprocess.PIPE)

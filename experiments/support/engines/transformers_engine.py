@@ -1,4 +1,4 @@
-"""transformers, in bfloat16 and float32."""
+"""This module runs transformers, in bfloat16 and float32, for the side-by-side benchmark."""
 
 import copy
 import functools
@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 import transformers
-from workload import Method
 
-from engines import Output
+from support.engines import Output
+from support.workload import Method
 
 DTYPES = ("bfloat16", "float32")
 SCHEDULES = {  # transformers reads these from the draft's own configuration
@@ -19,15 +19,19 @@ SCHEDULES = {  # transformers reads these from the draft's own configuration
 
 
 class Engine:
+    """An `Engine` holds the target and the draft in both precisions."""
+
     def __init__(self, target: str, draft: str, threads: int) -> None:
         torch.set_num_threads(threads)
         self._read = 0
         self.models = {d: (self._load(target, d), self._load(draft, d)) for d in DTYPES}
 
     def plain(self) -> dict[str, Method]:
+        """Returns plain greedy decoding in each precision, by name."""
         return {f"transformers, {d}, plain": functools.partial(self._generate, d) for d in DTYPES}
 
     def assisted(self, *dtypes: str) -> dict[str, Method]:
+        """Returns assisted generation with each schedule, and prompt lookup, by name."""
         settings = {name: {"schedule": schedule} for name, schedule in SCHEDULES.items()}
         settings["lookup of 5"] = {"prompt_lookup_num_tokens": 5}
         return {
@@ -56,6 +60,7 @@ class Engine:
         return Output(text[0, len(prompt) :].tolist(), self._read - before)
 
     def _load(self, name: str, dtype: str) -> Any:
+        """Loads a model whose every pass adds the size of its weights to `self._read`."""
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
         size = sum(weight.nbytes for weight in model.parameters())
 

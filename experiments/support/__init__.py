@@ -1,0 +1,1 @@
+"""This package holds the code that several of the experiment scripts share."""
