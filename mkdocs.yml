@@ -44,7 +44,7 @@ plugins:
             filters: ["!^_"]
             heading_level: 2
             line_length: 80
-            members_order: source
+            members_order: [__all__, source]
             merge_init_into_class: true
             preload_modules: [specjax_models, specjax_kernels]
             separate_signature: true

@@ -1,10 +1,8 @@
 """The docs' examples run and give what their pages say, and their links lead somewhere."""
 
 import importlib
-import os
 import re
 import shlex
-import subprocess
 import sys
 import tomllib
 from types import SimpleNamespace
@@ -16,6 +14,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import specjax as sj
+from specjax.cli import main
 from specjax_models.families import FAMILIES
 from tests.support.pages import ROOT, blocks, python_in, read
 
@@ -172,10 +171,13 @@ def test_the_new_family_agrees_with_its_reference_and_passes(run):
 
 
 @pytest.mark.thorough
-def test_the_tutorial_gives_what_it_shows(tmp_path):
+def test_the_tutorial_gives_what_it_shows(tmp_path, monkeypatch, capsys):
     def steady(text):  # rounding and sampling differ between processors
         return re.sub(r"\d\.\de-1\d|[\d,]+ outcomes|observed [\d.]+", "", " ".join(text.split()))
 
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
     file, statuses = tmp_path / "bigram.py", []
     for kind, text in blocks("docs/tutorial.md"):
         if kind == "python":
@@ -184,15 +186,9 @@ def test_the_tutorial_gives_what_it_shows(tmp_path):
             file.write_text(file.read_text().replace(*(line[1:] for line in text.splitlines())))
         elif kind == "console":
             command, shown = text.removeprefix("$ ").split("\n", 1)
-            done = subprocess.run(
-                [sys.executable, "-P", "-m", *shlex.split(command)],
-                cwd=tmp_path,
-                env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},
-                capture_output=True,
-                text=True,
-            )
-            assert steady(done.stdout) == steady(shown), done.stderr
-            statuses.append(done.returncode)
+            statuses.append(main(shlex.split(command)[1:]))
+            del sys.modules["bigram"]  # so that the next command reads the edited file
+            assert steady(capsys.readouterr().out) == steady(shown)
     assert statuses == [0, 1]
 
 

@@ -30,7 +30,7 @@ def drawn(cell):
 
 @pytest.fixture
 def run(folder, tmp_path):
-    """Executes a notebook with only its model names changed, and gives its cells by id."""
+    """Executes a notebook with only its model names changed, and returns its cells by id."""
 
     def execute(name):
         notebook = read(name)
@@ -65,6 +65,7 @@ def test_a_notebook_is_valid_without_outputs_and_its_links_lead_to_files(name):
                 assert (NOTEBOOKS / path).is_file()
 
 
+@pytest.mark.thorough
 def test_the_first_run_draws_its_trace_and_gives_the_plain_tokens(run):
     cells = run("1-first-run")
     assert 'class="specjax-trace' in drawn(cells["trace"])
