@@ -1,4 +1,8 @@
-"""Language models for specjax: the contract that the round uses, architectures, and loading."""
+"""This package holds specjax's language models and the interface through which they decode.
+
+`Model` is the interface. `load` reads a Hugging Face checkpoint, `random_model` makes random
+weights for a config, and `from_function` wraps a user's own JAX model.
+"""
 
 from specjax_models.checkpoints.loading import load, random_model
 from specjax_models.contract.card import Card

@@ -1,7 +1,8 @@
-"""T5: an encoder-decoder that the round drives like any decoder.
+"""This module defines T5, an encoder-decoder that has the same interface as any other model.
 
-A row's text is the source, the start token and the output. In each decoder layer, the source's
-slots hold the keys and values of cross-attention, and later slots those of self-attention.
+A row's text is the source (the encoder's input), the start token and the output. In each decoder
+layer of the cache, the source's slots hold the keys and values of cross-attention, and later slots
+hold those of self-attention.
 """
 
 import math
@@ -12,31 +13,34 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import lax
-from jax.sharding import Mesh
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from specjax_models.contract.card import Card
 from specjax_models.contract.model import Block
-from specjax_models.contract.versions import UNVERSIONED, Versioned
+from specjax_models.contract.versions import UNVERSIONED
 from specjax_models.devices.backends import Backend
 from specjax_models.nn.architecture import Architecture, Encoder
+from specjax_models.nn.decoder_layer import Features, Heads, Live
 from specjax_models.nn.kv_cache import KVCache
 from specjax_models.nn.layers import Layer, Linear, Weights, feed_forward
 from specjax_models.nn.per_device import per_device, pinned
+from specjax_models.transformer import CheckpointModel
 
-Features = Float[Array, "batch width features"]
-Heads = Float[Array, "batch width heads dim"]
-Live = Bool[Array, "batch width"]
 _Carry = TypeVar("_Carry")
 _Cache = TypeVar("_Cache", bound=KVCache)
 
 
 class SourceCache(KVCache):
-    source: Int[Array, " batch"]  # the slots that the source takes
+    """A `SourceCache` is a K/V cache whose first `source` slots serve cross-attention."""
+
+    source: Int[Array, " batch"]  # the length of the encoder's input
 
 
 class Attention(nnx.Module):
-    """The projections around one kind of attention. T5 does not scale its queries."""
+    """An `Attention` holds the norm and the projections of self-attention or cross-attention.
+
+    Unlike other families, T5 does not scale its queries.
+    """
 
     def __init__(self, a: Architecture, weights: Weights, role: str) -> None:
         self.head_dim, inner = a.head_dim, a.heads * a.head_dim
@@ -46,18 +50,20 @@ class Attention(nnx.Module):
         self.out = weights.linear(f"{role}.out", inner, a.width)
 
     def keys_and_values(self, x: Features, live: Live, layer: Layer) -> list[Heads]:
+        """Returns the keys and the values that one layer projects from `x`, split into heads."""
         parts = self.kv.apart(self.kv(x, live, layer))
         return [part.reshape(*live.shape, -1, self.head_dim) for part in parts]
 
     def __call__(
         self, x: Features, live: Live, layer: Layer, mix: Callable[[Heads], Heads]
     ) -> Features:
+        """Returns `x` plus one layer's attention output. `mix` maps queries to attended values."""
         queries = self.q(self.norm(x, layer), live, layer).reshape(*live.shape, -1, self.head_dim)
         return x + self.out(mix(queries).reshape(*live.shape, -1), live, layer)
 
 
-class Stack(nnx.Module):
-    """What the encoder and the decoder each have."""
+class T5Stack(nnx.Module):
+    """A `T5Stack` holds the self-attention and MLP layers of either the encoder or the decoder."""
 
     def __init__(self, a: Architecture, weights: Weights, role: str, buckets: int) -> None:
         self.activation = a.activation
@@ -71,17 +77,21 @@ class Stack(nnx.Module):
         self.final_norm = weights.norm(f"{role}.final_norm", a.width)
 
     def store(self, cache: _Cache, at: Layer, block: Block, x: Features, layer: Layer) -> _Cache:
-        """Writes the block's keys and values for self-attention in layer `at` of the cache."""
+        """Returns the cache with the block's self-attention keys and values in its layer `at`.
+
+        They are projected from `x` with the weights of `layer`.
+        """
         normed = self.attention.norm(x, layer)
         return cache.write(at, block, *self.attention.keys_and_values(normed, block.live, layer))
 
     def mlp(self, x: Features, live: Live, layer: Layer) -> Features:
+        """Returns `x` plus the output of one layer's MLP."""
         normed = self.mlp_norm(x, layer)
         return x + feed_forward(self.up, self.activation, self.down, normed, live, layer)
 
 
-class EncoderDecoder(Versioned):
-    """Implements `specjax_models.Model`, with the `encode` that `prefill` calls first."""
+class EncoderDecoder(CheckpointModel):
+    """An `EncoderDecoder` is a T5 `Model`. `prefill` calls its `encode` before the decoder runs."""
 
     def __init__(
         self, architecture: Architecture, weights: Weights, *, card: Card, backend: Backend
@@ -89,24 +99,18 @@ class EncoderDecoder(Versioned):
         assert architecture.encoder
         self.architecture = a = architecture
         self.encoding = architecture.encoder
-        self.card = card
-        self.backend = backend
-        self.stamp = nnx.data(UNVERSIONED)
+        self.card, self.backend, self.stamp = card, backend, nnx.data(UNVERSIONED)
         self.embedding = weights.linear("embedding", a.width, a.vocab_size)
-        self.encoder = Stack(a, weights, "encoder", self.encoding.buckets)
-        self.decoder = Stack(a, weights, "decoder", self.encoding.buckets)
+        self.encoder = T5Stack(a, weights, "encoder", self.encoding.buckets)
+        self.decoder = T5Stack(a, weights, "decoder", self.encoding.buckets)
         self.cross = Attention(a, weights, "cross")
         self.head = (
             weights.linear("head", a.width, a.vocab_size) if weights.has_own_head() else None
         )
 
-    @property
-    def mesh(self) -> Mesh | None:
-        """The one that it was loaded onto, with Auto axes."""
-        return self.backend.placement.mesh
-
     def empty_cache(self, batch: int, capacity: int) -> SourceCache:
-        cache = self._buffers(batch, self.architecture.layers, capacity)
+        """Returns a cache of `batch` rows with `capacity` slots each, and no source yet."""
+        cache = self._empty_kv_cache(batch, self.architecture.layers, capacity)
         cache = SourceCache(**vars(cache), source=jnp.zeros(batch, "int32"))
         return pinned(cache, self.backend.placement)
 
@@ -114,7 +118,10 @@ class EncoderDecoder(Versioned):
     def encode(
         self, text: Int[Array, "batch capacity"], source: Int[Array, " batch"]
     ) -> SourceCache:
-        """A cache that holds `text[:source]`. It goes in chunks, up to the longest source."""
+        """Encodes `text[:source]` of each row, and returns a cache in which that is committed.
+
+        Each layer runs in chunks, and only as far as the longest source.
+        """
         width = min(self.backend.prefill_width, text.shape[1])
 
         def each_chunk(body: Callable[[_Carry, Block, Array], _Carry], carry: _Carry) -> _Carry:
@@ -127,7 +134,9 @@ class EncoderDecoder(Versioned):
 
         def layer(index: Int[Array, ""], carry: tuple[Array, KVCache]) -> tuple[Array, KVCache]:
             def store(seen: KVCache, block: Block, slots: Array) -> KVCache:
-                return self.encoder.store(_at(seen, slots[0]), 0, block, x[:, slots], index)
+                return self.encoder.store(
+                    _with_length(seen, slots[0]), 0, block, x[:, slots], index
+                )
 
             def update(x: Array, block: Block, slots: Array) -> Array:
                 offsets = jnp.arange(text.shape[1])[None, None, :] - slots[None, :, None]
@@ -146,9 +155,9 @@ class EncoderDecoder(Versioned):
                 return cache.write(index, block, *heads)
 
             encoded = self.encoder.final_norm(x[:, slots])
-            return lax.fori_loop(0, self.architecture.layers, write, _at(cache, slots[0]))
+            return lax.fori_loop(0, self.architecture.layers, write, _with_length(cache, slots[0]))
 
-        first = self.embedding.lookup(text), self._buffers(len(text), 1, text.shape[1])
+        first = self.embedding.lookup(text), self._empty_kv_cache(len(text), 1, text.shape[1])
         x, _ = lax.fori_loop(0, self.encoding.layers, layer, first)
         cache = each_chunk(project, self.empty_cache(*text.shape))
         return cache.replace(length=source, source=source)
@@ -157,6 +166,11 @@ class EncoderDecoder(Versioned):
     def extend(
         self, cache: SourceCache, block: Block, *, layers: int | None = None
     ) -> tuple[Features, SourceCache]:
+        """Runs a block through the decoder, and returns its final features and the new cache.
+
+        The block is written to the cache's provisional slots. With `layers`, only so many layers
+        run.
+        """
         live, decoder = block.live, self.decoder
         offsets = _slot_depths(cache, block)[:, None, :] - block.depth[:, :, None]
         bias = relative_bias(decoder.positions, offsets, self.encoding, causal=True)
@@ -177,22 +191,7 @@ class EncoderDecoder(Versioned):
         x, cache = lax.fori_loop(0, layers or self.architecture.layers, layer, (x, cache))
         return decoder.final_norm(x) * self.architecture.feature_scale, cache
 
-    @per_device
-    def logits(
-        self, features: Float[Array, "*rows features"], live: Bool[Array, "*rows"]
-    ) -> Float[Array, "*rows vocab"]:
-        return (self.embedding if self.head is None else self.head).whole(features, live)
-
-    @per_device
-    def commit(
-        self,
-        cache: SourceCache,
-        length: Int[Array, " batch"],
-        path: Int[Array, "batch _"] | None = None,
-    ) -> SourceCache:
-        return (cache if path is None else cache.compact(path)).replace(length=length)
-
-    def _buffers(self, batch: int, layers: int, capacity: int) -> KVCache:
+    def _empty_kv_cache(self, batch: int, layers: int, capacity: int) -> KVCache:
         a, dtype = self.architecture, self.backend.operand_dtype(self.cross.kv.weight.dtype)
         shape = (batch, layers, a.heads, capacity, a.head_dim)
         return KVCache.empty(shape, dtype, self.cross.kv.cut.row_shards)
@@ -205,18 +204,25 @@ class EncoderDecoder(Versioned):
         live: Live,
         bias: Float[Array, "1 width heads capacity"] | None = None,
     ) -> Callable[[Heads], Heads]:
-        """Attention to the whole source. The last slot goes as provisional, which padding skips."""
+        """Returns a function that attends from queries to the whole source in one layer of `cache`.
+
+        The source's last slot is passed as a provisional one that only live queries see, so that
+        the kernels can recognise padding.
+        """
         lengths, visible = jnp.maximum(source - 1, 0), (live & (source > 0)[:, None])[:, :, None]
         slots = (cache.keys, cache.values, lengths, visible, layer)
         return lambda queries: self.backend.attend(queries, *slots, bias=bias)
 
 
-def _at(cache: _Cache, slot: Int[Array, ""]) -> _Cache:
+def _with_length(cache: _Cache, slot: Int[Array, ""]) -> _Cache:
     return cache.replace(length=jnp.full_like(cache.length, slot))
 
 
 def _slot_depths(cache: KVCache, block: Block) -> Int[Array, "batch capacity"]:
-    """Each slot's position less the committed length. In a tree, that is not its place."""
+    """Returns the position of each slot's token minus the committed length.
+
+    For a provisional slot this is the token's depth in the block, which in a tree is not its index.
+    """
     place = jnp.arange(cache.keys.shape[3])[None, :] - cache.length[:, None]
     return jnp.where(place < 0, place, jnp.take_along_axis(block.depth, place, 1, mode="clip"))
 
@@ -224,7 +230,10 @@ def _slot_depths(cache: KVCache, block: Block) -> Int[Array, "batch capacity"]:
 def relative_bias(
     table: Linear, offsets: Int[Array, "batch width capacity"], encoder: Encoder, *, causal: bool
 ) -> Float[Array, "batch width heads capacity"]:
-    """The bias for keys that lie `offsets` positions after their query."""
+    """Returns T5's attention bias for keys that lie `offsets` positions after their query.
+
+    `table` has a learned bias for each bucket of distances and each head (Raffel et al., 2020).
+    """
     reach = min(encoder.max_distance, offsets.shape[-1])
     by_offset = table.lookup(jnp.asarray(buckets(np.arange(-reach, reach + 1), encoder, causal)))
     heads = jnp.arange(by_offset.shape[1])[None, None, :, None]
@@ -234,10 +243,14 @@ def relative_bias(
 def buckets(
     offsets: Int[np.ndarray, " n"], encoder: Encoder, causal: bool
 ) -> Int[np.ndarray, " n"]:
-    """Each direction gives half its buckets to single distances, and widens the rest in ratio."""
+    """Returns T5's bucket for each offset from a query to a key.
+
+    In each direction, half of the buckets hold one distance each, and the rest widen geometrically.
+    With `causal`, all buckets serve the backward direction.
+    """
     count = encoder.buckets if causal else encoder.buckets // 2
     distance, near = np.maximum(-offsets, 0) if causal else np.abs(offsets), count // 2
-    # Some distances lie on the edge of a bucket, so this rounds as training did: to float32.
+    # Some distances lie exactly on a bucket's edge, so this must round to float32 as training did.
     ratio = np.maximum(distance, near).astype(np.float32) / near
     share = np.log(ratio, dtype=np.float64).astype(np.float32) / math.log(
         encoder.max_distance / near

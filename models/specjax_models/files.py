@@ -1,4 +1,4 @@
-"""The files of a checkpoint, in a local folder, in a bucket or on the Hugging Face Hub."""
+"""This module finds a checkpoint's files in a local folder, a bucket or the Hugging Face Hub."""
 
 import contextlib
 import fnmatch
@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
+from bs4.dammit import EncodingDetector
 from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import tqdm
 
 from specjax_models import storage
 
-# Everything that is read apart from the weights.
+# Every file that is read, apart from the weights. These are downloaded first.
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -38,77 +39,88 @@ _NOT_A_FOLDER = "this is a file; give the folder that holds config.json"
 
 
 class CheckpointError(ValueError):
-    """A checkpoint is missing, damaged, or of a kind that is not supported."""
+    """This error says that a checkpoint is missing, damaged, or of an unsupported kind."""
 
 
 class Files:
-    """A checkpoint's folder. Weights that are not local are downloaded only when asked for.
+    """`Files` gives access to a checkpoint's files, and downloads weights only when asked for them.
 
-    Those from a bucket go to a temporary folder, and are deleted with this object.
+    The small files (configs, tokenizer and templates) are fetched at once. Weights from a bucket go
+    to a temporary folder, and are deleted with this object.
+
+    Args:
+        source: A local folder, a bucket's URL or a hub id.
+        revision: The branch, tag or commit of a hub id.
+
+    Attributes:
+        folder: The local folder that holds the small files.
     """
 
     def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
         name = os.fspath(source)
-        self._folder = Path(os.path.expanduser(name))
+        self.folder = Path(os.path.expanduser(name))
         self._hub_id = None
         self._bucket: _BucketCopy | None = None
-        if storage.is_url(name) or (name and self._folder.is_dir()):
+        if storage.is_url(name) or (name and self.folder.is_dir()):
             if revision is not None:
                 raise CheckpointError("a revision applies to a hub id, not to a folder")
             if storage.is_url(name):
                 self._bucket = _BucketCopy(name)
-                self._folder = self._bucket.folder
-        elif self._folder.is_file():
+                self.folder = self._bucket.folder
+        elif self.folder.is_file():
             raise CheckpointError(_NOT_A_FOLDER)
         elif isinstance(source, os.PathLike) or name.startswith((".", "/", "~")):
             raise CheckpointError("no such folder")
         else:
             with _hub_errors():
                 snapshot = hub.snapshot_download(
-                    name, revision=revision, allow_patterns=_SMALL_FILES, tqdm_class=_NoBar
+                    name,
+                    revision=revision,
+                    allow_patterns=_SMALL_FILES,
+                    tqdm_class=_HiddenProgressBar,
                 )
-            self._hub_id, self._folder = name, Path(snapshot)
-
-    @property
-    def folder(self) -> Path:
-        """The local folder that holds the small files, such as the config and the tokenizer's."""
-        return self._folder
+            self._hub_id, self.folder = name, Path(snapshot)
 
     def has(self, filename: str) -> bool:
         """Returns whether the file is in the folder or the bucket, or has come from the hub."""
         in_bucket = self._bucket is not None and filename in self._bucket.names
-        return in_bucket or (self._folder / filename).is_file()
+        return in_bucket or (self.folder / filename).is_file()
 
     def offers(self, filename: str) -> bool:
         """Returns whether the checkpoint has the file, even if it is still to be downloaded."""
         if self._hub_id and not self.has(filename):
-            with contextlib.suppress(errors.HTTPError, OSError):  # offline, the disk has the say
-                return hub.file_exists(self._hub_id, filename, revision=self._folder.name)
+            with contextlib.suppress(errors.HTTPError, OSError):  # offline, trust the disk
+                return hub.file_exists(self._hub_id, filename, revision=self.folder.name)
         return self.has(filename)
 
     def weights(self, filename: str) -> Path:
+        """Returns the local path of a weights file, after downloading it if necessary."""
         if Path(filename).name != filename:
             raise CheckpointError(f"the weights file {filename!r} lies outside the checkpoint")
         if self._hub_id and not self.has(filename):
             with _hub_errors(filename):  # a snapshot's folder is named after its commit
-                hub.hf_hub_download(self._hub_id, filename, revision=self._folder.name)
+                hub.hf_hub_download(self._hub_id, filename, revision=self.folder.name)
         if not self.has(filename):
             raise CheckpointError(f"{filename} is missing (only safetensors weights are read)")
         return self._local(filename)
 
     def text(self, filename: str, *, required: bool = False) -> str | None:
+        """Returns the text of a file, or None if it is absent and not `required`.
+
+        The file is UTF-8, unless a byte-order mark says that it is UTF-16 or UTF-32.
+        """
         if not self.has(filename):
             if required:
                 raise CheckpointError(f"{filename} is missing")
             return None
-        raw = self._local(filename).read_bytes()
+        raw, encoding = EncodingDetector.strip_byte_order_mark(self._local(filename).read_bytes())
         try:
-            return raw.decode(json.detect_encoding(raw))
+            return raw.decode(encoding or "utf-8")
         except UnicodeDecodeError as error:
-            raise CheckpointError(f"{filename} is not UTF-8: {error}") from error
+            raise CheckpointError(f"{filename} is not {error.encoding.upper()}: {error}") from error
 
     def json(self, filename: str, *, required: bool = False) -> dict[str, Any]:
-        """The object in a JSON file; an empty one if there is no such file."""
+        """Returns the object in a JSON file, or an empty one if it is absent and not `required`."""
         text = self.text(filename, required=required)
         try:
             fields = {} if text is None else json.loads(text)
@@ -119,13 +131,14 @@ class Files:
         return fields
 
     def _local(self, filename: str) -> Path:
-        if self._bucket is not None and not (self._folder / filename).exists():
+        """Returns the local path of a file, after copying it from the bucket if necessary."""
+        if self._bucket is not None and not (self.folder / filename).exists():
             self._bucket.download(filename)
-        return self._folder / filename
+        return self.folder / filename
 
 
 class _BucketCopy:
-    """A local copy of a folder in a bucket, which begins with the small files alone."""
+    """A `_BucketCopy` mirrors a bucket's folder locally. At first it has only the small files."""
 
     def __init__(self, url: str) -> None:
         try:
@@ -144,7 +157,7 @@ class _BucketCopy:
             raise CheckpointError(str(error)) from error
 
     def download(self, filename: str) -> None:
-        """Adds a file, for as long as this object lives."""
+        """Copies one more file from the bucket. The copy is deleted with this object."""
         path = self.folder / filename
         delete = weakref.finalize(self, path.unlink, missing_ok=True)
         try:
@@ -154,14 +167,14 @@ class _BucketCopy:
             raise
 
 
-class _NoBar(tqdm):
+class _HiddenProgressBar(tqdm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **{**kwargs, "disable": True})
 
 
 @contextlib.contextmanager
 def _hub_errors(filename: str | None = None) -> Iterator[None]:
-    """Turns the hub's long messages into one line."""
+    """Turns the hub's errors into a `CheckpointError` with a message of one line."""
     try:
         yield
     except errors.HFValidationError as error:
@@ -170,7 +183,7 @@ def _hub_errors(filename: str | None = None) -> Iterator[None]:
         cause = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__ or error
         status = getattr(getattr(cause, "response", None), "status_code", None)
         if status in (401, 403) or isinstance(cause, errors.GatedRepoError):
-            message = _refusal(cause, filename)
+            message = _access_denied_message(cause, filename)
         elif isinstance(cause, errors.RevisionNotFoundError):
             message = "the hub has no such revision of it"
         elif status != 404:
@@ -183,7 +196,7 @@ def _hub_errors(filename: str | None = None) -> Iterator[None]:
         raise CheckpointError(message) from error
 
 
-def _refusal(error: Any, filename: str | None) -> str:
+def _access_denied_message(error: Any, filename: str | None) -> str:
     """Returns the server's own words for a 401 or a 403, and how to log in."""
     said = " ".join(
         (getattr(error, "server_message", None) or error.response.reason_phrase).split()

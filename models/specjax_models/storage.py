@@ -1,7 +1,8 @@
-"""Files on a local disk or in a bucket. Every failure is one `OSError` that names the file.
+"""This module reads and writes files on a local disk or in a cloud bucket.
 
-A local path is a `pathlib.Path`, and a URL is an `etils.epath.Path`. A bucket has no folders and no
-atomic rename, but each of its files appears whole or not at all.
+Every failure is one `OSError` that names the file. A local path is a `pathlib.Path`, and a URL is
+an `etils.epath.Path`. A bucket has no folders and no atomic rename, but each of its files appears
+whole or not at all.
 """
 
 import contextlib
@@ -18,7 +19,7 @@ from typing import Any, cast
 import jax
 
 _CLIENTS = {"gs": "gcsfs", "s3": "s3fs", "az": "adlfs"}
-# `pathlib.Path("gs://bucket")` drops a slash, so one is enough after a scheme that we know.
+# `pathlib.Path("gs://bucket")` drops a slash, so a supported scheme may be followed by only one.
 _URL = re.compile(rf"(?P<scheme>(?:{'|'.join(_CLIENTS)})(?=:/)|[A-Za-z][\w+.-]+(?=://)):/+")
 _PIECE_BYTES = 2**25
 
@@ -29,7 +30,7 @@ def is_url(path: str | os.PathLike[str]) -> bool:
 
 
 def locate(path: str | os.PathLike[str]) -> Path:
-    """Returns the path object for what a user gave. The other functions here take its result.
+    """Returns the path object for a local path or a URL. The other functions here take its result.
 
     Raises:
         ValueError: For a URL whose scheme is not supported or whose client is not installed.
@@ -56,15 +57,15 @@ def locate(path: str | os.PathLike[str]) -> Path:
 
 
 def absolute(path: str | os.PathLike[str]) -> Path:
-    """Returns what `locate` does, with a local path made absolute."""
+    """Returns the path object for a local path or a URL, with a local path made absolute."""
     found = locate(path)
     return found if is_url(found) else found.resolve()
 
 
 def names(folder: Path) -> list[str]:
-    """Returns the sorted names in a folder, or none if there is no such folder.
+    """Returns the sorted names in a folder, or an empty list if there is no such folder.
 
-    A folder that cannot be listed raises, where a client's `is_dir` would say that it is absent.
+    A folder that cannot be listed raises `OSError`, where a client's `is_dir` would call it absent.
     """
     with errors_naming(folder):
         _forget_listings(folder)
@@ -80,7 +81,7 @@ def names(folder: Path) -> list[str]:
 
 
 def is_file(path: Path) -> bool:
-    """Returns whether there is a file at `path` now."""
+    """Returns whether there is a file at `path`, without trusting a client's cached listing."""
     with errors_naming(path):
         _forget_listings(path)
         return path.is_file()
@@ -94,15 +95,16 @@ def read(path: Path) -> bytes:
 
 
 def make_folder(folder: Path) -> None:
-    """Makes a local folder. Asked to make one, a bucket's client might create the bucket."""
+    """Creates a local folder and its parents. A URL is skipped, lest its client create a bucket."""
     if not is_url(folder):
         folder.mkdir(parents=True, exist_ok=True)
 
 
 def write(folder: Path, contents: Mapping[str, bytes]) -> None:
-    """Writes files by name. They appear in the order given, each whole or not at all.
+    """Writes files into a folder. They appear in the order given, each whole or not at all.
 
-    On a local disk none is replaced unless there is room for all.
+    `contents` maps each file's name to its bytes. On a local disk, no old file is replaced unless
+    there is room for all the new ones.
     """
     if is_url(folder):
         for name, content in contents.items():
@@ -130,7 +132,7 @@ def write(folder: Path, contents: Mapping[str, bytes]) -> None:
 
 
 def copy(source: Path, destination: Path) -> None:
-    """Copies a file, or a folder with all that it holds. A failure may leave a part of it."""
+    """Copies a file, or a folder with all that it holds. A failure may leave a partial copy."""
     with errors_naming(source):
         is_folder = source.is_dir()
     if is_folder:
@@ -162,7 +164,7 @@ def scratch_folder() -> Path:
 
 
 def remove_scratch_folders() -> None:
-    """Deletes them all now, for a process that is about to end without its exit handlers."""
+    """Deletes all scratch folders now, for a process that will end without its exit handlers."""
     if _scratch_root.cache_info().currsize:
         _scratch_root().cleanup()
         _scratch_root.cache_clear()
@@ -190,6 +192,7 @@ def _scratch_root() -> tempfile.TemporaryDirectory[str]:
 
 
 def _require_client(scheme: str, url: str) -> None:
+    """Raises ValueError, naming the package to install, if nothing can open URLs of `scheme`."""
     import fsspec  # type: ignore[import-untyped]
 
     try:

@@ -1,4 +1,4 @@
-"""One pre-norm decoder, configured into each family of checkpoints."""
+"""This module defines `Transformer`, the one decoder-only model that serves every such family."""
 
 from collections.abc import Sequence
 
@@ -15,14 +15,50 @@ from specjax_models.devices.backends import Backend
 from specjax_models.nn.architecture import Architecture
 from specjax_models.nn.decoder_layer import Features, Heads, Stack, attend_densely
 from specjax_models.nn.kv_cache import KVCache
-from specjax_models.nn.layers import Weights
+from specjax_models.nn.layers import Linear, Weights
 from specjax_models.nn.per_device import per_device, pinned
 
 _Carry = tuple[Features, States, KVCache]
 
 
-class Transformer(Stack, Versioned):
-    """Implements `specjax_models.Model`. The residual stream is float32 on every device."""
+class CheckpointModel(Versioned):
+    """A `CheckpointModel` has the methods that `Transformer` and `EncoderDecoder` share."""
+
+    architecture: Architecture
+    backend: Backend
+    embedding: Linear
+    head: Linear | None
+
+    @property
+    def mesh(self) -> Mesh | None:
+        """Returns the mesh that the model was loaded onto, with its axes made Auto, or None."""
+        return self.backend.placement.mesh
+
+    @per_device
+    def logits(
+        self, features: Float[Array, "*rows features"], live: Bool[Array, "*rows"]
+    ) -> Float[Array, "*rows vocab"]:
+        """Returns the next token's float32 logits. Rows that are not `live` may be skipped."""
+        logits = (self.embedding if self.head is None else self.head).whole(features, live)
+        cap = self.architecture.logit_cap
+        return logits if cap is None else cap * jnp.tanh(logits / cap)
+
+    @per_device
+    def commit(
+        self,
+        cache: KVCache,
+        length: Int[Array, " batch"],
+        path: Int[Array, "batch _"] | None = None,
+    ) -> KVCache:
+        """Returns the cache with `length` committed slots, as `Model.commit` describes."""
+        return (cache if path is None else cache.compact(path)).replace(length=length)
+
+
+class Transformer(Stack, CheckpointModel):
+    """A `Transformer` is a pre-norm, decoder-only `Model`, configured by an `Architecture`.
+
+    Its residual stream is float32 on every device.
+    """
 
     def __init__(
         self, architecture: Architecture, weights: Weights, *, card: Card, backend: Backend
@@ -39,12 +75,8 @@ class Transformer(Stack, Versioned):
             weights.linear("head", a.width, a.vocab_size) if weights.has_own_head() else None
         )
 
-    @property
-    def mesh(self) -> Mesh | None:
-        """The one that it was loaded onto, with Auto axes."""
-        return self.backend.placement.mesh
-
     def empty_cache(self, batch: int, capacity: int) -> KVCache:
+        """Returns an empty K/V cache of `batch` rows with `capacity` slots each."""
         a, shards = self.architecture, self.qkv.cut.row_shards
         shape = (batch, a.layers, a.kv_heads, capacity, a.head_dim)
         dtype = self.backend.operand_dtype(self.qkv.weight.dtype)
@@ -52,11 +84,17 @@ class Transformer(Stack, Versioned):
 
     @per_device
     def embed(self, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows features"]:
+        """Returns the tokens' input embeddings, without any embedding of their positions."""
         return self.embedding.lookup(tokens) * self.architecture.embedding_scale
 
     def extend(
         self, cache: KVCache, block: Block, *, layers: int | None = None
     ) -> tuple[Features, KVCache]:
+        """Runs a block through the model, and returns its final features and the new cache.
+
+        The block is written to the cache's provisional slots. With `layers`, only so many layers
+        run.
+        """
         features, _, cache = self.tap(cache, block, (), layers=layers)
         return features, cache
 
@@ -64,6 +102,7 @@ class Transformer(Stack, Versioned):
     def tap(
         self, cache: KVCache, block: Block, wanted: Sequence[int], *, layers: int | None = None
     ) -> _Carry:
+        """Runs `extend`, and returns the features, the `wanted` layers' inputs and the cache."""
         positions = cache.length[:, None] + block.depth
         x, rotate = self._inputs(block.tokens, positions), self.rotation(positions)
 
@@ -81,7 +120,7 @@ class Transformer(Stack, Versioned):
 
     @per_device
     def forward(self, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length vocab"]:
-        """The logits after every token, with no cache. It is the pass that training takes."""
+        """Returns the logits after every token, from one pass without a cache, as in training."""
         a, positions = self.architecture, jnp.arange(tokens.shape[1])[None, :]
         live, back = jnp.ones(tokens.shape, bool), positions.T - positions
         x, rotate = self._inputs(tokens, positions), self.rotation(positions)
@@ -91,30 +130,15 @@ class Transformer(Stack, Versioned):
             x = self.finish(x, attend_densely(*heads, mask), live, index)
         return self.logits(self.final_norm(x), live)
 
-    @per_device
-    def logits(
-        self, features: Float[Array, "*rows features"], live: Bool[Array, "*rows"]
-    ) -> Float[Array, "*rows vocab"]:
-        logits = (self.embedding if self.head is None else self.head).whole(features, live)
-        cap = self.architecture.logit_cap
-        return logits if cap is None else cap * jnp.tanh(logits / cap)
-
-    @per_device
-    def commit(
-        self,
-        cache: KVCache,
-        length: Int[Array, " batch"],
-        path: Int[Array, "batch _"] | None = None,
-    ) -> KVCache:
-        return (cache if path is None else cache.compact(path)).replace(length=length)
-
     def _inputs(self, tokens: Int[Array, "batch width"], positions: Array) -> Features:
+        """Returns the first layer's input: the token embeddings plus any learned positions."""
         x = self.embed(tokens)
         return x if self.positions is None else x + self.positions.lookup(positions)
 
     def _attend(self, queries: Heads, cache: KVCache, block: Block, layer: Array) -> Heads:
+        """Returns one layer's attention over the cache and the block, within its sliding window."""
         visible, starts, windows = block.visible, None, self.architecture.windows
-        if windows:  # by position: in a tree, neighbouring slots need not be neighbouring tokens
+        if windows:  # a window counts positions, which in a tree differ from slots
             earliest = block.depth - jnp.array(windows, jnp.int32)[layer] + 1
             visible &= block.depth[:, None, :] >= earliest[:, :, None]
             starts = cache.length[:, None] + earliest

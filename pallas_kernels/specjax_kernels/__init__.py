@@ -1,7 +1,8 @@
-"""The operations of a speculative round that have Pallas kernels.
+"""This package holds the operations of a speculative round that have Pallas kernels.
 
-Each is one function with a `backend` argument, in front of a plain JAX reference and kernels for
-TPU, Triton and Mosaic GPU. The back end that is named runs or raises; `obstacle` tells beforehand.
+Each operation is one function whose `backend` argument selects a plain JAX reference, or a kernel
+for TPU, Triton or Mosaic GPU. The back end that is named either runs or raises, and never falls
+back to another. `obstacle` tells beforehand whether it would raise.
 """
 
 from specjax_kernels import blocks

@@ -1,4 +1,7 @@
-"""The names of the kernels' back ends, and what each can serve."""
+"""This module names the kernels' back ends, and says which inputs each can serve."""
+
+import importlib
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -24,9 +27,9 @@ def obstacle(
     head_size: int | None = None,
     capacity: int | None = None,
 ) -> str | None:
-    """Why `backend` cannot serve such a cache here, or None if it can.
+    """Returns the reason why `backend` cannot run here on such a K/V cache, or None if it can.
 
-    What is left out is not checked. Only Mosaic GPU has limits of its own.
+    An argument that is left out is not checked. Only Mosaic GPU has limits of its own.
     """
     if "mosaic-gpu" not in backend:
         return None
@@ -45,7 +48,11 @@ def obstacle(
 
 
 def parse(backend: str, cache: Float[Array, "*_ capacity dim"] | None = None) -> tuple[str, bool]:
-    """Splits the name of a back end that can run into its kernel and whether to interpret it."""
+    """Returns the kernel that a back end's name selects, such as "tpu", and whether to interpret.
+
+    Raises:
+        ValueError: If the name is unknown, or the back end cannot run here or on this `cache`.
+    """
     if backend not in BACKENDS:
         raise ValueError(f"unknown kernel back end {backend!r}; choose from {', '.join(BACKENDS)}")
     if cache is None:
@@ -57,3 +64,11 @@ def parse(backend: str, cache: Float[Array, "*_ capacity dim"] | None = None) ->
         raise ValueError(f"kernel back end {backend!r} cannot run: {reason}; use pallas-triton")
     kernel = backend.removeprefix("pallas-").removesuffix("-interpret")
     return kernel, backend.endswith("-interpret")
+
+
+def kernel_module(operation: str, kernel: str) -> ModuleType:
+    """Imports and returns the module for one `kernel`, such as "tpu", of an operation's package.
+
+    Each is imported only when it is used, since the Pallas back ends are slow to import.
+    """
+    return importlib.import_module(f"{operation}.{kernel.replace('-', '_')}")

@@ -1,13 +1,13 @@
-"""The kernels' block sizes: a table by kernel, back end and kind of device.
+"""This module keeps the kernels' block sizes, in a table by kernel, back end and device kind.
 
-The sizes change speed, and the order of sums, and nothing else:
+The sizes change the speed and the order of sums, and nothing else:
 
-- `lines`: the most query lines in a tile.
+- `lines`: the most query lines (a line is one head at one position) in a tile.
 - `slots`, `block_bytes`: how much of the keys is read at once, and as much again of the values.
-- `stages`: how many such blocks are in flight.
-- `programs`: a row's cache is split until there are so many programs.
-- `rows`, `tile`: the rows and tokens of logits that one program takes.
-- `warps`: of one Triton program.
+- `stages`: how many such blocks are being copied at a time.
+- `programs`: each row's cache is split until there are so many programs.
+- `rows`, `tile`: the rows and the tokens of logits that one program takes.
+- `warps`: the number of warps in one Triton program.
 """
 
 import contextlib
@@ -28,6 +28,8 @@ _forced = jax.make_user_context(())  # part of the key under which `jax.jit` kee
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
+    """An `Entry` holds the block sizes for one kernel, back end and kind of device."""
+
     kernel: str  # "attention" or "residual"
     backend: str  # an interpreter takes the sizes of the back end that it imitates
     device: str  # a `device_kind`, or "default"
@@ -36,11 +38,12 @@ class Entry:
 
     @property
     def key(self) -> tuple[str, str, str]:
+        """Returns the kernel, back end and device by which the table finds this entry."""
         return self.kernel, self.backend, self.device
 
 
 def lookup(kernel: str, backend: str) -> Entry:
-    """The entry for the device that is being compiled for."""
+    """Returns the block sizes for the device being compiled for, with any that `using` has set."""
     device = jax.sharding.get_abstract_mesh().abstract_device or get_default_device()
     table, backend = _packaged(), backend.removesuffix("-interpret")
     entry = table.get((kernel, backend, device.device_kind)) or table[kernel, backend, "default"]
@@ -52,7 +55,7 @@ def lookup(kernel: str, backend: str) -> Entry:
 
 @contextlib.contextmanager
 def using(kernel: str, sizes: Mapping[str, int]) -> Iterator[None]:
-    """Puts `sizes` in place of the table's, in whatever is traced inside."""
+    """Overrides some of a kernel's block sizes in everything that is traced inside the context."""
     if kernel not in (kernels := sorted({entry.kernel for entry in _packaged().values()})):
         raise ValueError(f"unknown kernel {kernel!r}; choose from {', '.join(kernels)}")
     for name, size in sizes.items():
@@ -63,6 +66,7 @@ def using(kernel: str, sizes: Mapping[str, int]) -> Iterator[None]:
 
 
 def read(path: Path = TABLE) -> dict[tuple[str, str, str], Entry]:
+    """Returns the entries of a table's file by their keys. By default it is the packaged table."""
     table = json.loads(path.read_text(encoding="utf-8"))
     if table.get("format") != FORMAT:
         raise ValueError(f"{path} has format {table.get('format')}; this version reads {FORMAT}")
@@ -71,7 +75,10 @@ def read(path: Path = TABLE) -> dict[tuple[str, str, str], Entry]:
 
 
 def record(entry: Entry, path: Path = TABLE) -> None:
-    """Adds or replaces an entry, for later processes. A new file starts as the packaged table."""
+    """Adds or replaces an entry in a table's file, for later processes to read.
+
+    A new file starts as a copy of the packaged table.
+    """
     table = read(path if path.exists() else TABLE) | {entry.key: entry}
     lines = ",\n".join(f"    {json.dumps(dataclasses.asdict(table[key]))}" for key in sorted(table))
     text = f'{{\n  "format": {FORMAT},\n  "entries": [\n{lines}\n  ]\n}}\n'

@@ -1,4 +1,4 @@
-"""One small call of each kernel against plain JAX, before a back end is chosen unasked."""
+"""This module tests a back end against plain JAX on small inputs, before "auto" chooses it."""
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
@@ -10,12 +10,12 @@ import numpy as np
 from specjax_kernels.attention import verification_attention
 from specjax_kernels.residual import sample_residual
 
-_TOLERANCE = 0.05  # of averages of standard normal values, in bfloat16
+_TOLERANCE = 0.05  # for attention's averages of standard normal values, in bfloat16
 
 
 def fault(backend: str) -> str | None:
-    """What went wrong on the default device, or None."""
-    with ThreadPoolExecutor(1) as apart:  # from the caller's trace and mesh, which are per thread
+    """Runs a back end's kernels on the default device, and returns what went wrong, or None."""
+    with ThreadPoolExecutor(1) as apart:  # a new thread is outside the caller's trace and mesh
         try:
             return apart.submit(_compare, backend).result()
         except Exception as error:  # compilers and drivers raise many kinds
@@ -23,11 +23,8 @@ def fault(backend: str) -> str | None:
 
 
 def _compare(backend: str) -> str | None:
-    rng = np.random.default_rng(0)
-
-    def normal(shape: tuple[int, ...]) -> np.ndarray:
-        return rng.standard_normal(shape, np.float32)
-
+    """Returns a message that names the first kernel to disagree with plain JAX, or None."""
+    normal = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
     keys, values = normal((2, 2, 1, 2, 256, 64)).astype(jnp.bfloat16)
     chain = np.broadcast_to(np.tri(5, dtype=bool), (2, 5, 5))
     attention = (normal((2, 5, 8, 64)) / 4, keys, values, np.array([200, 3], np.int32), chain)

@@ -1,4 +1,8 @@
-"""From a hub id or a folder to a model: first its card, which is cheap, and then its weights."""
+"""This module loads a model from a hub id, a folder or a bucket.
+
+Loading has two steps, so that arguments can be checked before a long download. `Checkpoint` reads
+the config and the tokenizer into a `Card`, and `Checkpoint.load` then reads the weights.
+"""
 
 import contextlib
 import dataclasses
@@ -15,7 +19,7 @@ from jax.sharding import Mesh
 
 from specjax_models.checkpoints.random_tensors import RandomTensors
 from specjax_models.checkpoints.saving import DRAFTER_TYPE, VERSION_FIELD, require_format
-from specjax_models.checkpoints.spare_tensors import require_placed
+from specjax_models.checkpoints.spare_tensors import require_all_read
 from specjax_models.checkpoints.stored_weights import Source, StoredWeights
 from specjax_models.checkpoints.tensor_reader import Tensors
 from specjax_models.contract import digests
@@ -38,7 +42,10 @@ QUANTIZATIONS = ("int8",)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """How weights are held, as `specjax.load` describes it. Making one checks it."""
+    """`Options` says how loaded weights are held: their type, back end and mesh.
+
+    `specjax.load` describes each field. The constructor raises ValueError for an unknown value.
+    """
 
     dtype: str | None = None
     quantize: str | None = None
@@ -52,9 +59,10 @@ class Options:
             if (value := getattr(self, name)) not in allowed:
                 listed = ", ".join(filter(None, allowed))
                 raise ValueError(f"unknown {name} {value!r}; choose from {listed}")
-        Placement.on(self.mesh)
+        Placement.on(self.mesh)  # raises for a mesh that cannot be used
 
     def backend_for(self, architecture: Architecture, name: str) -> backends.Backend:
+        """Returns the back end for a model of this architecture. `name` is used in warnings."""
         placement = Placement.on(self.mesh, replicate=self.replicate)
         return backends.choose(self.backend, tensor_parallel.fitted(placement, architecture, name))
 
@@ -70,7 +78,7 @@ def load(
     revision: str | None = None,
     progress: bool = True,
 ) -> Transformer | EncoderDecoder:
-    """Loads a model. `specjax.load` describes the arguments."""
+    """Returns the model in a checkpoint. `specjax.load` describes the arguments."""
     how = Options(dtype=dtype, quantize=quantize, backend=backend, mesh=mesh, replicate=replicate)
     return Checkpoint(source, revision).load(how, progress=progress)
 
@@ -85,22 +93,23 @@ def random_model(
     replicate: bool = False,
     seed: int = 0,
 ) -> Transformer | EncoderDecoder:
-    """A model in a real shape, for timing without a download. Its prompts are lists of token ids.
+    """Returns a model with random weights, for timing a real architecture without a download.
 
-    `config` has the fields of a config.json, and the keywords are those of `load`. A seed gives the
-    same weights on any back end and mesh.
+    It has no tokenizer, so its prompts are lists of token ids. `config` has the fields of a
+    config.json, and the other keywords are those of `load`. A seed gives the same weights on any
+    back end and mesh.
     """
     how = Options(dtype=dtype, quantize=quantize, backend=backend, mesh=mesh, replicate=replicate)
     if not isinstance(config, Mapping):
         raise TypeError(f"config must hold the fields of a config.json, not {config!r:.60}")
     with errors_naming("random"):
-        plan = Plan.of("random", dict(config), {}, NoTokenizer)
-    return plan.build(RandomTensors(dtype or DTYPES[0], seed), how, lambda _: None)
+        parsed = ParsedConfig.of("random", dict(config), {}, NoTokenizer)
+    return parsed.build(RandomTensors(dtype or DTYPES[0], seed), how, lambda _: None)
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
-    """All that a config says of a model."""
+class ParsedConfig:
+    """A `ParsedConfig` holds what a config.json says of a model: family, architecture and card."""
 
     family: Family
     architecture: Architecture
@@ -114,6 +123,14 @@ class Plan:
         generation: Mapping[str, Any],
         tokenizer: Callable[[], Tokenizer],
     ) -> Self:
+        """Parses a checkpoint's configs, or raises `CheckpointError` for an unsupported model.
+
+        Args:
+            name: The model's name, for its card.
+            fields: The contents of config.json.
+            generation: The contents of generation_config.json, whose token ids take precedence.
+            tokenizer: Returns the tokenizer. It is called only once the config has been accepted.
+        """
         require_format(fields)
         if (kind := fields.get("model_type")) == DRAFTER_TYPE:
             raise CheckpointError("it is a drafter, and can only be a draft")
@@ -125,7 +142,7 @@ class Plan:
         config.refuse("quantization_config", "per_layer_config", "transformers_weights")
         config.choice("is_causal", True, [True])
         a = family.architecture(config)
-        # Later sources win, and a null defers to the earlier ones.
+        # For token ids, a later source overrides an earlier one, unless its value is null.
         sources = (config.table("text_config"), fields, generation)
         given = {k: v for source in sources for k, v in source.items() if v is not None}
         ids = Config({**config.fields, **given})
@@ -137,6 +154,10 @@ class Plan:
     def build(
         self, tensors: Source, how: Options, on_read: Callable[[int], None]
     ) -> Transformer | EncoderDecoder:
+        """Returns the model filled from `tensors`, with the digests of its weights on its card.
+
+        `on_read` is called with the number of bytes whenever tensors have been read.
+        """
         a, backend = self.architecture, how.backend_for(self.architecture, self.card.name)
         parts = (tensors, self.family, a, backend, how.dtype, how.quantize is not None, on_read)
         weights, kind = StoredWeights(*parts), EncoderDecoder if a.encoder else Transformer
@@ -152,7 +173,11 @@ class Plan:
 
 
 class Checkpoint:
-    """A checkpoint whose config and tokenizer have been read, and whose weights have not."""
+    """A `Checkpoint` has read a model's config and tokenizer, but not yet its weights.
+
+    Attributes:
+        card: The facts about the model that need no weights.
+    """
 
     def __init__(
         self,
@@ -165,22 +190,25 @@ class Checkpoint:
             self._files = files = files or Files(source, revision)
             refuse_adapter(files)
             configs = files.json("config.json", required=True), files.json("generation_config.json")
-            self._plan = Plan.of(name, *configs, functools.partial(read_tokenizer, files, name))
-        self.card = self._plan.card
+            self._parsed = ParsedConfig.of(
+                name, *configs, functools.partial(read_tokenizer, files, name)
+            )
+        self.card = self._parsed.card
 
     def load(self, how: Options, *, progress: bool = True) -> Transformer | EncoderDecoder:
-        backends.choose(how.backend, Placement.on(how.mesh))  # it may refuse, before a download
+        """Reads the weights and returns the model. `progress` reports on standard error."""
+        backends.choose(how.backend, Placement.on(how.mesh))  # any error comes before a download
         with errors_naming(self.card.name):
-            tensors = Tensors(self._files, self._plan.family.prefixes)
+            tensors = Tensors(self._files, self._parsed.family.prefixes)
             with _progress_bar(self.card.name, tensors.total_bytes, progress) as advance:
-                model = self._plan.build(tensors, how, advance)
-            require_placed(tensors, self._plan.family, self._plan.card.config or {})
+                model = self._parsed.build(tensors, how, advance)
+            require_all_read(tensors, self._parsed.family, self._parsed.card.config or {})
             _require_whole_tokenizer(self.card)
         return model
 
 
 def refuse_adapter(files: Files) -> None:
-    """Raises for a PEFT adapter, which transformers would apply to the weights."""
+    """Raises `CheckpointError` if there is a PEFT adapter, which transformers would apply."""
     for name in filter(files.has, ["adapter_config.json", "adapter_model.safetensors"]):
         raise CheckpointError(
             f"it has {name}, and adapters are not supported: merge the adapter into the weights "
@@ -191,7 +219,10 @@ def refuse_adapter(files: Files) -> None:
 def with_tokenizer_eos(
     eos_ids: tuple[int, ...], tokenizer: Tokenizer, vocab_size: int
 ) -> tuple[int, ...]:
-    """Returns the EOS ids with the tokenizer's, which is often the only one a fine-tune updates."""
+    """Returns `eos_ids` plus the tokenizer's EOS id, if the model's vocabulary has that id.
+
+    A fine-tuned checkpoint often updates the EOS token in its tokenizer's files alone.
+    """
     return (*eos_ids, *(t for t in tokenizer.eos_ids if t not in eos_ids and t < vocab_size))
 
 
@@ -208,7 +239,7 @@ def _require_whole_tokenizer(card: Card) -> None:
 
 
 def _start_id(config: Config, vocab_size: int) -> int:
-    """T5 starts from its padding token, where a checkpoint does not say."""
+    """Returns the token that starts an encoder-decoder's output. By default T5's is its padding."""
     keys = ("decoder_start_token_id", "bos_token_id", "pad_token_id")
     key = next((key for key in keys if config.fields.get(key) is not None), keys[0])
     if (token := config.index(key)) >= vocab_size:
@@ -217,6 +248,7 @@ def _start_id(config: Config, vocab_size: int) -> int:
 
 
 def _eos_ids(config: Config) -> tuple[int, ...]:
+    """Returns the config's `eos_token_id` as a tuple, which may be empty."""
     found = config.fields.get("eos_token_id")
     ids = [] if found is None else found if isinstance(found, list) else [found]
     if not all(type(token) is int and abs(token) < 2**31 for token in ids):
@@ -226,6 +258,7 @@ def _eos_ids(config: Config) -> tuple[int, ...]:
 
 @contextlib.contextmanager
 def errors_naming(name: str) -> Iterator[None]:
+    """Turns a `CheckpointError` or an `OSError` into a `CheckpointError` that names the model."""
     try:
         yield
     except (CheckpointError, OSError) as error:
@@ -234,7 +267,10 @@ def errors_naming(name: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _progress_bar(name: str, total: int, show: bool) -> Iterator[Callable[[int], None]]:
-    """A bar in a terminal or a notebook. A log gets one line, once reading has begun."""
+    """Yields a function that reports bytes read, out of `total`, on standard error.
+
+    A terminal or a notebook shows a bar. A log file gets one line, when reading begins.
+    """
     console = rich.console.Console(stderr=True)
     label = f"loading {name!r}"
     if not (show and (console.is_terminal or console.is_jupyter)):

@@ -1,16 +1,17 @@
-"""Tensors of any size that cost no download, no memory and no time to draw."""
+"""This module makes random tensors of any size quickly and in little memory."""
 
 import jax.numpy as jnp
 import numpy as np
 
-_SPREAD = 0.02  # transformers' `initializer_range`
+_STDDEV = 0.02  # transformers' `initializer_range`
 _POOL, _ROW_STEP = 2**24, 17
 
 
 class RandomTensors:
-    """Implements `weights.Source`: it has whatever is required of it, in the shape that is asked.
+    """`RandomTensors` is a `stored_weights.Source` that invents each tensor that is required.
 
-    A matrix's rows are overlapping windows on one pool of normal numbers. Norms are 1, biases 0.
+    A matrix's rows are overlapping views of one pool of normal numbers, so few numbers are drawn.
+    The scales of norms are 1, and biases are 0.
     """
 
     def __init__(self, dtype: str, seed: int) -> None:
@@ -22,19 +23,22 @@ class RandomTensors:
         return name in self._tensors
 
     def require(self, name: str, shape: tuple[int, ...]) -> None:
+        """Creates the tensor `name` with this shape."""
         if len(shape) == 1:
             self._tensors[name] = np.full(shape, not name.endswith("bias"), self._dtype)
             return
         needed = (shape[0] - 1) * _ROW_STEP + shape[1]
         if len(self._pool) < 2 * needed:
             normal = self._rng.standard_normal(max(2 * needed, min(_POOL, 64 * needed)), np.float32)
-            self._pool = (_SPREAD * normal).astype(self._dtype)
+            self._pool = (_STDDEV * normal).astype(self._dtype)
         span = self._pool[self._rng.integers(len(self._pool) - needed) :][:needed]
         windows = np.lib.stride_tricks.sliding_window_view(span, shape[1])
         self._tensors[name] = windows[::_ROW_STEP]
 
     def describe(self, name: str) -> tuple[tuple[int, ...], np.dtype]:
+        """Returns the shape and the dtype of a tensor that has been required."""
         return self._tensors[name].shape, self._dtype
 
     def view(self, name: str) -> np.ndarray:
+        """Returns a tensor that has been required."""
         return self._tensors[name]

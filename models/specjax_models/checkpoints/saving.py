@@ -1,4 +1,4 @@
-"""Writing weights as a checkpoint: the inverse of `weights.StoredWeights`."""
+"""This module writes weights as a checkpoint. It is the inverse of `stored_weights`."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -14,7 +14,7 @@ from specjax_models.checkpoints.trainable_weights import unpacked
 from specjax_models.families import FAMILIES
 from specjax_models.families.base import Family
 from specjax_models.files import CheckpointError
-from specjax_models.nn.layers import Linear, Norm
+from specjax_models.nn.layers import Norm, is_linear_or_norm
 from specjax_models.transformer import Transformer
 
 FORMAT_VERSION = 1
@@ -23,7 +23,10 @@ VERSION_FIELD = "specjax_format_version"
 
 
 def require_format(config: Mapping[str, Any]) -> None:
-    """A checkpoint that specjax did not write has no version."""
+    """Raises `CheckpointError` if a config has a specjax format version that cannot be read.
+
+    A checkpoint that specjax did not write has no version, and passes.
+    """
     if (version := config.get(VERSION_FIELD, FORMAT_VERSION)) != FORMAT_VERSION:
         raise CheckpointError(
             f"it has format version {version!r:.20}, and this specjax reads version "
@@ -32,7 +35,10 @@ def require_format(config: Mapping[str, Any]) -> None:
 
 
 def save_model(folder: Path, model: Transformer, notes: Mapping[str, Any]) -> None:
-    """In its family's own layout, which transformers reads too. `notes` join the config."""
+    """Saves a model in float32 and in its family's layout, which transformers can read too.
+
+    `notes` are added to config.json.
+    """
     config = dict(model.card.config or {})
     family = FAMILIES[config["model_type"]]
     config.pop("torch_dtype", None)
@@ -49,12 +55,13 @@ def save_model(folder: Path, model: Transformer, notes: Mapping[str, Any]) -> No
 def stored_tensors(
     tree: Any, family: Family, norm_offset: float = 0.0
 ) -> Iterator[tuple[str, np.ndarray]]:
-    """Every `Linear` and `Norm` of the tree in float32, under the names of the family."""
+    """Yields the name and the float32 values of each tensor that a checkpoint of `tree` holds.
 
-    def is_module(node: Any) -> bool:
-        return isinstance(node, Linear | Norm)
-
-    for module in filter(is_module, jax.tree.leaves(unpacked(tree), is_leaf=is_module)):
+    Every `Linear` and `Norm` in the tree is split into the family's tensors, layer by layer.
+    `norm_offset`, which loading adds to the scale of each norm, is subtracted again.
+    """
+    nodes = jax.tree.leaves(unpacked(tree), is_leaf=is_linear_or_norm)
+    for module in filter(is_linear_or_norm, nodes):
         names, is_norm = family.modules[module.role], isinstance(module, Norm)
         stacks = {"weight": np.asarray(module.scale) - norm_offset if is_norm else module.weight}
         stacks |= {} if module.bias is None else {"bias": module.bias}
@@ -72,7 +79,10 @@ def write_checkpoint(
     tensors: dict[str, np.ndarray],
     texts: Mapping[str, str] | None = None,
 ) -> None:
-    """Each file appears whole or not at all, and config.json comes last."""
+    """Writes model.safetensors, the text files in `texts` and config.json into a folder.
+
+    Each file appears whole or not at all, and config.json comes last.
+    """
     described = json.dumps({**config, VERSION_FIELD: FORMAT_VERSION}, indent=2) + "\n"
     texts = {**(texts or {}), "config.json": described}
     small = {name: text.encode() for name, text in texts.items()}

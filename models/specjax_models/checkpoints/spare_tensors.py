@@ -1,4 +1,4 @@
-"""Refuses a checkpoint that holds tensors which its model did not read.
+"""This module refuses a checkpoint that holds tensors which its model did not read.
 
 Such a tensor usually means that config.json describes another model than the one that was trained.
 """
@@ -24,8 +24,8 @@ _HARMLESS = (
 )
 
 
-def require_placed(tensors: Tensors, family: Family, config: Mapping[str, Any]) -> None:
-    """Raises for a tensor that no layer asked for, unless it is known to be harmless."""
+def require_all_read(tensors: Tensors, family: Family, config: Mapping[str, Any]) -> None:
+    """Raises `CheckpointError` for a tensor that no layer read, unless it is known as harmless."""
     harmless = re.compile("|".join([*_HARMLESS, *_mtp_layers(Config(config))]))
     spare = [name for name in tensors if name not in tensors.required]
     spare = [n for n in spare if not (harmless.fullmatch(n) or _is_embedding(n, tensors, family))]

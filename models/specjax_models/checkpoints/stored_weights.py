@@ -1,7 +1,9 @@
-"""Turns stored tensors into layers: stacked, converted, quantized and packed, piece by piece.
+"""This module turns a checkpoint's tensors into the model's `Linear` and `Norm` modules.
 
-Each stack is filled in place and handed to JAX without a copy, so that loading needs little more
-memory than the model that it returns. On a mesh, the host holds one shard of one stack at a time.
+The tensors of all layers are stacked into one array, and converted, quantized and packed a few rows
+at a time. Each stack is filled in place and handed to JAX without a copy, so that loading needs
+little more memory than the model that it returns. On a mesh, the host holds one shard of one stack
+at a time.
 """
 
 import dataclasses
@@ -24,26 +26,33 @@ from specjax_models.nn.architecture import Architecture
 from specjax_models.nn.layers import Linear, Norm
 from specjax_models.nn.tensor_parallel import Cut
 
-_PIECE_ROWS = 256  # whole panels, and few enough for the CPU's cache
-_READERS = 2  # layers in flight
-_ALIGNMENT = 64  # at which XLA adopts a host buffer rather than copying it
+_PIECE_ROWS = 256  # rows converted at once: whole native panels, and few enough for the CPU's cache
+_READERS = 2  # threads, each of which reads one layer at a time
+_ALIGNMENT = 64  # XLA uses a host buffer without copying it if it is aligned to so many bytes
 
 
 class Source(Protocol):
-    """What is used of `tensors.Tensors`."""
+    """A `Source` supplies tensors by name. `Tensors` and `RandomTensors` are the two kinds."""
 
     def __contains__(self, name: str) -> bool: ...
 
-    def require(self, name: str, shape: tuple[int, ...]) -> None: ...
+    def require(self, name: str, shape: tuple[int, ...]) -> None:
+        """Marks a tensor as used, and raises `CheckpointError` unless it has this shape."""
 
-    def describe(self, name: str) -> tuple[tuple[int, ...], np.dtype]: ...
+    def describe(self, name: str) -> tuple[tuple[int, ...], np.dtype]:
+        """Returns a tensor's shape and dtype without reading its values."""
 
-    def view(self, name: str) -> np.ndarray: ...
+    def view(self, name: str) -> np.ndarray:
+        """Returns a tensor's values, which the caller must copy if it keeps them."""
 
 
 @dataclasses.dataclass(frozen=True)
 class StoredWeights:
-    """Implements `architecture.Weights`. `dtype` None keeps the checkpoint's."""
+    """`StoredWeights` implements `layers.Weights` by reading a checkpoint's tensors.
+
+    A `dtype` of None keeps bfloat16 weights as they are, and makes all others float32. `on_read` is
+    called with the number of bytes whenever tensors have been read.
+    """
 
     tensors: Source
     family: Family
@@ -52,14 +61,18 @@ class StoredWeights:
     dtype: str | None
     quantize: bool
     on_read: Callable[[int], None]
-    digests: dict[str, str] = dataclasses.field(default_factory=dict)  # of the tensors read so far
+    digests: dict[str, str] = dataclasses.field(
+        default_factory=dict
+    )  # by tensor, filled as it reads
 
     @property
     def matrix_dtype(self) -> str:
+        """Returns the name of the dtype in which the model holds its matrices."""
         first = self._modules("cross.kv" if self.architecture.encoder else "qkv")[0][0]
         return "int8" if self.quantize else self._float_dtype(f"{first}.weight").name
 
     def linear(self, role: str, inputs: int, *outputs: int, bias: bool = False) -> Linear:
+        """Reads the matrices of a role for all layers, and returns them as one `Linear`."""
         layers, placement = self._modules(role), self.backend.placement
         sizes = outputs if len(layers[0]) > 1 else (sum(outputs),)
         shapes = [(inputs, n) if self._is_transposed(role) else (n, inputs) for n in sizes]
@@ -81,6 +94,7 @@ class StoredWeights:
         return Linear(*arrays, role=role, cut=cut, backend=self.backend)
 
     def norm(self, role: str, width: int) -> Norm:
+        """Reads the norms of a role for all layers, and returns them as one `Norm`."""
         a, placement = self.architecture, self.backend.placement
         bias = self._vectors(role, "bias", [width]) if a.layer_norm else None
         scale = self._vectors(role, "weight", [width], a.norm_offset)
@@ -88,7 +102,11 @@ class StoredWeights:
         return Norm(*put((scale, bias)), role=role, epsilon=a.norm_epsilon, backend=self.backend)
 
     def has_own_head(self) -> bool:
-        """As in transformers, a stored head that differs from the embedding overrides a tie."""
+        """Returns whether the output head is a matrix of its own, and not tied to the embedding.
+
+        As in transformers, a stored head that differs from the embedding overrides the config's
+        tie.
+        """
         if not self.architecture.tied_head:
             return True
         head, embedding = (f"{self._modules(role)[0][0]}.weight" for role in ("head", "embedding"))
@@ -99,7 +117,10 @@ class StoredWeights:
     def _stack(
         self, role: str, spans: Sequence[slice], columns: slice
     ) -> tuple[np.ndarray, Float[np.ndarray, "layers rows"] | None]:
-        """Some rows and columns of a role's matrices, and their scales if they are quantized."""
+        """Returns some rows and columns of a role's matrices, stacked by layer, and their scales.
+
+        The stack is packed for a native back end. The scales are None unless it is quantized.
+        """
         layers, variant = self._modules(role), self.backend.native
         quantize = self.quantize and not role.endswith("positions")
         dtype = np.dtype(np.int8) if quantize else self._float_dtype(f"{layers[0][0]}.weight")
@@ -129,7 +150,7 @@ class StoredWeights:
         return stack, scales if quantize else None
 
     def _modules(self, role: str) -> list[Sequence[str]]:
-        """The stored modules of a role, layer by layer."""
+        """Returns, for each layer, the names of the checkpoint's modules that make up a role."""
         a, names = self.architecture, self.family.modules[role]
         if self._is_layered(role):
             layers = a.encoder.layers if a.encoder and role.startswith("encoder.") else a.layers
@@ -153,7 +174,10 @@ class StoredWeights:
     def _vectors(
         self, role: str, kind: str, sizes: Sequence[int], offset: float = 0.0
     ) -> Float[np.ndarray, "layers size"]:
-        """Biases and norms are rounded like the other weights, and then kept in float32."""
+        """Returns a role's biases or norm scales (`kind` "bias" or "weight"), stacked by layer.
+
+        They are rounded to `dtype` like the other weights, and then kept in float32, plus `offset`.
+        """
         layers = self._modules(role)
         for modules in layers:
             self._check(modules, kind, [(size,) for size in sizes])
@@ -162,13 +186,15 @@ class StoredWeights:
         return stack + np.float32(offset) if offset else stack
 
     def _check(self, modules: Sequence[str], kind: str, shapes: Sequence[tuple[int, ...]]) -> None:
+        """Raises `CheckpointError` unless each module's tensor exists and has its shape."""
         for module, shape in zip(modules, shapes, strict=True):
             self.tensors.require(f"{module}.{kind}", shape)
 
     def _read(self, modules: Sequence[str], kind: str) -> list[np.ndarray]:
+        """Returns each module's tensor. The first read records digests and reports progress."""
         names = [f"{module}.{kind}" for module in modules]
         parts = [self.tensors.view(name) for name in names]
-        if names[0] not in self.digests:  # each shard reads them again
+        if names[0] not in self.digests:  # on a mesh, a tensor is read again for each shard
             self.digests.update(zip(names, map(array_digest, parts), strict=True))
             self.on_read(sum(part.nbytes for part in parts))
         return parts
@@ -177,7 +203,7 @@ class StoredWeights:
 def quantize_rows(
     matrix: Float[np.ndarray, "rows inputs"],
 ) -> tuple[Int8[np.ndarray, "rows inputs"], Float[np.ndarray, " rows"]]:
-    """Symmetric int8 with one scale per row."""
+    """Quantizes a matrix to symmetric int8, and returns it with one scale for each row."""
     matrix = matrix.astype(np.float32)
     peak = np.abs(matrix).max(axis=1)
     scale = np.where(peak == 0, np.float32(1), peak / 127)
@@ -185,7 +211,7 @@ def quantize_rows(
 
 
 def _rows(matrices: Sequence[np.ndarray], first: int, end: int) -> np.ndarray:
-    """`np.concatenate(matrices)[first:end]`, without a copy of the whole."""
+    """Returns `np.concatenate(matrices)[first:end]` without concatenating the other rows."""
     starts = itertools.accumulate(map(len, matrices), initial=0)
     pairs = zip(matrices, starts, strict=False)
     cuts = [m[max(0, first - start) : max(0, end - start)] for m, start in pairs]
@@ -194,6 +220,7 @@ def _rows(matrices: Sequence[np.ndarray], first: int, end: int) -> np.ndarray:
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Returns an uninitialised array whose address is a multiple of `_ALIGNMENT`."""
     size = math.prod(shape) * dtype.itemsize
     raw = np.empty(size + _ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % _ALIGNMENT

@@ -1,4 +1,4 @@
-"""Weights to train: random ones, or a loaded model's in plain float32."""
+"""This module makes weights for training: random ones, or a loaded model's in plain float32."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from specjax_models.devices import backends
 from specjax_models.families import llama
 from specjax_models.families.base import Config, Family
 from specjax_models.nn.architecture import Architecture
-from specjax_models.nn.layers import Linear, Norm
+from specjax_models.nn.layers import Linear, Norm, is_linear_or_norm
 from specjax_models.nn.tensor_parallel import Cut
 from specjax_models.text.tokenizer import Tokenizer
 from specjax_models.transformer import Transformer
@@ -23,10 +23,10 @@ _Tree = TypeVar("_Tree")
 
 @dataclasses.dataclass(frozen=True)
 class FreshWeights:
-    """Implements `architecture.Weights`, for the XLA back end.
+    """`FreshWeights` implements `layers.Weights` with random float32 weights for XLA.
 
-    A matrix is normal with a variance of 1 / inputs. `gains` scales those of some roles, and the
-    maps into the residual stream start small.
+    A matrix is normal with a standard deviation of gain / sqrt(inputs). `gains` gives the gain by
+    role. It is 1 by default, and 0.3 for the matrices that write to the residual stream.
     """
 
     family: Family
@@ -35,6 +35,7 @@ class FreshWeights:
     gains: Mapping[str, float]
 
     def linear(self, role: str, inputs: int, *outputs: int, bias: bool = False) -> Linear:
+        """Returns a `Linear` with random matrices and, if it has `bias`, biases of zero."""
         shape = (self._layers(role), sum(outputs), inputs)
         gain = self.gains.get(role, 0.3 if role in ("out", "down") else 1)
         weight = self.rng.standard_normal(shape, np.float32) * np.float32(gain * inputs**-0.5)
@@ -43,19 +44,22 @@ class FreshWeights:
         return Linear(jnp.asarray(weight), None, zeros, role=role, cut=cut, backend=backend)
 
     def norm(self, role: str, width: int) -> Norm:
+        """Returns an RMS norm whose scales are 1."""
         scale = jnp.ones((self._layers(role), width), jnp.float32)
         epsilon, backend = self.architecture.norm_epsilon, backends.choose("xla")
         return Norm(scale, None, role=role, epsilon=epsilon, backend=backend)
 
     def has_own_head(self) -> bool:
+        """Returns whether the architecture's output head is separate from its embedding."""
         return not self.architecture.tied_head
 
     def _layers(self, role: str) -> int:
+        """Returns how many matrices a role has: one for each layer, or one in all."""
         return self.architecture.layers if "{}" in self.family.modules[role][0] else 1
 
 
 def layer_config(width: int, layers: int, mlp_width: int) -> dict[str, Any]:
-    """Llama's fields for a small decoder, with heads of at most 64."""
+    """Returns the fields of a Llama config for a small decoder, with heads of size 64 at most."""
     head_dim = max(2, min(64, width // 8 * 2))
     return {
         "hidden_size": width,
@@ -69,6 +73,7 @@ def layer_config(width: int, layers: int, mlp_width: int) -> dict[str, Any]:
 def fresh_llama(
     config: Mapping[str, Any], tokenizer: Tokenizer, eos_ids: tuple[int, ...], seed: int
 ) -> Transformer:
+    """Returns a Llama with random weights to train. By default its head is tied."""
     config = {"model_type": "llama", "tie_word_embeddings": True, **config}
     a = llama.architecture(Config(config))
     facts = ("untitled", a.vocab_size, a.context_length, eos_ids, tokenizer, None, a.layers)
@@ -78,16 +83,21 @@ def fresh_llama(
 
 
 def unpacked(tree: _Tree) -> _Tree:
-    """The tree with every `Linear` and `Norm` in plain float32, as gradients need."""
+    """Returns `tree` with every `Linear` and `Norm` in plain float32 on XLA, as training needs."""
     xla = backends.choose("xla")
-
-    def convert(node: Any) -> Any:
-        return node.plain(xla) if isinstance(node, Linear | Norm) else node
-
-    return jax.tree.map(convert, tree, is_leaf=lambda node: isinstance(node, Linear | Norm))
+    return jax.tree.map(
+        lambda node: node.plain(xla) if is_linear_or_norm(node) else node,
+        tree,
+        is_leaf=is_linear_or_norm,
+    )
 
 
 def trainable(model: Transformer) -> Transformer:
+    """Returns a copy of a loaded model in plain float32 on the XLA back end, ready for training.
+
+    Raises:
+        ValueError: If the model's weights are sharded over a mesh.
+    """
     if model.backend.placement.shards > 1:
         raise ValueError(
             f"{model.card.name!r} is cut into shards, and training needs its weights whole on "

@@ -1,4 +1,4 @@
-"""What is known about a model without its weights."""
+"""This module defines `Card`, which holds what is known about a model without its weights."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -9,17 +9,29 @@ from specjax_models.text.tokenizer import Tokenizer
 
 @dataclasses.dataclass(frozen=True)
 class Card:
-    """The facts that prompts and drafts are checked against.
+    """A `Card` holds the facts about a model that prompts and draft models are checked against.
 
-    `vocab_size` counts the rows of the embedding, which may be padded past the tokenizer's last
-    id. An encoder-decoder has a `decoder_start_id`, which ends each of its prompts. A model that
-    can exit early, and can show the states between its layers, gives its number of `layers`. One
-    whose embedding and head a learned drafter can share gives the `width` of its features.
+    The name and the last five attributes take no part in comparisons. So checkpoints that differ
+    only in their weights have equal cards, and share their compiled programs.
 
-    Loading adds `revision`, a digest of the checkpoint; `dtype`, the type of its matrices;
-    `loaded`, a digest of each leaf; and its `config`. `with_params` adds a `version` that is a
-    string. Those and the name take no part in comparisons, so checkpoints that differ in their
-    weights alone share their compiled programs.
+    Attributes:
+        name: The model's name in messages and manifests.
+        vocab_size: The number of rows of the embedding, which may be padded past the tokenizer's
+            last id.
+        context_length: The most positions that a text may have.
+        eos_ids: The tokens that end a text.
+        tokenizer: Converts between text and token ids.
+        decoder_start_id: For an encoder-decoder, the token that starts the output. It is appended
+            to each prompt. None for a decoder-only model.
+        layers: The number of layers, if the model can exit early and can return the hidden states
+            between its layers.
+        width: The size of the final features, if a learned drafter can share the model's embedding
+            and head.
+        revision: A digest of the checkpoint, which loading adds.
+        dtype: The dtype of the model's matrices, which loading adds.
+        loaded: A digest of each of the model's arrays as it was loaded.
+        config: The contents of the checkpoint's config.json.
+        version: The version that `with_params` was given, if that was a string.
     """
 
     name: str = dataclasses.field(compare=False)

@@ -1,4 +1,10 @@
-"""What the round asks of a model."""
+"""This module defines `Model`, the interface through which a round runs a language model.
+
+A model's cache has a fixed number of slots for each row, one for each token. The first
+`cache.length` slots are *committed*: they hold text that is final. `Model.extend` writes a `Block`
+of tokens into the *provisional* slots after them, and `Model.commit` keeps those that were
+accepted.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Self, TypeVar, cast, runtime_checkable
@@ -11,7 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 from specjax_models.contract.card import Card
 from specjax_models.devices.backends import Backend
 
-#: Hidden states by layer. Layer i has the state that enters it, and `LAST` the final features.
+#: Hidden states by layer. Key i holds the input of layer i, and key `LAST` the final features.
 States = dict[int, Float[Array, "batch width features"]]
 LAST = -1
 
@@ -25,9 +31,11 @@ def visibility(
     query_requests: Int[Array, "*batch queries"] | None = None,
     key_requests: Int[Array, "*batch keys"] | None = None,
 ) -> Bool[Array, "*batch queries keys"]:
-    """A query reads the keys of its own request, up to its own absolute position.
+    """Returns the causal attention mask between queries and keys at these absolute positions.
 
-    With several requests the mask is block-diagonal, and each one's positions may start at 0.
+    A query sees the keys up to its own position. Where several requests share a row, give the
+    request of each query and key. A query then sees only its own request, so the mask is
+    block-diagonal, and each request's positions may start at 0.
     """
 
     def pairs(queries: Array, keys: Array) -> tuple[Array, Array]:
@@ -42,14 +50,19 @@ def visibility(
 
 
 class Block(struct.PyTreeNode):
-    """Tokens that go through a model in one pass, after the committed part of each row's cache.
+    """A `Block` holds the tokens that a model scores in one pass, after its committed cache.
 
-    Token `i` sits at position `cache.length + depth[i]` and takes slot `cache.length + i`. It
-    sees the committed slots, and token `j` of the block where `visible[i, j]`. A token that does
-    not see itself is padding: it is not stored, and its results mean nothing.
+    It may be a chain or a tree. Token `i` has position `cache.length + depth[i]` in the text and
+    takes slot `cache.length + i` of the cache.
 
-    `is_text` says that every token will be committed, as in a prefill. A model then need not keep
-    one token's NaN from the tokens before it.
+    Attributes:
+        tokens: The token ids.
+        depth: Each token's position, counted from the end of the committed text.
+        visible: The attention mask within the block. Token `i` sees all committed slots, and token
+            `j` where `visible[i, j]`. A token that does not see itself is padding: it is not
+            stored, and its results mean nothing.
+        is_text: Whether every token will be committed, as in a prefill. A model then need not keep
+            one token's NaN from reaching the tokens before it.
     """
 
     tokens: Int[Array, "batch width"]
@@ -59,15 +72,16 @@ class Block(struct.PyTreeNode):
 
     @classmethod
     def chain(cls, tokens: Int[Array, "batch width"], count: Int[Array, " batch"]) -> Self:
-        """The first `count` tokens of each row, one after another."""
+        """Returns a causal block of the first `count` tokens of each row. The rest are padding."""
         depth = lax.broadcasted_iota(jnp.int32, tokens.shape, 1)
         return cls(tokens, depth, visibility(depth, depth) & (depth < count[:, None])[:, :, None])
 
     @classmethod
     def packed(cls, tokens: Int[Array, "batch width"], requests: Int[Array, "batch width"]) -> Self:
-        """Several chains in each row, told apart by `requests`, in which -1 marks padding.
+        """Returns a block with several independent chains in each row.
 
-        Each chain continues the row's committed slots, so separate texts need an empty cache.
+        `requests` says which chain each token belongs to, and -1 marks padding. Every chain sees
+        the row's committed slots, so unrelated texts need an empty cache.
         """
         order = lax.broadcasted_iota(jnp.int32, tokens.shape, 1)
         visible = visibility(order, order, query_requests=requests, key_requests=requests)
@@ -78,79 +92,101 @@ class Block(struct.PyTreeNode):
     def window(
         cls, text: Int[Array, "batch _"], start: Int[Array, " batch"], end: Array, width: int
     ) -> Self:
-        """The chain `text[start:end]` of each row, cut or padded to `width`."""
+        """Returns the chain `text[start:end]` of each row, cut or padded to `width` tokens."""
         positions = start[:, None] + jnp.arange(width, dtype=jnp.int32)[None, :]
         return cls.chain(jnp.take_along_axis(text, positions, axis=1, mode="clip"), end - start)
 
     @property
     def live(self) -> Bool[Array, "batch width"]:
+        """Returns which tokens are real, and not padding."""
         return jnp.diagonal(self.visible, axis1=1, axis2=2)
 
 
 class Cache(Protocol):
-    """A pytree whose leaves all have the row as their first axis."""
+    """A `Cache` is a model's decoding state: a pytree whose leaves have the row as first axis."""
 
     @property
     def length(self) -> Int[Array, " batch"]:
-        """The number of committed slots. Whatever lies beyond is provisional or stale."""
+        """Returns each row's number of committed slots. Later slots are provisional or stale."""
 
 
 @runtime_checkable
 class Model(Protocol):
-    """A causal language model as a pytree: its weights are leaves, and its methods are pure."""
+    """A `Model` is a causal language model as a pytree, with weights as leaves and pure methods."""
 
     @property
-    def card(self) -> Card: ...
+    def card(self) -> Card:
+        """Returns the model's static facts, such as its vocabulary size and tokenizer."""
 
     @property
-    def backend(self) -> Backend: ...
+    def backend(self) -> Backend:
+        """Returns the back end that the model computes with."""
 
     def empty_cache(self, batch: int, capacity: int) -> Cache:
-        """A cache of `capacity` slots a row. Padded with zeros, it must serve as a larger one."""
+        """Returns an empty cache of `batch` rows with `capacity` slots each.
+
+        A cache that is padded with zeros to the shapes of a larger one must serve as that one.
+        """
 
     def extend(self, cache: Any, block: Block) -> tuple[Float[Array, "batch width features"], Any]:
-        """Each token's final features, and the cache with the block in its provisional slots.
+        """Runs a block through the model, and returns its final features and the new cache.
 
-        A model whose card gives `layers` also takes `layers=n`, and then runs only its first n.
+        The block is written to the cache's provisional slots, and `cache.length` does not change. A
+        model whose card gives `layers` also takes `layers=n`, and then runs only its first n
+        layers.
         """
 
     def logits(
         self, features: Float[Array, "*rows features"], live: Bool[Array, "*rows"]
     ) -> Float[Array, "*rows vocab"]:
-        """The next token's float32 logits. Rows that are not live may be skipped."""
+        """Returns the next token's float32 logits. Rows that are not `live` may be skipped."""
 
     def commit(
         self, cache: Any, length: Int[Array, " batch"], path: Int[Array, "batch _"] | None = None
     ) -> Any:
-        """Moves the committed length: forward over provisional slots, or back.
+        """Returns the cache with `length` committed slots in each row.
 
-        `path` picks the provisional slots to keep, in order, where they are not the first ones.
+        The length may move forward over provisional slots, or back. If the slots to keep are not
+        the first provisional ones, as after a tree, `path` lists their indices in the block, in
+        order.
         """
 
 
 class Encoding(Model, Protocol):
-    """A model whose card has a `decoder_start_id`. Its source takes the first slots of a row."""
+    """An `Encoding` is a `Model` with an encoder, whose card has a `decoder_start_id`.
+
+    The encoder's input, called the source, takes the first slots of each row.
+    """
 
     def encode(self, text: Int[Array, "batch capacity"], source: Int[Array, " batch"]) -> Cache:
-        """A cache as large as `text`, in which `text[:source]` of each row is committed."""
+        """Encodes `text[:source]` of each row, and returns a cache in which that is committed.
+
+        The cache has as many slots as `text` has columns.
+        """
 
 
 class Inspectable(Model, Protocol):
-    """What learned drafters ask of a target."""
+    """An `Inspectable` is a `Model` that shows its embedding and hidden states to drafters."""
 
     def embed(self, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows features"]:
-        """The input embedding, if the card gives a `width`."""
+        """Returns the tokens' input embeddings. It is needed if the card gives a `width`."""
 
     def tap(
         self, cache: Any, block: Block, wanted: Sequence[int]
     ) -> tuple[Float[Array, "batch width features"], States, Any]:
-        """`extend` with the states that enter the `wanted` layers, if the card gives `layers`."""
+        """Runs `extend`, and returns the features, the inputs of the `wanted` layers and the cache.
+
+        It is needed if the card gives `layers`.
+        """
 
 
 def tap(
     model: Model, cache: Cache, block: Block, wanted: Sequence[int]
 ) -> tuple[Float[Array, "batch width features"], States, Cache]:
-    """`extend`, with the `wanted` hidden states. Any model can give `LAST`."""
+    """Runs `model.extend`, and returns the features, the `wanted` hidden states and the cache.
+
+    Any model can give `LAST`, the final features. Other layers need an `Inspectable` model.
+    """
     if inner := [layer for layer in wanted if layer != LAST]:
         features, states, cache = cast(Inspectable, model).tap(cache, block, inner)
     else:
@@ -164,9 +200,11 @@ def prefill(
     end: Int[Array, " batch"],
     prompt_length: Int[Array, " batch"] | None = None,
 ) -> Cache:
-    """A cache as large as `text` that holds `text[:end]` of each row. No logits are computed.
+    """Returns a new cache in which `text[:end]` of each row is committed.
 
-    An encoder-decoder encodes all but the last token of the prompt, by default `text[:end + 1]`.
+    The cache has as many slots as `text` has columns, and no logits are computed. An
+    encoder-decoder encodes all but the last token of the prompt, whose length is `prompt_length`,
+    by default `end + 1`.
     """
     source = end if prompt_length is None else jnp.minimum(prompt_length - 1, end)
     return catch_up(model, first_cache(model, text, source), text, end)
@@ -175,7 +213,10 @@ def prefill(
 def first_cache(
     model: Model, text: Int[Array, "batch capacity"], source: Int[Array, " batch"]
 ) -> Cache:
-    """A cache as large as `text`. It is empty, but for an encoder-decoder's `text[:source]`."""
+    """Returns the cache that a prefill starts from, with as many slots as `text` has columns.
+
+    It is empty for a decoder-only model. An encoder-decoder's holds `text[:source]`, encoded.
+    """
     if not model.card.is_encoder_decoder:
         return model.empty_cache(*text.shape)
     return cast(Encoding, model).encode(text, source.astype(jnp.int32))
@@ -184,7 +225,10 @@ def first_cache(
 def catch_up(
     model: Model, cache: Cache, text: Int[Array, "batch capacity"], end: Int[Array, " batch"]
 ) -> Cache:
-    """Commits each row's text from the cache's length up to `end`, in chunks."""
+    """Runs each row's text from `cache.length` up to `end`, and returns the cache that holds it.
+
+    The text goes through the model in chunks of `backend.prefill_width` tokens.
+    """
     return read_in_chunks(model, cache, text, end, (), lambda *_: None, None)[0]
 
 
@@ -197,7 +241,12 @@ def read_in_chunks(
     listen: Callable[[_Reader, Int[Array, " batch"], Int[Array, " batch"], States], _Reader],
     listener: _Reader,
 ) -> tuple[Cache, _Reader]:
-    """`catch_up`, folding `listen` over each chunk's start, count and `wanted` hidden states."""
+    """Does what `catch_up` does, and also folds a function over each chunk's hidden states.
+
+    After each chunk, `listener` becomes `listen(listener, start, count, states)`, where `start` and
+    `count` locate the chunk in each row and `states` has the `wanted` layers. The final cache and
+    the final `listener` are returned.
+    """
     width = min(model.backend.prefill_width, text.shape[1])
 
     def chunk(carry: tuple[Cache, _Reader]) -> tuple[Cache, _Reader]:

@@ -1,4 +1,4 @@
-"""Chooses how a model computes: natively on a CPU, with Pallas kernels, or in plain XLA."""
+"""This module chooses how a model computes: with C++ kernels, Pallas kernels or plain XLA."""
 
 import dataclasses
 import functools
@@ -18,40 +18,53 @@ from specjax_models.devices.native import build, machine, ops
 _VARIANTS = {f"native-{variant.name}": variant for variant in build.VARIANTS}
 _TRITON, _MOSAIC = "pallas-triton", "pallas-mosaic-gpu"
 _PALLAS = {"tpu": ("pallas-tpu",), "cuda": (_TRITON, _MOSAIC)}
-# These wait for every device at each kernel, so no replica may have fewer passes to make.
+# These interpreters wait for all devices at each kernel, so all replicas must make the same passes.
+# Rows are therefore not split over the mesh.
 _IN_LOCKSTEP = ("pallas-tpu-interpret", "pallas-mosaic-gpu-interpret")
-_NOWHERE = Placement()
+_NO_MESH = Placement()
 NAMES = ("auto", "native", *_VARIANTS, "pallas", *specjax_kernels.BACKENDS)
 
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
-    """A back end that is known to work here."""
+    """A `Backend` says which kernels a model uses, and on which devices. `choose` makes one.
+
+    Attributes:
+        platform: "cpu", "tpu", "cuda", or "gpu" for a GPU on which no Pallas kernel runs.
+        kernels: The implementation of attention and residual sampling, one of
+            `specjax_kernels.BACKENDS`.
+        native: The variant of the C++ CPU kernels, if they are used. They then take over attention
+            too.
+        placement: How the model's arrays lie on a mesh, if it has one.
+        fallback: The kernels that attend to a cache whose dtype or sizes `kernels` cannot serve.
+    """
 
     platform: str
-    kernels: str  # one of specjax_kernels.BACKENDS
+    kernels: str
     native: build.Variant | None = None
-    placement: Placement = _NOWHERE
-    fallback: str | None = None  # attends to a cache that `kernels` cannot serve
+    placement: Placement = _NO_MESH
+    fallback: str | None = None
 
     @property
     def name(self) -> str:
+        """Returns the name by which `load(backend=...)` selects this back end."""
         return f"native-{self.native.name}" if self.native else self.kernels
 
     @property
     def threads(self) -> int:
-        """Those that the native kernels run on."""
+        """Returns the number of threads that the native kernels run on."""
         return machine.thread_count()
 
     @property
     def prefill_width(self) -> int:
-        """Prompt tokens per pass: enough for arithmetic to outweigh reading the weights."""
+        """Returns the prompt tokens per pass: enough for arithmetic to outweigh weight reads."""
         return 64 if self.platform == "cpu" else 256
 
     def operand_dtype(self, weights: DTypeLike) -> DTypeLike:
-        """The type of the cache and of the operands of products. Sums are always float32.
+        """Returns the dtype of the cache and of matmul operands, for weights of this dtype.
 
-        A native variant with couples rounds its operands itself.
+        Sums are always float32. A native variant with bfloat16 dot products (`Variant.couples`)
+        takes float32 operands and rounds them itself.
         """
         return jnp.float32 if self.platform == "cpu" or weights == jnp.float32 else jnp.bfloat16
 
@@ -67,24 +80,35 @@ class Backend:
         starts: Int[Array, "batch width"] | None = None,
         bias: Float[Array, "#batch width heads capacity"] | None = None,
     ) -> Float[Array, "batch width heads dim"]:
+        """Returns `specjax_kernels.verification_attention`, computed by this back end's kernel."""
         kernel = (
             functools.partial(ops.attention, variant=self.native)
             if self.native
-            else functools.partial(specjax_kernels.verification_attention, backend=self._for(keys))
+            else functools.partial(
+                specjax_kernels.verification_attention, backend=self._kernels_for(keys)
+            )
         )
         return kernel(
             queries, keys, values, lengths, visible, layer=layer, starts=starts, bias=bias
         )
 
-    def _for(self, cache: Float[Array, "*_ capacity dim"]) -> str:
+    def _kernels_for(self, cache: Float[Array, "*_ capacity dim"]) -> str:
+        """Returns `kernels`, or the `fallback` if they cannot attend to this cache."""
         sizes = {"capacity": cache.shape[-2], "head_size": cache.shape[-1]}
         if self.fallback and specjax_kernels.obstacle(self.kernels, dtype=cache.dtype, **sizes):
             return self.fallback
         return self.kernels
 
 
-def choose(name: str, placement: Placement = _NOWHERE) -> Backend:
-    """The back end for one of `NAMES`, or an error. Only "auto" settles for a slower one."""
+def choose(name: str, placement: Placement = _NO_MESH) -> Backend:
+    """Returns the back end for one of `NAMES`, and builds the native kernels if it needs them.
+
+    Only "auto" falls back to XLA when the native kernels cannot be built.
+
+    Raises:
+        ValueError: If the back end cannot run on this device or mesh.
+        BuildError: If a native back end was named and cannot be built.
+    """
     require_unforked()
     mesh = placement.mesh
     platform = _platform(None if mesh is None else mesh.devices.flat[0])
@@ -92,7 +116,7 @@ def choose(name: str, placement: Placement = _NOWHERE) -> Backend:
         name = "pallas"
     elif name == "auto":
         name = _fastest_on_a_cpu() if platform == "cpu" and mesh is None else "xla"
-    if name == "pallas" and platform == "cuda" and _proves_itself(_MOSAIC):
+    if name == "pallas" and platform == "cuda" and _passes_self_test(_MOSAIC):
         return Backend(platform, _MOSAIC, placement=placement, fallback=_TRITON)
     if name == "pallas" and platform in _PALLAS:
         name = _PALLAS[platform][0]
@@ -105,7 +129,7 @@ def choose(name: str, placement: Placement = _NOWHERE) -> Backend:
     if platform == "cpu" and name.startswith("native"):
         if mesh is not None:
             raise ValueError(f"backend {name!r} is for one CPU device, and cannot take a mesh")
-        variant = _VARIANTS.get(name) or build.fastest()
+        variant = _VARIANTS.get(name) or build.fastest_variant()
         try:
             build.register(variant)
         except build.BuildError as error:
@@ -116,8 +140,8 @@ def choose(name: str, placement: Placement = _NOWHERE) -> Backend:
 
 
 @functools.cache
-def _proves_itself(kernels: str) -> bool:
-    """Whether this device has these kernels, and they agree with plain JAX on it."""
+def _passes_self_test(kernels: str) -> bool:
+    """Returns whether these kernels run on this device and agree there with plain JAX."""
     if specjax_kernels.obstacle(kernels):
         return False
     if fault := self_test.fault(kernels):
@@ -127,6 +151,7 @@ def _proves_itself(kernels: str) -> bool:
 
 @functools.cache
 def _fastest_on_a_cpu() -> str:
+    """Returns the name of the native back end, or warns and returns "xla" if it cannot be built."""
     try:
         return choose("native").name
     except build.BuildError as error:
@@ -135,7 +160,10 @@ def _fastest_on_a_cpu() -> str:
 
 
 def _platform(device: jax.Device | None) -> str:
-    """By default where new arrays go. Older NVIDIA cards and other GPUs count as "gpu"."""
+    """Returns the platform of a device, by default of the one that new arrays go to.
+
+    An NVIDIA card of compute capability 8 or more is "cuda". Other GPUs are "gpu".
+    """
     if device is None:
         with jax.ensure_compile_time_eval():
             device, *_ = jnp.zeros(()).devices()

@@ -1,4 +1,4 @@
-"""Refuses work in a process that was forked from one in which JAX was running.
+"""This module refuses work in a process that was forked from one in which JAX was running.
 
 A fork keeps JAX's state but not its threads, so the child would wait for them for ever.
 """
@@ -33,6 +33,7 @@ def _was_forked_before_import() -> bool:
 
 
 def _note_fork() -> None:
+    """Records, in the child of a fork, whether JAX had started in the parent."""
     global _lost_threads
     _lost_threads = bool(xla_bridge._backends)
 

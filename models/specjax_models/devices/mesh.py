@@ -1,4 +1,4 @@
-"""Where arrays lie on a mesh: rows over its "data" axis, and weights over its "model" axis."""
+"""This module places arrays on a mesh: rows along its "data" axis, and weights along "model"."""
 
 import contextlib
 import dataclasses
@@ -18,7 +18,16 @@ _Tree = TypeVar("_Tree")
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """A model's weights are cut into `shards`. Its attention is too, if `splits_heads`."""
+    """A `Placement` says how a model and its rows are spread over a mesh.
+
+    Without a mesh, its methods leave arrays as they are.
+
+    Attributes:
+        mesh: The mesh, or None for one device.
+        shards: The number of parts into which the weights are split along the "model" axis.
+        splits_heads: Whether attention and the cache are split too, by heads.
+        splits_rows: Whether a batch's rows are split along the "data" axis.
+    """
 
     mesh: Mesh | None = None
     shards: int = 1
@@ -27,7 +36,10 @@ class Placement:
 
     @classmethod
     def on(cls, mesh: Mesh | None, *, replicate: bool = True) -> Self:
-        """The mesh's axes become Auto ones, whatever they were."""
+        """Checks a user's mesh, and returns the placement on a copy of it whose axes are all Auto.
+
+        With `replicate`, every device holds the weights whole.
+        """
         require_unforked()
         if mesh is None:
             return cls()
@@ -48,28 +60,36 @@ class Placement:
 
     @property
     def replicas(self) -> int:
-        """Those that the rows are spread over."""
+        """Returns the number of data-parallel replicas that a batch's rows are split over."""
         return self.mesh.shape.get(DATA, 1) if self.mesh is not None and self.splits_rows else 1
 
     @property
     def spans_processes(self) -> bool:
+        """Returns whether the mesh has devices of several processes."""
         return self.mesh is not None and self.mesh.is_multi_process
 
     @property
     def heads_axis(self) -> str | None:
-        """The one that any model's cache may be split over."""
+        """Returns the mesh axis along which a cache's heads may be split, if there is one."""
         return MODEL if self.mesh is not None and MODEL in self.mesh.shape else None
 
     def rows(self, batch: int) -> str | None:
-        """The axis that so many rows lie along. Each replica has all of them if it cannot share."""
+        """Returns the mesh axis along which `batch` rows are split, or None if they are not split.
+
+        If the number of replicas does not divide `batch`, every replica holds all the rows.
+        """
         return DATA if self.replicas > 1 and batch % self.replicas == 0 else None
 
     def sharding(self, *axes: str | None) -> NamedSharding:
+        """Returns the sharding that splits an array's leading axes along these axes of the mesh."""
         assert self.mesh is not None
         return NamedSharding(self.mesh, P(*axes))
 
     def put(self, tree: _Tree, *axes: str | None) -> _Tree:
-        """Arrays on the mesh. One that is not there yet must be the same in every process."""
+        """Returns `tree` with every leaf on the mesh, sharded along `axes`.
+
+        A leaf that is not on the mesh yet must have the same value in every process.
+        """
 
         def one(leaf: Any) -> Any:
             sharding = self.sharding(*axes)
@@ -81,7 +101,10 @@ class Placement:
         return tree if self.mesh is None else jax.tree.map(one, tree)
 
     def bring(self, tree: _Tree) -> _Tree:
-        """`put` for the arrays that lie elsewhere. Those on the mesh keep their shards."""
+        """Returns `tree` with its arrays on the mesh. Those that were elsewhere are replicated.
+
+        Arrays that are on the mesh already keep their sharding.
+        """
 
         def one(leaf: Any) -> Any:
             is_array = isinstance(leaf, jax.Array | np.ndarray | np.generic)
@@ -90,14 +113,16 @@ class Placement:
         return tree if self.mesh is None else jax.tree.map(one, tree)
 
     def holds(self, leaf: Any) -> bool:
+        """Returns whether `leaf` is an array on this mesh."""
         return getattr(getattr(leaf, "sharding", None), "mesh", None) == self.mesh
 
     def entered(self) -> contextlib.AbstractContextManager[Any]:
-        """For the host's own work, in place of any mesh that the caller has set."""
+        """Returns a context manager that sets this mesh, in place of any that the caller set."""
         require_unforked()
         return contextlib.nullcontext() if self.mesh is None else jax.set_mesh(self.mesh)
 
     def require_context(self) -> None:
+        """Raises ValueError if `jax.set_mesh` has set a mesh other than this one."""
         found = jax.sharding.get_abstract_mesh()
         if self.mesh is not None and not found.empty and found != self.mesh.abstract_mesh:
             raise ValueError(
@@ -107,12 +132,15 @@ class Placement:
 
 
 def is_per_device() -> bool:
-    """Whether this is traced under `shard_map`, where an array is one device's share."""
+    """Returns whether the caller is traced under `shard_map`, where arrays are single shards."""
     return bool(jax.sharding.get_abstract_mesh().manual_axes)
 
 
 def to_host(tree: Any) -> Any:
-    """`jax.device_get`. If other processes hold a part of the tree, they must all call it."""
+    """Returns `tree` as NumPy arrays, like `jax.device_get`, even if it spans several processes.
+
+    If other processes hold a part of the tree, they must all make this call.
+    """
     leaves, structure = jax.tree.flatten(tree)
     spread = {
         i: x

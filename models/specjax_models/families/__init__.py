@@ -1,4 +1,7 @@
-"""The families of checkpoints that load, by the `model_type` of their config.json."""
+"""This package translates each supported family's config.json into an `Architecture`.
+
+`FAMILIES` maps the `model_type` of a config.json to its `Family`.
+"""
 
 from specjax_models.families import gemma, gpt2, llama, mistral, qwen, t5
 from specjax_models.families.base import Family

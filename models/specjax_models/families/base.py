@@ -1,4 +1,4 @@
-"""What a family must say about its checkpoints, and a checked reader for its config."""
+"""This module defines `Family`, and a reader of config.json that checks each value."""
 
 import dataclasses
 import math
@@ -11,34 +11,45 @@ from specjax_models.nn.architecture import Architecture
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """The fields of config.json. A null gives the method's `default`, and a bad value is named."""
+    """A `Config` reads the fields of a config.json, and checks each value's type and range.
+
+    An absent or null field gives the method's `default`. A bad value, or a missing one that has no
+    default, raises a `CheckpointError` that names the field.
+    """
 
     fields: Mapping[str, Any]
 
     def size(self, key: str, default: int | None = None) -> int:
+        """Returns a field that must be a positive integer."""
         return self._get(key, default, "a positive integer", lambda v: type(v) is int and v > 0)
 
     def index(self, key: str, default: int | None = None) -> int:
+        """Returns a field that must be a non-negative integer."""
         return self._get(key, default, "an integer from 0", lambda v: type(v) is int and v >= 0)
 
     def number(self, key: str, default: float | None = None) -> float:
+        """Returns a field that must be a positive, finite number."""
+
         def valid(value: Any) -> bool:
             return type(value) in (int, float) and 0 < value < math.inf
 
         return float(self._get(key, default, "a positive number", valid))
 
     def flag(self, key: str, default: bool) -> bool:
+        """Returns a field that must be true or false."""
         return self._get(key, default, "true or false", lambda v: type(v) is bool)
 
     def table(self, key: str) -> Mapping[str, Any]:
+        """Returns a field that must be a JSON object. It is empty by default."""
         return self._get(key, {}, "an object", lambda v: isinstance(v, dict))
 
     def choice(self, key: str, default: Any, supported: Collection[Any]) -> Any:
+        """Returns a field that must have one of the `supported` values."""
         listed = " or ".join(map(repr, supported))
         return self._get(key, default, listed, lambda v: v in list(supported))
 
     def refuse(self, *keys: str) -> None:
-        """Options that would change the logits, and are not implemented."""
+        """Raises `CheckpointError` if any of these unimplemented options is set."""
         for key in keys:
             if self.fields.get(key) not in (None, {}):
                 raise CheckpointError(f"config.json has {key}, which is not supported")
@@ -54,10 +65,16 @@ class Config:
 
 @dataclasses.dataclass(frozen=True)
 class Family:
-    """`modules` names the stored modules behind each role, with `{}` for a layer's index.
+    """A `Family` says how to read the config and the tensors of one `model_type`.
 
-    Names may begin with any of `prefixes`, in their order. With `transposed`, the layers' matrices
-    are stored as [inputs, outputs]. `defaults` stand in for absent fields, but not for null ones.
+    Attributes:
+        architecture: Translates a config into an `Architecture`.
+        defaults: The values of fields that are absent from config.json. They do not replace a null.
+        modules: For each role (the model's own name for a part, such as "qkv"), the names of the
+            checkpoint's modules that make it up. `{}` stands for a layer's index.
+        prefixes: What a tensor's name may begin with. Each is removed in turn if it is there.
+        embedding_copies: Other modules under whose names the embedding may be saved.
+        transposed: Whether the layers' matrices are stored as [inputs, outputs].
     """
 
     architecture: Callable[[Config], Architecture]

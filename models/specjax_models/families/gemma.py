@@ -1,4 +1,8 @@
-"""Gemma 3: norms on the heads and after each part, and local layers between the global ones."""
+"""This module reads the checkpoints of Gemma 3.
+
+Gemma 3 adds to Llama norms on queries and keys, norms after attention and the MLP, and
+sliding-window layers between the global ones.
+"""
 
 import dataclasses
 
@@ -25,6 +29,7 @@ _DEFAULTS = {
 
 
 def architecture(config: Config) -> Architecture:
+    """Returns the architecture for the config of a text-only Gemma 3."""
     config.refuse("attn_logit_softcapping")
     config.choice("use_bidirectional_attention", False, [False])
     spelled_otherwise = dict.fromkeys(["hidden_act", "rope_parameters", "rope_scaling"])
@@ -50,16 +55,20 @@ def architecture(config: Config) -> Architecture:
 
 
 def text_part(config: Config) -> Architecture:
+    """Returns the architecture of the language model in a Gemma 3 that also has a vision tower."""
     tie = {"tie_word_embeddings": config.fields["tie_word_embeddings"]}
     text = Config({**_DEFAULTS, **config.table("text_config"), **tie})
-    # transformers applies the cap to the text model alone, so neither answer would be safe.
+    # transformers caps the logits only if it loads the text model alone, so the cap is ambiguous.
     text.refuse("final_logit_softcapping", "per_layer_config")
     text.choice("is_causal", True, [True])
     return architecture(text)
 
 
 def _rotary_frequencies(config: Config, head_dim: int) -> list[tuple[float, ...]]:
-    """Those of the global layers, and of the local ones. `rope_scaling` is for the first."""
+    """Returns the rotary frequencies of the global layers, and those of the sliding-window ones.
+
+    `rope_scaling` applies only to the global layers.
+    """
     by_kind = Config(config.table("rope_parameters"))
     if by_kind.fields.keys() - {FULL, SLIDING}:
         raise CheckpointError(f"config.json: rope_parameters may hold only {FULL} and {SLIDING}")

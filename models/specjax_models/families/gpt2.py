@@ -1,4 +1,4 @@
-"""GPT-2: learned positions, layer norm and biases."""
+"""This module reads the checkpoints of GPT-2, with learned positions, layer norm and biases."""
 
 from specjax_models.families.base import Config, Family
 from specjax_models.files import CheckpointError
@@ -7,6 +7,7 @@ from specjax_models.nn.layers import ACTIVATIONS
 
 
 def architecture(config: Config) -> Architecture:
+    """Returns the architecture for a GPT-2 config."""
     layers, width, heads = config.size("n_layer"), config.size("n_embd"), config.size("n_head")
     if width % heads:
         raise CheckpointError(f"config.json: n_head = {heads} does not divide n_embd = {width}")

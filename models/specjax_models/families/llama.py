@@ -1,4 +1,7 @@
-"""Llama and SmolLM2: rotary positions, RMS norm and a gated MLP. Other families build on it."""
+"""This module reads the checkpoints of Llama and SmolLM2, on which other families build.
+
+They have rotary positions, RMS norm and a gated MLP.
+"""
 
 import dataclasses
 
@@ -10,7 +13,7 @@ from specjax_models.nn.layers import ACTIVATIONS
 
 
 def common(config: Config) -> Architecture:
-    """What the relatives of Llama share: no biases, and no windows."""
+    """Returns the architecture that Llama and its relatives share, without biases or windows."""
     layers, width = config.size("num_hidden_layers"), config.size("hidden_size")
     heads = config.size("num_attention_heads")
     kv_heads = config.size("num_key_value_heads", heads)
@@ -37,6 +40,7 @@ def common(config: Config) -> Architecture:
 
 
 def architecture(config: Config) -> Architecture:
+    """Returns the architecture for a Llama config. A sliding window is refused."""
     a, bias = common(config), config.flag("attention_bias", False)
     has_window = config.fields.get("sliding_window") is not None
     if positions.windows(config, positions.sliding_layers(config, [has_window] * a.layers)):

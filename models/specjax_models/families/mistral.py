@@ -1,4 +1,4 @@
-"""Mistral: Llama with a sliding window."""
+"""This module reads the checkpoints of Mistral, which is Llama with a sliding window."""
 
 import dataclasses
 
@@ -8,6 +8,7 @@ from specjax_models.nn.architecture import Architecture
 
 
 def architecture(config: Config) -> Architecture:
+    """Returns the architecture for a Mistral config."""
     a, has_window = llama.common(config), config.fields["sliding_window"] is not None
     sliding = positions.sliding_layers(config, [has_window] * a.layers)
     return dataclasses.replace(a, windows=positions.windows(config, sliding))

@@ -1,4 +1,4 @@
-"""How config.json spells rotary positions and sliding windows, in old and new ways."""
+"""This module reads rotary positions and sliding windows from old and new forms of config.json."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 def rotary_frequencies(config: Config, head_dim: int) -> tuple[float, ...]:
-    """Radians per position for each pair of dimensions."""
+    """Returns the rotary frequency of each pair of dimensions, in radians per position."""
     if head_dim % 2:
         raise CheckpointError(f"config.json: rotary positions need an even head size: {head_dim}")
     key = "rope_scaling" if config.table("rope_scaling") else "rope_parameters"
@@ -25,7 +25,7 @@ def rotary_frequencies(config: Config, head_dim: int) -> tuple[float, ...]:
     match rope.choice("rope_type", "default", ["default", "linear", "llama3"]):
         case "linear":
             frequencies = frequencies / rope.number("factor")
-        case "llama3":  # pairs that turned often in the original context keep their speed
+        case "llama3":  # only frequencies with few turns in the original context are lowered
             turns = frequencies * _original_context(config, nested) / (2 * np.pi)
             band = rope.number("low_freq_factor"), rope.number("high_freq_factor")
             frequencies = frequencies * np.interp(turns, band, (1 / rope.number("factor"), 1))
@@ -33,7 +33,7 @@ def rotary_frequencies(config: Config, head_dim: int) -> tuple[float, ...]:
 
 
 def sliding_layers(config: Config, default: Sequence[bool]) -> Sequence[bool]:
-    """Which layers have the window: those of `default`, unless `layer_types` is given."""
+    """Returns whether each layer has a sliding window: from `layer_types`, or else `default`."""
     kinds = config.fields.get("layer_types")
     if kinds is None:
         return default
@@ -44,13 +44,14 @@ def sliding_layers(config: Config, default: Sequence[bool]) -> Sequence[bool]:
 
 
 def windows(config: Config, sliding: Sequence[bool]) -> tuple[int, ...] | None:
-    """None where no layer's window is shorter than the context."""
+    """Returns each layer's window size, or None if no window is shorter than the context."""
     context = config.size("max_position_embeddings")
     sizes = [min(config.size("sliding_window"), context) if has else context for has in sliding]
     return tuple(sizes) if min(sizes) < context else None
 
 
 def _original_context(config: Config, nested: Mapping[str, Any]) -> int:
-    key = "original_max_position_embeddings"  # the one key for which the top level wins
+    """Returns the context length before Llama 3's scaling of the rotary frequencies."""
+    key = "original_max_position_embeddings"  # here the top level overrides the nested one
     given = config.fields.get(key) or nested.get(key)
     return Config({key: given}).size(key, config.fields.get("max_position_embeddings"))

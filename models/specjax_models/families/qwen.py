@@ -1,4 +1,7 @@
-"""Qwen2 is Llama with biased queries, keys and values. Qwen3 has norms on the heads instead."""
+"""This module reads the checkpoints of Qwen2 and Qwen3.
+
+Qwen2 is Llama with biases on queries, keys and values. Qwen3 has norms on queries and keys instead.
+"""
 
 import dataclasses
 
@@ -8,15 +11,18 @@ from specjax_models.nn.architecture import Architecture
 
 
 def qwen2(config: Config) -> Architecture:
+    """Returns the architecture for a Qwen2 config."""
     return dataclasses.replace(_common(config), qkv_bias=True)
 
 
 def qwen3(config: Config) -> Architecture:
+    """Returns the architecture for a Qwen3 config."""
     bias = config.flag("attention_bias", False)
     return dataclasses.replace(_common(config), head_norms=True, qkv_bias=bias, out_bias=bias)
 
 
 def _common(config: Config) -> Architecture:
+    """Returns Llama's architecture with Qwen's optional sliding windows on the later layers."""
     a = llama.common(config)
     used = config.flag("use_sliding_window", False) and config.fields["sliding_window"] is not None
     full = config.index("max_window_layers", 28) if used else a.layers

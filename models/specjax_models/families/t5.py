@@ -1,15 +1,16 @@
-"""T5 and FLAN-T5: an encoder-decoder with relative positions."""
+"""This module reads the checkpoints of T5 and FLAN-T5, encoder-decoders with relative positions."""
 
 from specjax_models.families.base import Config, Family
 from specjax_models.files import CheckpointError
 from specjax_models.nn.architecture import Architecture, Encoder
 from specjax_models.nn.layers import ACTIVATIONS
 
-# For the source and the output together. Relative positions set no limit, but the round needs one.
+# This counts the source and the output together. T5 itself has no limit, but decoding needs one.
 CONTEXT_LENGTH = 16_384
 
 
 def architecture(config: Config) -> Architecture:
+    """Returns the architecture for a T5 config."""
     config.choice("is_encoder_decoder", True, [True])
     kinds = [prefix + name for prefix in ("", "gated-") for name in ACTIVATIONS]
     kind = config.choice("feed_forward_proj", "relu", kinds)
@@ -43,12 +44,14 @@ def architecture(config: Config) -> Architecture:
 
 
 def _attention(role: str, layer: str, name: str) -> dict[str, tuple[str, ...]]:
+    """Returns the entries of `Family.modules` for one attention sublayer and its norm."""
     parts = {"q": "q", "kv": "kv", "out": "o"}
     projections = {f"{role}.{k}": tuple(f"{layer}.{name}.{p}" for p in v) for k, v in parts.items()}
     return {f"{role}.norm": (f"{layer}.layer_norm",), **projections}
 
 
 def _stack(half: str, mlp_index: int) -> dict[str, tuple[str, ...]]:
+    """Returns the entries of `Family.modules` for the "encoder" or the "decoder" `half`."""
     mlp = f"{half}.block.{{}}.layer.{mlp_index}"
     return {
         f"{half}.positions": (f"{half}.block.0.layer.0.SelfAttention.relative_attention_bias",),

@@ -1,4 +1,7 @@
-"""Arrays whose types carry a sharding, as on a mesh with Explicit axes. Others pass untouched."""
+"""This module handles arrays whose types carry a sharding, as on a mesh with Explicit axes.
+
+Other arrays pass through its functions unchanged.
+"""
 
 import contextlib
 import functools
@@ -11,7 +14,7 @@ from jaxtyping import Array
 
 
 def replicated(array: Array) -> Array:
-    """The round indexes logits and features freely, so every device gets them whole."""
+    """Returns `array` whole on every device, so that a round can index it freely."""
     sharding = jax.typeof(array).sharding
     if not any(sharding.spec):
         return array
@@ -19,7 +22,10 @@ def replicated(array: Array) -> Array:
 
 
 def keeping_sharding(update: Callable[..., Array]) -> Callable[..., Array]:
-    """Leaves `update` to the compiler, and shards its result like its first argument."""
+    """Wraps `update` so that its result is sharded like its first argument.
+
+    Inside `update`, the mesh's axes are Auto, so the compiler chooses the shardings.
+    """
 
     @functools.wraps(update)
     def wrapped(*arrays: Array, **static: Any) -> Array:

@@ -1,4 +1,4 @@
-"""`from_function`, which tries a user's functions on shapes alone before it accepts them."""
+"""This module defines `from_function`, which checks a user's functions and wraps them."""
 
 import dataclasses
 import numbers
@@ -26,7 +26,7 @@ from specjax_models.text.sources import as_tokenizer
 
 DEFAULT_CONTEXT = 2**20
 
-_ROWS, _LENGTH = 2, 256  # of the trial; `generate` never pads a text to less
+_ROWS, _LENGTH = 2, 256  # the shape that is traced; `generate` never pads a text to less
 
 
 def from_function(
@@ -44,7 +44,7 @@ def from_function(
     name: str = "function",
     version: Version | None = None,
 ) -> FunctionModel:
-    """A target or a draft from any Linen, NNX or plain JAX model.
+    """Wraps any Linen, NNX or plain JAX language model as a target or a draft model.
 
     Args:
         apply: `apply(params, tokens)` maps [batch, length] ids to causal [batch, length, vocab]
@@ -59,17 +59,21 @@ def from_function(
             axis, and one more axis of `capacity` slots.
         extend: `extend(params, cache, tokens, slots)` gives the tokens' logits and the new cache.
             The `Slots` have their positions and their mask, and write to the cache.
-        head: `head(params, features)` gives logits. `apply` and `extend` then give the features.
+        head: `head(params, features)` gives logits. With it, `apply` and `extend` must return
+            features in place of logits.
         embed: `embed(params, tokens)` is the input embedding, as wide as the features. With it and
             `head`, the model can be the target of a learned drafter.
-        name: For messages and manifests.
-        version: Names the weights, as in `with_params`. Without one they are known by a digest,
-            for which they are read on the host once.
+        name: The model's name in messages and manifests.
+        version: Names the weights, as in `with_params`. Without one they are identified by a
+            digest, for which they are read on the host once.
+
+    Returns:
+        A `Model`, which also has `params`, `with_params` and a differentiable `forward`.
 
     Raises:
         ValueError: If a function gives the wrong shape. `specjax.check(model=...)` tests values.
     """
-    functions = _functions(apply=apply, head=head, embed=embed, cache=cache, extend=extend)
+    functions = _checked_functions(apply=apply, head=head, embed=embed, cache=cache, extend=extend)
     if not isinstance(name, str):
         raise TypeError(f"name must be a string, not {name!r:.60}")
     vocab_size, tokenizer = _integer("vocab_size", vocab_size, 1), as_tokenizer(tokenizer)
@@ -83,14 +87,15 @@ def from_function(
         eos_ids=tuple(_integer("an id in eos_ids", end, 0, vocab_size - 1) for end in ends),
         tokenizer=tokenizer,
     )
-    width = _try(functions, params := on_device(params), card)
+    width = _check_shapes(functions, params := on_device(params), card)
     largest = max(jax.tree.leaves(params), key=lambda leaf: leaf.size, default=np.float32(0))
     card = dataclasses.replace(card, width=width, dtype=str(largest.dtype))
     card, stamp = (card, UNVERSIONED) if version is None else stamped(card, version)
     return FunctionModel(params, stamp, card, backends.choose("xla"), functions)
 
 
-def _functions(**given: Any) -> Functions:
+def _checked_functions(**given: Any) -> Functions:
+    """Returns the user's functions as `Functions`, or raises if they do not make a usable set."""
     for name, function in given.items():
         if not callable(function) and (function is not None or name == "apply"):
             raise TypeError(f"{name} must be a function, not {function!r:.60}")
@@ -100,12 +105,15 @@ def _functions(**given: Any) -> Functions:
     return Functions(**given, axes=(1,) if given["cache"] is None else slot_axes(given["cache"]))
 
 
-def _try(f: Functions, params: Any, card: Card) -> int | None:
-    """Traces each function once. Returns the width of the features, if a drafter can share them."""
+def _check_shapes(f: Functions, params: Any, card: Card) -> int | None:
+    """Traces each of the user's functions once, and raises ValueError for a wrong output shape.
+
+    It returns the width of the features if there is an `embed`, and otherwise None.
+    """
     rows = (_ROWS, min(_LENGTH, card.context_length))
     tokens = jax.ShapeDtypeStruct(rows, jnp.int32)
     try:
-        output = _traced(f.apply, params, tokens)
+        output = _output_shape(f.apply, params, tokens)
     except Exception as error:
         error.add_note(
             f"from_function tried apply(params, tokens) on ids of shape {rows}. If that is longer "
@@ -115,22 +123,25 @@ def _try(f: Functions, params: Any, card: Card) -> int | None:
     width, last = card.vocab_size, "vocab_size"
     if f.head is not None and isinstance(output, jax.ShapeDtypeStruct) and output.shape:
         width, last = output.shape[-1], "features"
-    _require("apply", output, (*rows, width), f"[batch, length] ids map to [batch, length, {last}]")
+    _require_floats(
+        "apply", output, (*rows, width), f"[batch, length] ids map to [batch, length, {last}]"
+    )
     if f.head is not None:
-        logits = _traced(f.head, params, output)
-        _require("head", logits, (*rows, card.vocab_size), "its last axis is the vocab_size")
+        logits = _output_shape(f.head, params, output)
+        _require_floats("head", logits, (*rows, card.vocab_size), "its last axis is the vocab_size")
     if f.cache is not None and f.extend is not None:
-        _try_cache(f.cache, f.extend, params, rows, width)
+        _check_cache_shapes(f.cache, f.extend, params, rows, width)
     if f.embed is None:
         return None
-    embedded = _traced(f.embed, params, tokens)
-    _require("embed", embedded, (*rows, width), "it must be as wide as the features")
+    embedded = _output_shape(f.embed, params, tokens)
+    _require_floats("embed", embedded, (*rows, width), "it must be as wide as the features")
     return width
 
 
-def _try_cache(
+def _check_cache_shapes(
     cache: MakeCache, extend: Extend, params: Any, rows: tuple[int, int], width: int
 ) -> None:
+    """Raises ValueError unless `extend` returns outputs of `width` and a cache like its input."""
     (batch, capacity), count = rows, min(3, rows[1] - 1)
 
     def once(params: Any) -> Any:
@@ -142,7 +153,7 @@ def _try_cache(
     result = jax.eval_shape(once, params)
     if not isinstance(result, tuple) or len(result) != 2:
         raise ValueError(f"extend must return its output and the cache, not {result!r:.80}")
-    _require("extend", result[0], (batch, count, width), "it must give what apply does")
+    _require_floats("extend", result[0], (batch, count, width), "it must give what apply does")
     before = jax.eval_shape(lambda: cache(batch, capacity))
     try:
         require_alike(before, result[1], "buffers")
@@ -150,11 +161,12 @@ def _try_cache(
         raise ValueError(f"extend must return a cache like the one it got: {error}") from None
 
 
-def _traced(function: Apply, params: Any, given: Any) -> Any:
-    return jax.eval_shape(lambda *both: function(*both), params, given)  # it need not be hashable
+def _output_shape(function: Apply, params: Any, given: Any) -> Any:
+    return jax.eval_shape(lambda *both: function(*both), params, given)  # may be unhashable
 
 
-def _require(name: str, found: Any, shape: tuple[int, ...], reason: str) -> None:
+def _require_floats(name: str, found: Any, shape: tuple[int, ...], reason: str) -> None:
+    """Raises ValueError, giving `reason`, unless `name` returned one float array of `shape`."""
     if not isinstance(found, jax.ShapeDtypeStruct):
         raise ValueError(f"{name} must return one array, not a {type(found).__name__}")
     if found.shape != shape or not jnp.issubdtype(found.dtype, jnp.floating):
@@ -165,6 +177,7 @@ def _require(name: str, found: Any, shape: tuple[int, ...], reason: str) -> None
 
 
 def _integer(name: str, value: Any, least: int, most: int = 2**30) -> int:
+    """Returns an argument as an int, or raises ValueError unless it is an integer in the range."""
     is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if is_integer and least <= value <= most:
         return int(value)

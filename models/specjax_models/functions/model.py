@@ -1,4 +1,4 @@
-"""A user's own functions and weights as a `Model`."""
+"""This module defines `FunctionModel`, which makes a `Model` of a user's functions and weights."""
 
 import dataclasses
 import math
@@ -34,7 +34,10 @@ Extend = Callable[[Any, Any, Array, Slots], tuple[Array, Any]]
 
 @dataclasses.dataclass(frozen=True)
 class Functions:
-    """As `from_function` was given them. `axes` has the slots' axis in each leaf of the cache."""
+    """`Functions` holds the functions that `from_function` was given.
+
+    `axes` says, for each leaf of the cache, which of its axes runs over the slots.
+    """
 
     apply: Apply
     head: Apply | None
@@ -45,7 +48,10 @@ class Functions:
 
 
 class FunctionModel(struct.PyTreeNode):
-    """Implements `specjax_models.Model`. Without a `head`, its features are its logits."""
+    """A `FunctionModel` is the `Model` that `from_function` returns.
+
+    Without a `head`, its features are its logits.
+    """
 
     params: Any = struct.field(repr=False)
     stamp: Stamp = struct.field(repr=False)
@@ -55,48 +61,55 @@ class FunctionModel(struct.PyTreeNode):
 
     @property
     def version(self) -> Version | None:
+        """Returns the version of the weights, or None if they were never given one."""
         return version_of(self)
 
     def with_params(self, params: Any, *, version: Version | None = None) -> Self:
-        """This model with other weights, laid out like `params`. Nothing is copied or compiled.
+        """Returns this model with other weights. Nothing is copied or compiled.
 
-        `version` is an integer or a string that names these weights. By default they get a random
-        name.
+        Args:
+            params: The new weights, with the structure, shapes and dtypes of `self.params`.
+            version: An integer or a string that names these weights. By default they get a random
+                name.
         """
         require_alike(self.params, params := on_device(params))
         card, stamp = stamped(self.card, version)
         return self.replace(params=params, card=card, stamp=stamp)
 
     def forward(self, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length vocab"]:
-        """One plain pass without a cache, which `jax.grad` can differentiate."""
+        """Returns the logits after every token, from one differentiable pass without a cache."""
         require_unforked()
         return self._head(self.functions.apply(self.params, tokens))
 
     def empty_cache(self, batch: int, capacity: int) -> SlotCache:
+        """Returns an empty cache. If the user gave no `cache`, it holds only the token ids."""
         make = self.functions.cache or (lambda *shape: jnp.zeros(shape, jnp.int32))
         return SlotCache(make(batch, capacity), jnp.zeros(batch, jnp.int32), self.functions.axes)
 
     def extend(
         self, cache: SlotCache, block: Block
     ) -> tuple[Float[Array, "batch width features"], SlotCache]:
-        block = block.replace(tokens=self._known(block.tokens))
+        """Runs a block through the model, and returns its final features and the new cache."""
+        block = block.replace(tokens=self._clipped(block.tokens))
         if self.functions.extend is None or block.is_text:
             return self._score(cache, block)
         return score_with_retries(self._score, cache, block)
 
     def embed(self, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows features"]:
+        """Returns the tokens' input embeddings, or raises ValueError if there is no `embed`."""
         if self.functions.embed is None:
             raise ValueError(f"{self.card.name!r} has no embedding: give from_function an `embed`")
         embedded = self.functions.embed(
-            self.params, self._known(tokens).reshape(_two(tokens.shape))
+            self.params, self._clipped(tokens).reshape(_as_batch_and_length(tokens.shape))
         )
         return replicated(embedded).reshape(*tokens.shape, embedded.shape[-1])
 
     def logits(
         self, features: Float[Array, "*rows features"], live: Bool[Array, "*rows"]
     ) -> Float[Array, "*rows vocab"]:
+        """Returns the next token's logits, in float32 or a wider dtype."""
         *rows, width = features.shape
-        logits = self._head(features.reshape(*_two(tuple(rows)), width))
+        logits = self._head(features.reshape(*_as_batch_and_length(tuple(rows)), width))
         return replicated(logits).reshape(*rows, self.card.vocab_size)
 
     def commit(
@@ -105,18 +118,20 @@ class FunctionModel(struct.PyTreeNode):
         length: Int[Array, " batch"],
         path: Int[Array, "batch _"] | None = None,
     ) -> SlotCache:
+        """Returns the cache with `length` committed slots, as `Model.commit` describes."""
         return (cache if path is None else cache.compact(path)).replace(length=length)
 
     def _score(
         self, cache: SlotCache, block: Block
     ) -> tuple[Float[Array, "batch width features"], SlotCache]:
+        """Scores a block with the user's `extend`, or else by running `apply` on the whole text."""
         context = self.card.context_length
         slots = Slots.of(block, cache.length, cache.capacity, context)
         if (extend := self.functions.extend) is None:
             features = recompute(self._apply, cache.buffers[:, :context], cache.length, block)
             buffers = slots.write(cache.buffers, block.tokens)
         else:
-            own = jax.tree.map(lambda leaf: leaf, cache.buffers)  # it may assign to a dict
+            own = jax.tree.map(lambda leaf: leaf, cache.buffers)  # a copy, which it may mutate
             features, buffers = extend(self.params, own, block.tokens, slots)
         return replicated(features), cache.replace(buffers=buffers)
 
@@ -128,13 +143,20 @@ class FunctionModel(struct.PyTreeNode):
         logits = features if head is None else head(self.params, features)
         return logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
 
-    def _known(self, tokens: Int[Array, "*rows"]) -> Int[Array, "*rows"]:
-        """Padding may hold any id, and Flax embeds one that is out of range as NaN."""
+    def _clipped(self, tokens: Int[Array, "*rows"]) -> Int[Array, "*rows"]:
+        """Returns the ids clipped to the vocabulary.
+
+        Padding may hold any id, and Flax embeds one that is out of range as NaN.
+        """
         return jnp.clip(tokens, 0, self.card.vocab_size - 1)
 
 
 def on_device(params: Any) -> Any:
-    """The same JAX arrays in new containers, which a later update in place does not reach."""
+    """Returns `params` as JAX arrays in new containers, or raises TypeError for any other leaf.
+
+    The arrays are not copied. The containers are, so that a later update in place, as of an NNX
+    module, does not change the model.
+    """
     require_unforked()
     for name, leaf in named_leaves(params).items():
         if not isinstance(leaf, jax.Array | np.ndarray | np.number | np.bool_ | int | float):
@@ -144,6 +166,6 @@ def on_device(params: Any) -> Any:
     return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), params)
 
 
-def _two(rows: tuple[int, ...]) -> tuple[int, int]:
-    """Any leading axes as [batch, length], which is what the user's functions know."""
+def _as_batch_and_length(rows: tuple[int, ...]) -> tuple[int, int]:
+    """Returns the [batch, length] shape, which the user's functions take, for any leading axes."""
     return math.prod(rows[:1]), math.prod(rows[1:])

@@ -1,4 +1,4 @@
-"""Keeps a NaN in a user's cache from the tokens that do not attend to it.
+"""This module scores a block with a user's function, and keeps one token's NaN from the others.
 
 Ordinary attention gives a masked slot a weight of zero, and zero times NaN or infinity is NaN. So
 one rejected draft can spoil a whole block, and its stale slot can spoil later blocks.
@@ -20,6 +20,8 @@ _Carry = tuple[Outputs, Bool[Array, "batch width"]]
 
 
 class _Progress(NamedTuple):
+    """`_Progress` is the loop state of `score_with_retries`."""
+
     cache: SlotCache
     outputs: Outputs
     waiting: Bool[Array, "batch width"]  # the tokens that have no final output yet
@@ -47,7 +49,7 @@ def score_with_retries(
             seen = (block.visible & needed[:, :, None]).any(axis=1)
             return cache.cleared(waiting.any(axis=1), keep=seen)
 
-        # A loop of at most one turn works in place, where `lax.cond` may copy the cache.
+        # This loop runs once or not at all. Unlike `lax.cond`, it never copies the cache.
         cache = lax.fori_loop(0, is_retry.astype(jnp.int32), clear, cache)
         found, cache = score(cache, block.replace(visible=block.visible & chosen[:, :, None]))
         spoiled = (chosen & _has_nan(found)).any(axis=1, keepdims=True) & ~is_retry
@@ -66,10 +68,13 @@ def recompute(
     length: Int[Array, " batch"],
     block: Block,
 ) -> Float[Array, "batch width outputs"]:
-    """The block's outputs after `text[:length]`: one pass for a chain, and one a leaf for a tree.
+    """Returns a block's outputs from a function that has no cache and takes only whole texts.
+
+    Each pass runs `apply` on `text[:length]` followed by one branch of the block. So a chain takes
+    one pass, and a tree takes one for each leaf.
 
     A NaN may have leaked back from a later token, since a mask's zero does not silence it. So a
-    token whose outputs hold NaN waits for a pass in which it is the last.
+    token whose outputs hold NaN is scored again, in a pass in which it is the last.
 
     The compiler drops the loop where nothing reads its result, so a prefill costs no pass.
     """

@@ -1,4 +1,7 @@
-"""A cache of the user's own design: specjax keeps its length, and says where each token goes."""
+"""This module manages a cache whose buffers a user has designed.
+
+specjax keeps the cache's length, and `Slots` tells the user's function where each token goes.
+"""
 
 import functools
 from collections.abc import Callable
@@ -15,12 +18,13 @@ from specjax_models.functions.explicit_axes import keeping_sharding
 
 
 class Slots(struct.PyTreeNode):
-    """Where a block of tokens sits in the text and in the cache.
+    """`Slots` tells a user's `extend` where a block's tokens sit in the text and in the cache.
 
     Attributes:
         positions: Each token's position in its text. Siblings in a tree share one.
-        mask: The slots that each token attends to, once the block is written. No row is empty.
-        index: The slot that each token takes. That of padding is past the end.
+        mask: The slots that each token attends to, once the block is written. Every token, even
+            padding, attends to at least one.
+        index: The slot that each token is written to. For padding it is past the end of the cache.
     """
 
     positions: Int[Array, "batch width"]
@@ -29,6 +33,10 @@ class Slots(struct.PyTreeNode):
 
     @classmethod
     def of(cls, block: Block, length: Int[Array, " batch"], capacity: int, context: int) -> Self:
+        """Returns the slots of a block that follows `length` committed tokens in each row.
+
+        `capacity` is the cache's number of slots, and positions are clipped to below `context`.
+        """
         width = block.tokens.shape[1]
         offset = jnp.arange(capacity)[None, None, :] - length[:, None, None]
         in_block = jnp.take_along_axis(block.visible, offset.clip(0, width - 1), axis=2)
@@ -42,7 +50,7 @@ class Slots(struct.PyTreeNode):
     def write(
         self, buffer: Shaped[Array, "batch ..."], new: Shaped[Array, "batch ..."], axis: int = 1
     ) -> Shaped[Array, "batch ..."]:
-        """`buffer` with the block's entries in their slots, which run along `axis`."""
+        """Returns `buffer` with the block's `new` entries written to their slots along `axis`."""
         axis, (_, width, capacity) = axis % buffer.ndim, self.mask.shape
         expected = (*buffer.shape[:axis], width, *buffer.shape[axis + 1 :])
         if axis == 0 or buffer.shape[axis] != capacity or new.shape != expected:
@@ -55,7 +63,7 @@ class Slots(struct.PyTreeNode):
 
 
 class SlotCache(struct.PyTreeNode):
-    """The user's `buffers`, with the axis along which each one's slots run."""
+    """A `SlotCache` holds a user's `buffers`, each row's length, and each buffer's slot axis."""
 
     buffers: Any
     length: Int[Array, " batch"]
@@ -63,28 +71,34 @@ class SlotCache(struct.PyTreeNode):
 
     @property
     def capacity(self) -> int:
+        """Returns the number of slots in each row."""
         return jax.tree.leaves(self.buffers)[0].shape[self.axes[0]]
 
     def compact(self, path: Int[Array, "batch depth"]) -> Self:
-        """Moves the provisional slots on `path` to the front of the provisional part."""
+        """Returns the cache with the provisional slots on `path` moved up to the committed ones."""
         first = self.length[:, None]
         source, front = first + path, first + jnp.arange(path.shape[1])[None, :]
-        leaves, structure = jax.tree.flatten(self.buffers)
-        moved = [_move(x, source, front, axis=a) for x, a in zip(leaves, self.axes, strict=True)]
-        return self.replace(buffers=jax.tree.unflatten(structure, moved))
+        return self._map(_move, source, front)
 
     def cleared(self, rows: Bool[Array, " batch"], keep: Bool[Array, "batch width"]) -> Self:
         """Returns the cache with the uncommitted slots of `rows` zeroed, except those to `keep`."""
         offset, width = jnp.arange(self.capacity)[None, :] - self.length[:, None], keep.shape[1]
         kept = jnp.take_along_axis(keep, offset.clip(0, width - 1), axis=1) & (offset < width)
-        unwanted = rows[:, None] & (offset >= 0) & ~kept
+        return self._map(_zero, rows[:, None] & (offset >= 0) & ~kept)
+
+    def _map(self, update: Callable[..., Array], *arguments: Array) -> Self:
+        """Returns the cache with each buffer replaced by `update(buffer, *arguments, axis=...)`."""
         leaves, structure = jax.tree.flatten(self.buffers)
-        zeroed = [_zero(x, unwanted, axis=a) for x, a in zip(leaves, self.axes, strict=True)]
-        return self.replace(buffers=jax.tree.unflatten(structure, zeroed))
+        new = [update(x, *arguments, axis=axis) for x, axis in zip(leaves, self.axes, strict=True)]
+        return self.replace(buffers=jax.tree.unflatten(structure, new))
 
 
 def slot_axes(cache: Callable[[int, int], Any]) -> tuple[int, ...]:
-    """For each leaf of `cache(batch, capacity)`, the axis that follows the capacity."""
+    """Returns, for each leaf of `cache(batch, capacity)`, the axis whose size is the capacity.
+
+    Raises:
+        ValueError: Unless each leaf has the row as its first axis, and exactly one such axis.
+    """
     small, large = (
         named_leaves(jax.eval_shape(functools.partial(cache, *size))) for size in ((2, 8), (4, 16))
     )
@@ -103,19 +117,21 @@ def slot_axes(cache: Callable[[int, int], Any]) -> tuple[int, ...]:
     return tuple(axes)
 
 
-def _at(index: Int[Array, "batch n"], axis: int) -> tuple[Any, ...]:
-    """Picks [batch, n, ...] from a buffer."""
+def _slot_index(index: Int[Array, "batch n"], axis: int) -> tuple[Any, ...]:
+    """Returns the index that picks slots `index` along `axis` of a buffer, as [batch, n, ...]."""
     return jnp.arange(len(index))[:, None], *[slice(None)] * (axis - 1), index
 
 
 @keeping_sharding
 def _put(buffer: Array, index: Int[Array, "batch n"], new: Array, *, axis: int) -> Array:
-    return buffer.at[_at(index, axis)].set(jnp.moveaxis(new, axis, 1), mode="drop")
+    return buffer.at[_slot_index(index, axis)].set(jnp.moveaxis(new, axis, 1), mode="drop")
 
 
 @keeping_sharding
 def _move(buffer: Array, source: Array, destination: Array, *, axis: int) -> Array:
-    return buffer.at[_at(destination, axis)].set(buffer[_at(source, axis)], mode="drop")
+    return buffer.at[_slot_index(destination, axis)].set(
+        buffer[_slot_index(source, axis)], mode="drop"
+    )
 
 
 @keeping_sharding

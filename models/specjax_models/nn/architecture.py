@@ -1,19 +1,25 @@
-"""A model's shape apart from any checkpoint's spelling of it, and where its weights come from."""
+"""This module describes a model's architecture, in the same terms for every family."""
 
 import dataclasses
 
 
 @dataclasses.dataclass(frozen=True)
 class Encoder:
-    """What an encoder-decoder adds. Both of its halves bias attention by buckets of distances."""
+    """An `Encoder` holds the sizes that only an encoder-decoder has.
+
+    They are the encoder's number of layers, and the buckets of relative distances by which both the
+    encoder and the decoder bias their attention.
+    """
 
     layers: int
     buckets: int
-    max_distance: int  # from which on all distances share the last bucket
+    max_distance: int  # all distances from this one on share the last bucket
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Architecture:
+    """An `Architecture` holds a transformer's sizes and options, as read from its config.json."""
+
     vocab_size: int
     context_length: int
     layers: int
@@ -28,21 +34,22 @@ class Architecture:
     tied_head: bool
     # These have one entry per layer.
     query_scales: tuple[float, ...] | None = None
-    rotary_frequencies: tuple[tuple[float, ...], ...] | None = None  # otherwise learned positions
-    windows: tuple[int, ...] | None = None  # the positions that a token sees, its own included
+    rotary_frequencies: tuple[tuple[float, ...], ...] | None = None  # None for learned positions
+    windows: tuple[int, ...] | None = None  # how many positions a token sees, with its own
 
-    layer_norm: bool = False  # otherwise RMS norm
+    layer_norm: bool = False  # layer norm if true, and RMS norm if false
     norm_offset: float = 0.0  # added to the stored scale of each norm
-    head_norms: bool = False  # on each head of the queries and the keys
-    post_norms: bool = False  # on what attention and the MLP add to the residual stream
+    head_norms: bool = False  # whether each head of the queries and the keys is normalised
+    post_norms: bool = False  # whether the outputs of attention and the MLP are normalised
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
-    embedding_scale: float = 1.0
-    feature_scale: float = 1.0
-    logit_cap: float | None = None
-    encoder: Encoder | None = None
+    embedding_scale: float = 1.0  # multiplies the input embeddings
+    feature_scale: float = 1.0  # multiplies an encoder-decoder's final features
+    logit_cap: float | None = None  # logits become cap * tanh(logits / cap)
+    encoder: Encoder | None = None  # None for a decoder-only model
 
     @property
     def up_widths(self) -> tuple[int, ...]:
+        """Returns the output sizes of the MLP's first projection, which has two if it is gated."""
         return (self.mlp_width,) * (2 if self.gated_mlp else 1)

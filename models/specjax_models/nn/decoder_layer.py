@@ -1,4 +1,4 @@
-"""The layers of a pre-norm decoder, apart from what their attention reads."""
+"""This module holds the layers of a pre-norm decoder, and leaves attention itself to the caller."""
 
 from collections.abc import Callable
 
@@ -12,14 +12,16 @@ from specjax_models.nn.layers import Layer, Norm, Weights, feed_forward
 
 Features = Float[Array, "batch width features"]
 Heads = Float[Array, "batch width heads dim"]
+KVHeads = Float[Array, "batch width kv_heads dim"]
 Live = Bool[Array, "batch width"]
 Rotate = Callable[[Heads, Layer], Heads]
 
 
 class Stack(nnx.Module):
-    """A layer is `project`, then attention, then `finish`.
+    """A `Stack` holds the projections, norms and MLPs of all layers of a decoder.
 
-    `inputs` is the width that `project` takes, where that is not the residual stream's.
+    To run a layer, call `project`, attend with its result, and call `finish`. `inputs` is the width
+    that `project` takes, if that is not the width of the residual stream.
     """
 
     def __init__(
@@ -41,8 +43,8 @@ class Stack(nnx.Module):
 
     def project(
         self, normed: Features, live: Live, rotate: Rotate, layer: Layer
-    ) -> tuple[Heads, Heads, Heads]:
-        """The scaled queries, the keys and the values."""
+    ) -> tuple[Heads, KVHeads, KVHeads]:
+        """Returns one layer's scaled queries, keys and values, with rotary positions applied."""
         a = self.architecture
         parts = self.qkv.apart(self.qkv(normed, live, layer))
         queries, keys, values = (part.reshape(*live.shape, -1, a.head_dim) for part in parts)
@@ -51,7 +53,10 @@ class Stack(nnx.Module):
         return queries, rotate(_normed(self.key_norm, keys, layer), layer), values
 
     def finish(self, x: Features, mixed: Heads, live: Live, layer: Layer) -> Features:
-        """The residual stream `x` after what attention has mixed, and then after the MLP."""
+        """Returns the residual stream `x` after adding one layer's attention output and MLP.
+
+        `mixed` is the result of attention, before the output projection.
+        """
         a = self.architecture
         update = self.out(mixed.reshape(*live.shape, -1), live, layer)
         x = x + _normed(self.out_norm, update, layer)
@@ -61,7 +66,11 @@ class Stack(nnx.Module):
         return x + _normed(self.down_norm, update, layer)
 
     def rotation(self, positions: Int[Array, "batch width"]) -> Rotate:
-        """The rotary embedding at these positions. Dimension i pairs with i + dim / 2."""
+        """Returns a function that applies a layer's rotary embedding at these positions.
+
+        Dimension i is paired with i + dim / 2. Without rotary positions, the function is the
+        identity.
+        """
         if (by_layer := self.architecture.rotary_frequencies) is None:
             return lambda x, _: x
         kinds = list(dict.fromkeys(by_layer))
@@ -78,9 +87,12 @@ class Stack(nnx.Module):
 
 
 def attend_densely(
-    queries: Heads, keys: Heads, values: Heads, mask: Bool[Array, "queries keys"]
+    queries: Heads,
+    keys: Float[Array, "batch keys kv_heads dim"],
+    values: Float[Array, "batch keys kv_heads dim"],
+    mask: Bool[Array, "width keys"],
 ) -> Heads:
-    """Differentiable attention under one mask for all rows."""
+    """Returns differentiable attention of scaled queries, under one mask for all rows."""
     return jax.nn.dot_product_attention(queries, keys, values, mask=mask[None, None], scale=1.0)
 
 

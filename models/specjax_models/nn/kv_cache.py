@@ -1,4 +1,4 @@
-"""The key/value cache: fixed buffers, with a length for each row."""
+"""This module defines the key/value cache: buffers of a fixed size, and a length for each row."""
 
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
@@ -16,10 +16,17 @@ _Tree = TypeVar("_Tree")
 
 
 class KVCache(struct.PyTreeNode):
-    """All layers share one buffer, which is updated in place and never sliced by layer.
+    """A `KVCache` holds the keys and the values of all layers, in one buffer each.
 
-    If it `is_split`, its heads lie along a mesh's model axis. Where there are more shards than
-    heads, it holds so many `copies` of each, side by side.
+    The buffers are updated in place and never sliced by layer, since a slice would be a copy.
+
+    Attributes:
+        keys: The keys of every slot.
+        values: The values of every slot.
+        length: Each row's number of committed slots. Later slots are provisional or stale.
+        is_split: Whether the heads are split along a mesh's "model" axis.
+        copies: How many times each head is repeated, side by side. It is above 1 where there are
+            more shards than K/V heads.
     """
 
     keys: Float[Array, "batch layers kv_heads capacity dim"]
@@ -30,7 +37,11 @@ class KVCache(struct.PyTreeNode):
 
     @staticmethod
     def empty(shape: tuple[int, ...], dtype: DTypeLike, shards: int = 1) -> "KVCache":
-        """`shape` has the whole model's heads. Under `shard_map`, this gives one shard's share."""
+        """Returns a cache of zeros for a model whose heads are split into `shards`.
+
+        `shape` counts all the model's K/V heads. Under `shard_map`, the result is one device's
+        shard.
+        """
         copies = max(1, shards // shape[2])
         heads = shape[2] * copies // (shards if is_per_device() else 1)
         keys, values = (jnp.zeros((*shape[:2], heads, *shape[3:]), dtype) for _ in range(2))
@@ -44,11 +55,11 @@ class KVCache(struct.PyTreeNode):
         keys: Float[Array, "batch width kv_heads dim"],
         values: Float[Array, "batch width kv_heads dim"],
     ) -> Self:
-        """Stores one layer's keys and values for a block, past the committed length.
+        """Returns the cache with one layer's keys and values for a block in its provisional slots.
 
         A value that is not finite is stored as zero, and its key as NaN. Attention masks a hidden
-        slot's score, but multiplies its value by zero, which leaves NaN. This way the fault reaches
-        exactly the queries that see the slot.
+        slot's score, but multiplies its value by zero, which would leave NaN. With the NaN moved to
+        the key, it reaches exactly the queries that see the slot.
         """
         keys, values = keys.astype(self.keys.dtype), values.astype(self.values.dtype)
         is_finite = jnp.isfinite(values)
@@ -61,7 +72,7 @@ class KVCache(struct.PyTreeNode):
         )
 
     def compact(self, path: Int[Array, "batch depth"]) -> Self:
-        """Moves the provisional slots on `path` to the front of the provisional part."""
+        """Returns the cache with the provisional slots on `path` moved up to the committed ones."""
         rows, slots = self._provisional(path.shape[1])
 
         def move(buffer: Array) -> Array:
@@ -71,21 +82,24 @@ class KVCache(struct.PyTreeNode):
         return self.replace(keys=move(self.keys), values=move(self.values))
 
     def _provisional(self, width: int) -> tuple[Int[Array, "batch 1"], Int[Array, "batch width"]]:
+        """Returns the row and slot indices of the first `width` provisional slots of each row."""
         rows = jnp.arange(len(self.length))[:, None]
         return rows, self.length[:, None] + jnp.arange(width)[None, :]
 
 
 def without_copies(tree: _Tree) -> _Tree:
-    """The tree with each head of its caches once, as on one device."""
+    """Returns `tree` with the repeated heads of its K/V caches removed, as on one device."""
     return _map_buffers(lambda buffer, copies: buffer[:, :, ::copies], tree)
 
 
 def with_copies(tree: _Tree) -> _Tree:
-    """The inverse of `without_copies`."""
+    """Returns `tree` with the heads of its K/V caches repeated again, after `without_copies`."""
     return _map_buffers(lambda buffer, copies: buffer.repeat(copies, axis=2), tree)
 
 
 def _map_buffers(change: Callable[[Array, int], Array], tree: _Tree) -> _Tree:
+    """Applies `change(buffer, copies)` to the keys and values of each cache with repeated heads."""
+
     def one(node: Any) -> Any:
         if not isinstance(node, KVCache) or node.copies == 1:
             return node

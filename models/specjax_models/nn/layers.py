@@ -1,6 +1,7 @@
-"""Activations, linear maps and norms. The parameters of all of a model's layers are one stack.
+"""This module holds activations, linear maps and norms.
 
-A model is then one loop over a layer index, which compiles once however deep the model is.
+A `Linear` or a `Norm` stacks the parameters of all of a model's layers, and takes a layer's index.
+A model is then one loop over that index, which compiles once however deep the model is.
 """
 
 import functools
@@ -32,11 +33,18 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 class Linear(nnx.Module):
-    """`x @ weight[layer].T * scale[layer] + bias[layer]`.
+    """A `Linear` computes `x @ weight[layer].T * scale[layer] + bias[layer]`.
 
-    The weight is [layers, outputs, inputs], or packed into panels for a native back end. Only
-    int8 weights have a scale. `role` is what it was asked for as, and is saved by. On a mesh it is
-    called under `spreading.per_device`, with one shard of its `cut`.
+    On a mesh it must be called under `per_device`, where it holds one shard.
+
+    Args:
+        weight: The matrices, as [layers, outputs, inputs], or packed for a native back end.
+        scale: The scale of each output, which only int8 weights have.
+        bias: The bias of each output, or None.
+        role: The model's name for this part, such as "qkv". It selects the tensors' names on
+            saving.
+        cut: The parts that the outputs consist of, and how the matrix is split over a mesh.
+        backend: The back end that computes the product.
     """
 
     def __init__(
@@ -58,8 +66,9 @@ class Linear(nnx.Module):
     def __call__(
         self, x: Float[Array, "*rows inputs"], live: Bool[Array, "*rows"], layer: Layer = 0
     ) -> Float[Array, "*rows outputs"]:
+        """Returns one layer's map of `x`, in float32. Rows that are not `live` may be skipped."""
         if self.backend.native:
-            return _natively(Linear._kernel, Linear._unpacked, self, x, live, layer)
+            return _native_call(Linear._kernel, Linear._unpacked, self, x, live, layer)
         weight = self.weight.get_value()
         dtype = self.backend.operand_dtype(weight.dtype)
         y = jnp.einsum(
@@ -74,17 +83,17 @@ class Linear(nnx.Module):
         return _affine(y, *(None if v is None else tied(v[layer], self.cut) for v in vectors))
 
     def apart(self, y: Float[Array, "*rows outputs"]) -> list[Float[Array, "*rows _"]]:
-        """Its outputs as the parts that they were asked for as."""
+        """Splits this map's output into its parts, such as queries, keys and values."""
         return jnp.split(y, list(itertools.accumulate(self.cut.shares[:-1])), axis=-1)
 
     def whole(self, x: Float[Array, "*rows inputs"], live: Bool[Array, "*rows"]) -> Array:
-        """The outputs of all its shards."""
+        """Applies the map, and returns all its outputs, gathered from the shards if it is split."""
         y = self(x, live)
         is_cut = self.cut.row_shards > 1
         return jax.lax.all_gather(y, MODEL, axis=y.ndim - 1, tiled=True) if is_cut else y
 
     def plain(self, backend: Backend) -> "Linear":
-        """The same map in plain float32, for a back end that is not native."""
+        """Returns the same map with unpacked float32 weights, for a back end that is not native."""
         weight = self.weight.get_value()
         weight = ops.unpack(weight, self.outputs) if self.backend.native else weight
         weight = weight.astype(jnp.float32)
@@ -93,7 +102,7 @@ class Linear(nnx.Module):
         return Linear(weight, None, bias, role=self.role, cut=self.cut, backend=backend)
 
     def lookup(self, rows: Int[Array, "*shape"]) -> Float[Array, "*shape inputs"]:
-        """Rows of the matrix, as an embedding. An id out of range reads the nearest row."""
+        """Returns rows of the matrix, as an embedding does. An id out of range is clipped."""
         rows = jnp.clip(rows, 0, sum(self.cut.parts) - 1)
         if self.cut.row_shards == 1:
             return self._rows(rows)
@@ -101,11 +110,13 @@ class Linear(nnx.Module):
         return jax.lax.psum(jnp.where(is_own[..., None], self._rows(rows % self.outputs), 0), MODEL)
 
     def _rows(self, rows: Int[Array, "*shape"]) -> Float[Array, "*shape inputs"]:
+        """Returns rows of this device's shard of the matrix, in float32."""
         weight, variant = self.weight.get_value(), self.backend.native
         x = ops.lookup(weight, rows, variant) if variant else weight[0, rows].astype(jnp.float32)
         return x if self.scale is None else x * self.scale[0, rows][..., None]
 
     def _kernel(self, x: Array, live: Array, layer: Layer) -> Array:
+        """Applies the map with the native kernel."""
         assert self.backend.native
         arrays = (self.weight.get_value(), _value(self.scale), _value(self.bias))
         return ops.matmul(
@@ -113,11 +124,12 @@ class Linear(nnx.Module):
         )
 
     def _unpacked(self, x: Array, live: Array, layer: Layer) -> Array:
+        """Returns what the native kernel does, but in plain JAX, which can be differentiated."""
         return self.plain(Backend("cpu", "xla"))(x, live, layer) * live[..., None]
 
 
 class Norm(nnx.Module):
-    """RMS norm, or layer norm where it has a bias."""
+    """A `Norm` is an RMS norm, or a layer norm if it has a bias."""
 
     def __init__(
         self,
@@ -133,20 +145,24 @@ class Norm(nnx.Module):
         self.role, self.epsilon, self.backend = role, epsilon, backend
 
     def __call__(self, x: Float[Array, "*rows width"], layer: Layer = 0) -> Array:
+        """Returns `x` normalised over its last axis, with one layer's scale and bias."""
         if self.backend.native:
-            return _natively(Norm._kernel, Norm._formula, self, x, layer)
+            return _native_call(Norm._kernel, Norm._formula, self, x, layer)
         return self._formula(x, layer)
 
     def plain(self, backend: Backend) -> "Norm":
+        """Returns the same norm for another back end."""
         arrays = (self.scale.get_value(), _value(self.bias))
         return Norm(*arrays, role=self.role, epsilon=self.epsilon, backend=backend)
 
     def _kernel(self, x: Array, layer: Layer) -> Array:
+        """Applies the norm with the native kernel."""
         assert self.backend.native
         arrays = (self.scale.get_value(), _value(self.bias))
         return ops.norm(x, *arrays, layer, epsilon=self.epsilon, variant=self.backend.native)
 
     def _formula(self, x: Array, layer: Layer) -> Array:
+        """Applies the norm in plain JAX."""
         if self.bias is not None:
             x = x - x.mean(axis=-1, keepdims=True)
         x = x * jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + self.epsilon)
@@ -154,14 +170,24 @@ class Norm(nnx.Module):
 
 
 class Weights(Protocol):
-    """Supplies a model's parts by role, as they are asked for."""
+    """`Weights` supplies a model's parameters, from a checkpoint or at random, as it is built.
+
+    The model asks for each part by its role, which is a name such as "qkv" or "final_norm".
+    """
 
     def linear(self, role: str, inputs: int, *outputs: int, bias: bool = False) -> Linear:
-        """One map whose outputs are those of several matrices side by side."""
+        """Returns the linear map of a role. Several `outputs` fuse several matrices into one."""
 
-    def norm(self, role: str, width: int) -> Norm: ...
+    def norm(self, role: str, width: int) -> Norm:
+        """Returns the norm of a role, for vectors of size `width`."""
 
-    def has_own_head(self) -> bool: ...
+    def has_own_head(self) -> bool:
+        """Returns whether the output head is a matrix of its own, and not tied to the embedding."""
+
+
+def is_linear_or_norm(node: Any) -> bool:
+    """Returns whether a node of a pytree is a `Linear` or a `Norm`."""
+    return isinstance(node, Linear | Norm)
 
 
 def feed_forward(
@@ -172,7 +198,7 @@ def feed_forward(
     live: Bool[Array, "*rows"],
     layer: Layer,
 ) -> Float[Array, "*rows width"]:
-    """An MLP. Where `up` has two parts, the first gates the second."""
+    """Returns the output of one layer's MLP. If `up` has two parts, the first gates the second."""
     function, hidden = ACTIVATIONS[activation], up(x, live, layer)
     if len(up.cut.parts) == 1:
         return down(function(hidden), live, layer)
@@ -183,19 +209,23 @@ def feed_forward(
 
     if up.backend.native and function is jax.nn.silu:
         kernel = functools.partial(ops.swiglu, variant=up.backend.native)
-        return down(_natively(kernel, gated, hidden, live), live, layer)
+        return down(_native_call(kernel, gated, hidden, live), live, layer)
     return down(gated(hidden, live), live, layer)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _natively(kernel: Callable[..., Array], formula: Callable[..., Array], *operands: Any) -> Array:
-    """A kernel has no derivative, so it borrows that of the same function in plain JAX."""
+def _native_call(
+    kernel: Callable[..., Array], formula: Callable[..., Array], *operands: Any
+) -> Array:
+    """Returns `kernel(*operands)`, with the derivative of `formula`, its equal in plain JAX."""
     return kernel(*operands)
 
 
-@_natively.defjvp
-def _natively_jvp(kernel: Any, formula: Any, operands: Any, tangents: Any) -> tuple[Array, Array]:
-    return _natively(kernel, formula, *operands), jax.jvp(formula, operands, tangents)[1]
+@_native_call.defjvp
+def _native_call_jvp(
+    kernel: Any, formula: Any, operands: Any, tangents: Any
+) -> tuple[Array, Array]:
+    return _native_call(kernel, formula, *operands), jax.jvp(formula, operands, tangents)[1]
 
 
 def _value(parameter: nnx.Param | None) -> Array | None:
@@ -203,6 +233,7 @@ def _value(parameter: nnx.Param | None) -> Array | None:
 
 
 def _affine(x: Array, scale: Array | None, bias: Array | None) -> Array:
+    """Returns `x * scale + bias`, leaving out whichever is None."""
     if scale is not None:
         x = x * jnp.broadcast_to(scale, x.shape)
     if bias is not None:

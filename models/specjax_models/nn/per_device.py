@@ -1,7 +1,8 @@
-"""Functions of a model and some rows, run on each device's share of both.
+"""This module runs a model's methods under `shard_map`, on each device's weights and rows.
 
-Rows are independent, so replicas exchange nothing, and the shards of a model exchange only what
-`layers.Linear` asks for. No compiler has to guess a partition, and kernels need no rule for one.
+Rows are independent, so data-parallel replicas exchange nothing, and the shards of a model exchange
+only what `layers.Linear` asks for. The compiler need not guess a partition, and kernels need no
+partitioning rule.
 """
 
 import functools
@@ -22,9 +23,10 @@ _Tree = TypeVar("_Tree")
 
 
 def per_device(function: _Function) -> _Function:
-    """Puts `function(owner, *rows)` under `shard_map`, if `owner.backend` has a mesh.
+    """Decorates `function(owner, *rows)` to run under `shard_map` if `owner.backend` has a mesh.
 
-    Each array of `rows` and of the result has the row as its first axis.
+    `owner` is a model, or a pytree of models such as a `Decoder`. Each array of the other arguments
+    and of the result must have the row as its first axis.
     """
 
     @functools.wraps(function)
@@ -46,7 +48,8 @@ def per_device(function: _Function) -> _Function:
             owner, rows, named = jax.tree.unflatten(structure, own_leaves)
             result = function(owner, *rows, **named)
             found.append(jax.tree.structure(result))
-            # `shard_map` wants the result's specs beforehand, so its leaves are sorted by them.
+            # `shard_map` needs `out_specs` before the result's structure is known. So the leaves
+            # go into two groups with fixed specs: those that are not split by heads, and the rest.
             groups: tuple[dict[int, Any], dict[int, Any]] = ({}, {})
             for i, (leaf, spec) in enumerate(
                 zip(jax.tree.leaves(result), specs_of(result, None), strict=True)
@@ -67,7 +70,12 @@ def per_device(function: _Function) -> _Function:
 
 
 def pinned(rows: _Tree, placement: Placement) -> _Tree:
-    """The tree laid out as `per_device` would hand it on."""
+    """Returns a tree of per-row arrays, constrained to the sharding that `per_device` gives them.
+
+    Rows are split along the mesh's "data" axis, and the heads of a split K/V cache along its
+    "model" axis. A jitted function pins its result so that the next call gets the same sharding,
+    and compiles nothing. Without a mesh, or under `shard_map`, the tree is returned as it is.
+    """
     if placement.mesh is None or is_per_device():
         return rows
     placement.require_context()
@@ -77,7 +85,10 @@ def pinned(rows: _Tree, placement: Placement) -> _Tree:
 
 
 def put_on_mesh(rows: _Tree, placement: Placement) -> _Tree:
-    """`pinned` for arrays on the host. No device is sent more than its share."""
+    """Sends a tree of per-row host arrays to the mesh, with the sharding that `pinned` gives.
+
+    No device is sent more than its own shard.
+    """
     leaves, structure = jax.tree.flatten(rows)
     specs = specs_of(rows, placement.rows(len(leaves[0])))
     shares = (placement.put(leaf, *spec) for leaf, spec in zip(leaves, specs, strict=True))
@@ -85,7 +96,11 @@ def put_on_mesh(rows: _Tree, placement: Placement) -> _Tree:
 
 
 def specs_of(tree: Any, rows: str | None) -> list[P]:
-    """For each leaf. Matrices and caches know their own cuts, and first axes lie along `rows`."""
+    """Returns the `PartitionSpec` of each leaf of `tree`, in order.
+
+    A `Linear` is split as its `cut` says, and a `KVCache` by heads if it `is_split`. The first axis
+    of every leaf outside a `Linear` is split along the mesh axis `rows`, unless that is None.
+    """
 
     def of(node: Any) -> list[P]:
         leaves = jax.tree.leaves(node)

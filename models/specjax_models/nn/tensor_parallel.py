@@ -1,7 +1,7 @@
-"""How each matrix is cut for a mesh's model axis, as in Megatron-LM (Shoeybi et al., 2019).
+"""This module splits matrices over a mesh's "model" axis, as Megatron-LM does.
 
-A map out of the residual stream is cut by its outputs, and the map back by its inputs. So a layer
-costs two sums across devices, and nothing else.
+A matrix that reads the residual stream is split by its outputs, and one that writes to it by its
+inputs (Shoeybi et al., 2019). So a layer costs two sums across devices, and no other communication.
 """
 
 import dataclasses
@@ -19,15 +19,19 @@ from jaxtyping import Array, Float
 from specjax_models.devices.mesh import MODEL, Placement
 from specjax_models.nn.architecture import Architecture
 
-Rows = Float[Array, "rows ..."]
+_ShardRows = Float[Array, "rows ..."]
 
 _ATTENTION = ("qkv", "q", "kv", "out", "relative")
 _BY_OUTPUTS = ("qkv", "q", "kv", "up", "gated_up", "embedding", "head")
-_BY_INPUTS = ("out", "down", "relative")  # T5's table of relative positions has a column a head
+_BY_INPUTS = ("out", "down", "relative")  # T5's position biases have one column per head
 
 
 def fitted(placement: Placement, a: Architecture, name: str) -> Placement:
-    """With attention split by heads, if the mesh divides them or can give each shard a K/V head."""
+    """Returns the placement with attention split by heads, if this architecture allows that.
+
+    The number of shards must divide the query heads, and either divide the K/V heads or be a
+    multiple of them. Otherwise attention stays whole, with a warning that gives the model's `name`.
+    """
     shards = placement.shards
     fits = a.heads % shards == 0 and max(a.kv_heads, shards) % min(a.kv_heads, shards) == 0
     if not fits:
@@ -41,10 +45,17 @@ def fitted(placement: Placement, a: Architecture, name: str) -> Placement:
 
 @dataclasses.dataclass(frozen=True)
 class Cut:
-    """A matrix of `inputs` columns, whose rows are several `parts` that are made of `unit` rows.
+    """A `Cut` says how one matrix of [outputs, inputs] is split into shards.
 
-    Each of its `row_shards` takes a share of every part. Where a part has too few units to go
-    round, as K/V heads may be, neighbouring shards each get a copy of one.
+    Each row shard takes a share of every part. Where a part has fewer units than there are shards,
+    as with few K/V heads, neighbouring shards each get a copy of the same unit.
+
+    Attributes:
+        inputs: The number of columns.
+        parts: The number of rows in each fused part, such as the queries, keys and values.
+        unit: The number of rows that must stay together, such as one head's.
+        row_shards: The number of shards into which the rows are split.
+        column_shards: The number of shards into which the columns are split.
     """
 
     inputs: int
@@ -57,6 +68,7 @@ class Cut:
     def of(
         cls, role: str, inputs: int, parts: tuple[int, ...], placement: Placement, head_dim: int
     ) -> "Cut":
+        """Returns the split of a role's matrix, which stays whole if it cannot be divided."""
         role, shards = role.replace(".positions", ".relative").rpartition(".")[2], placement.shards
         is_attention = role in _ATTENTION
         size = inputs if role in _BY_INPUTS else parts[0]
@@ -69,7 +81,7 @@ class Cut:
 
     @property
     def shares(self) -> tuple[int, ...]:
-        """The rows that a shard has of each part."""
+        """Returns, for each part, how many of its rows one shard holds."""
         return tuple(max(self.unit, part // self.row_shards) for part in self.parts)
 
     @property
@@ -80,11 +92,11 @@ class Cut:
 
     @property
     def axes(self) -> tuple[str | None, str | None]:
-        """Of the mesh, for the rows and the columns."""
+        """Returns the mesh axis that splits the rows, or None, and the same for the columns."""
         return MODEL if self.row_shards > 1 else None, MODEL if self.column_shards > 1 else None
 
     def rows(self, shard: int) -> list[slice]:
-        """Those of a shard, counted through all the parts."""
+        """Returns the rows of the whole matrix that a shard holds, as one slice for each part."""
         spans, starts = [], itertools.accumulate(self.parts, initial=0)
         for start, part, share in zip(starts, self.parts, self.shares, strict=False):
             first = start + shard % self.row_shards * part // self.row_shards // share * share
@@ -92,6 +104,7 @@ class Cut:
         return spans
 
     def columns(self, shard: int) -> slice:
+        """Returns the columns of the whole matrix that a shard holds."""
         share = self.inputs // self.column_shards
         first = shard % self.column_shards * share
         return slice(first, first + share)
@@ -99,9 +112,10 @@ class Cut:
     def assemble(
         self, placement: Placement, build: Callable[[int], Sequence[np.ndarray | None]]
     ) -> list[Any]:
-        """Stacks of [layers, rows, columns] or [layers, rows], from those of one shard at a time.
+        """Returns arrays that are sharded over the mesh, and builds them one shard at a time.
 
-        Only the shards of this process's devices are built.
+        `build(shard)` returns that shard of each array, as [layers, rows, columns] or [layers,
+        rows], or None for an absent array. Only the shards of this process's devices are built.
         """
         by_shard: dict[int, list[jax.Device]] = {}
         shards = self.row_shards * self.column_shards
@@ -122,23 +136,26 @@ class Cut:
         return jax.tree.map(whole, *sent)
 
 
-def tied(rows: Rows, cut: Cut) -> Rows:
-    """Returns a shard's rows of a matrix or a vector, unchanged. It is called under `shard_map`.
+def tied(rows: _ShardRows, cut: Cut) -> _ShardRows:
+    """Returns a shard's rows unchanged, but ties the gradients of rows that several shards hold.
 
-    The gradient of a row that other shards hold too is summed over them. Each copy then gets the
-    gradient that the row has on one device, and an update keeps the copies equal.
+    It is called under `shard_map`. The gradient of a copied row, as of a repeated K/V head, is
+    summed over its copies. Each copy then gets the gradient that the row has on one device, and an
+    update keeps the copies equal.
     """
     return rows if max(cut.copies) == 1 else _tied(rows, cut)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _tied(rows: Rows, cut: Cut) -> Rows:
+def _tied(rows: _ShardRows, cut: Cut) -> _ShardRows:
     return rows
 
 
 @_tied.defjvp
-def _tied_jvp(cut: Cut, primals: tuple[Rows], tangents: tuple[Rows]) -> tuple[Rows, Rows]:
-    # This is the identity with a transpose of our choice. `custom_vjp` would forbid forward mode.
+def _tied_jvp(
+    cut: Cut, primals: tuple[_ShardRows], tangents: tuple[_ShardRows]
+) -> tuple[_ShardRows, _ShardRows]:
+    # This is the identity with a custom transpose. `custom_vjp` would forbid forward mode.
     tangent = jax.lax.custom_linear_solve(
         lambda x: x,
         tangents[0],
@@ -148,8 +165,10 @@ def _tied_jvp(cut: Cut, primals: tuple[Rows], tangents: tuple[Rows]) -> tuple[Ro
     return _tied(primals[0], cut), tangent
 
 
-def _sum_over_copies(rows: Rows, cut: Cut) -> Rows:
-    def summed(part: Rows, copies: int) -> Rows:
+def _sum_over_copies(rows: _ShardRows, cut: Cut) -> _ShardRows:
+    """Returns each of a shard's rows summed over all shards that hold a copy of it."""
+
+    def summed(part: _ShardRows, copies: int) -> _ShardRows:
         groups = np.arange(cut.row_shards).reshape(-1, copies).tolist()
         return part if copies == 1 else jax.lax.psum(part, MODEL, axis_index_groups=groups)
 

@@ -1,4 +1,4 @@
-"""Builds a `Tokenizer` from a checkpoint's files, or from what a user gives as `tokenizer`."""
+"""This module builds a `Tokenizer` from a checkpoint's files, or from a user's own tokenizer."""
 
 import copy
 import functools
@@ -22,7 +22,7 @@ _SENTENCEPIECE = ("tokenizer.model", "spiece.model")
 _VOCABULARIES = ("tokenizer.json", "vocab.json", *_SENTENCEPIECE)
 _SETTINGS = ("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _TEXTS = ("tokenizer.json", "vocab.json", "merges.txt", "chat_template.jinja")
-# transformers' tokenizers pass over a template in these, in some cases or in all.
+# These files may hold a chat template that transformers' tokenizers sometimes or always ignore.
 _WITH_TEMPLATES = (
     "tokenizer_config.json",
     "chat_template.json",
@@ -66,6 +66,7 @@ def from_definition(definition: Mapping[str, Any]) -> Tokenizer:
 
 
 def byte_tokenizer() -> Tokenizer:
+    """Returns a tokenizer that has one token for each byte, and so needs no training."""
     step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     step |= {"use_regex": False}
     model = {"type": "BPE", "vocab": BYTES, "merges": []}
@@ -73,17 +74,12 @@ def byte_tokenizer() -> Tokenizer:
     return from_definition({"version": "1.0", **parts})
 
 
-def has_tokenizer(files: Files) -> bool:
-    """Returns whether a checkpoint has a vocabulary, in any of the files that can hold one."""
-    return any(map(files.has, _VOCABULARIES))
-
-
 def read_tokenizer(files: Files, name: str = "") -> Tokenizer:
     """Returns a checkpoint's tokenizer, as transformers builds it.
 
     `name` is the hub id, by which transformers knows some checkpoints whose files are wrong.
     """
-    if not has_tokenizer(files):
+    if not any(map(files.has, _VOCABULARIES)):
         raise CheckpointError("tokenizer.json is missing, and there is no SentencePiece model")
     config, settings = files.json("config.json"), files.json("tokenizer_config.json")
     if "auto_map" in settings and not files.has("tokenizer.json"):
@@ -111,6 +107,7 @@ def read_tokenizer(files: Files, name: str = "") -> Tokenizer:
 
 
 def _from_path(source: str | os.PathLike[str]) -> Tokenizer:
+    """Returns the tokenizer in a tokenizer.json, a checkpoint's folder or a hub repository."""
     if storage.is_file(path := storage.locate(source)):
         return from_definition(Files(path.parent).json(path.name))
     if path.suffix == ".json":
@@ -137,9 +134,10 @@ def _copy_for_transformers(files: Files, to: Path) -> None:
 
 
 def _load(folder: Path, model_type: str, named: Any, name: str) -> Any:
-    """Loads the class that the files name. If they name none, tokenizer.json is used as it is.
+    """Returns the tokenizer of transformers for a folder, of the class that the files name.
 
-    A model family's own class keeps only the vocabulary of tokenizer.json, and replaces its rules.
+    If they name none, tokenizer.json is used as it is. The family's own class would keep only the
+    vocabulary of tokenizer.json, and replace its rules.
     """
     library = _transformers()
     options = {"local_files_only": True, "trust_remote_code": False}
@@ -154,6 +152,7 @@ def _load(folder: Path, model_type: str, named: Any, name: str) -> Any:
 
 
 def _config_class(model_type: str) -> Any:
+    """Returns the config class that transformers has for a `model_type`, or its generic one."""
     library = _transformers()
     is_known = model_type in library.CONFIG_MAPPING
     return library.CONFIG_MAPPING[model_type] if is_known else library.PreTrainedConfig
@@ -168,12 +167,16 @@ def _usual_tokens(wrapped: Any, model_type: str) -> dict[str, str]:
 
 
 def _other_template(files: Files) -> Any:
+    """Returns a chat template from the JSON files that transformers may overlook, or None."""
     found = (files.json(name).get("chat_template") for name in _WITH_TEMPLATES)
     return next(filter(None, found), None)
 
 
 def _checked_template(template: Any) -> str | dict[str, str] | None:
-    """Returns one template or several by name. A file holds several as a list."""
+    """Returns a chat template as text, or several as a dict by name, or raises `CheckpointError`.
+
+    A file holds several templates as a list.
+    """
     if isinstance(template, list) and all(isinstance(entry, dict) for entry in template):
         template = {str(entry.get("name")): entry.get("template") for entry in template}
     texts = template.values() if isinstance(template, dict) else [template or ""]

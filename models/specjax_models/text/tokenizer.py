@@ -1,6 +1,7 @@
-"""A model's tokenizer. transformers encodes text and renders chats; this adds what decoding needs.
+"""This module defines `Tokenizer`, which wraps a tokenizer of transformers.
 
-That is the bytes of each token, for stop strings and grammars, and an identity for manifests.
+transformers encodes text and renders chats. The wrapper adds what decoding needs: the bytes of each
+token, for stop strings and grammars, and a digest that identifies the tokenizer in manifests.
 """
 
 import functools
@@ -18,13 +19,14 @@ BYTES = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + i): b for i, b in 
 
 
 class Tokenizer:
-    """Turns text into ids and back. Two tokenizers built from the same files are equal.
+    """A `Tokenizer` turns text into token ids and back. Two from the same files are equal.
 
     Args:
         wrapped: A `TokenizersBackend` of transformers, which nothing else may change afterwards.
-        listed: Returns the token mapping that the checkpoint's files list outright, before
-            transformers adds the tokens that are only named. See `has_mapping`.
-        usual_tokens: What a template's `eos_token` and the like are, where `wrapped` names none.
+        listed: Returns the tokens that the checkpoint's files list with their ids, without those
+            that the files only name and transformers adds. See `has_mapping`.
+        usual_tokens: The values of `eos_token` and the like in a chat template, where `wrapped`
+            names none.
     """
 
     def __init__(
@@ -73,8 +75,9 @@ class Tokenizer:
     def encode_chat(
         self, messages: Sequence[Mapping[str, Any]], *, finished: bool = False, **keywords: Any
     ) -> list[int]:
-        """Returns the ids of a chat and, unless it is `finished`, of the assistant's opening.
+        """Returns the ids of a chat, rendered by the chat template.
 
+        Unless the chat is `finished`, they end with the opening of the assistant's turn.
         `keywords`, such as `tools` and `enable_thinking`, go to transformers'
         `apply_chat_template`. Only the template adds special tokens.
         """
@@ -98,17 +101,18 @@ class Tokenizer:
         return tokens
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """The text of these ids, without special tokens and ids that have no text."""
+        """Returns the text of these ids, without special tokens and ids that it does not know."""
         known = [token for token in map(int, tokens) if token in self.pieces]
         return self._codec.decode(known, skip_special_tokens=True)
 
     @functools.cached_property
     def pieces(self) -> Mapping[int, str]:
-        """The token mapping: what each id stands for."""
+        """Returns the token mapping: each id's string as the vocabulary writes it."""
         return {index: piece for piece, index in self._codec.get_vocab().items()}
 
     @functools.cached_property
     def mapping_digest(self) -> str:
+        """Returns a digest of the token mapping, for saved states and trained drafters to store."""
         return _digest(self.pieces)
 
     def has_mapping(self, digest: str) -> bool:
@@ -121,29 +125,32 @@ class Tokenizer:
 
     @functools.cached_property
     def _listed_digest(self) -> str:
+        """Returns a digest of only the tokens that the files list with their ids."""
         return self.mapping_digest if self._listed is None else _digest(self._listed())
 
     @functools.cached_property
     def special_ids(self) -> Mapping[str, int]:
+        """Returns the id of each special token, by its string."""
         return {self.pieces[token]: token for token in self._specials if token in self.pieces}
 
     @property
     def eos_ids(self) -> tuple[int, ...]:
-        """The id of the `eos_token`, if it names one."""
+        """Returns a tuple with the id of the `eos_token`, or an empty one if it names none."""
         return () if self._wrapped.eos_token is None else (self._wrapped.eos_token_id,)
 
     @functools.cached_property
     def opening(self) -> list[int]:
-        """What `encode` puts before a text, such as a BOS token."""
+        """Returns the ids that `encode` puts before a text, such as a BOS token."""
         if not self.pieces:
             return []
         whole, bare = self._encode("a", special=True), self._encode("a", special=False)
         return whole[: whole.index(bare[0])] if bare and bare[0] in whole else []
 
     def agrees_with(self, other: "Tokenizer") -> bool:
-        """Returns whether each id is the same token to both. Without a tokenizer it is taken to be.
+        """Returns whether each id means the same token to this tokenizer and to `other`.
 
-        If their files list the same tokens, one may have more that transformers added.
+        A `NoTokenizer` agrees with any. If the files of both list the same tokens, one may have
+        more that transformers added.
         """
         ours, theirs = self.pieces, other.pieces
         if not ours or not theirs or ours == theirs:
@@ -152,14 +159,15 @@ class Tokenizer:
         return not conflict and self._listed_digest == other._listed_digest
 
     def require(self, use: str) -> None:
-        """Raises if the model has no tokenizer."""
+        """Raises ValueError if the model has no tokenizer. `use` names what needs one."""
 
     @functools.cached_property
     def longest_piece(self) -> int:
+        """Returns the length in characters of the longest string in the vocabulary."""
         return max(map(len, self.pieces.values()), default=1)
 
     def spell(self, token: int, first: bool = False) -> bytes:
-        """The UTF-8 that a token adds to a text, which may be part of a character.
+        """Returns the UTF-8 bytes that a token adds to a text, which may be part of a character.
 
         A special token adds none. As the `first` of a text, a token may lose a leading space.
         """
@@ -169,12 +177,12 @@ class Tokenizer:
 
     @functools.cached_property
     def drops_first_space(self) -> bool:
-        """Whether a text loses the space that its first token starts with, as in SentencePiece."""
+        """Returns whether decoding drops the leading space of a text, as SentencePiece does."""
         differs = (self.spell(token) != self.spell(token, first=True) for token in self.pieces)
         return not self._byte_level and any(differs)
 
     def token_bytes(self, token: int) -> bytes:
-        """A token as it is shown to people: as `spell` has it, or else by name."""
+        """Returns a token's bytes for display: its text, or its name or id if it adds no text."""
         return self.spell(token) or self.pieces.get(token, f"<id {token}>").encode()
 
     def _spell(self, token: int, first: bool) -> bytes:
@@ -185,12 +193,15 @@ class Tokenizer:
             return bytes(map(BYTES.__getitem__, piece)) if is_bytes else piece.encode()
         if self._byte_fallback and re.fullmatch(r"<0x[0-9A-F]{2}>", piece) and piece != "<0x20>":
             return bytes.fromhex(piece[3:5])
-        before, text = ([], "") if first else self._anchor
+        before, text = ([], "") if first else self._preceding_token
         return self.decode([*before, token]).removeprefix(text).encode()
 
     @functools.cached_property
-    def _anchor(self) -> tuple[list[int], str]:
-        """An ordinary token, after which a decoder shows what it does in the middle of a text."""
+    def _preceding_token(self) -> tuple[list[int], str]:
+        """Returns an ordinary token, in a list, and its text.
+
+        Decoding another token after it shows what that token adds in the middle of a text.
+        """
         plain = (t for t, piece in self.pieces.items() if piece.isalnum() and t not in self._added)
         return (tokens := sorted(plain)[:1]), self.decode(tokens)
 
@@ -206,7 +217,7 @@ class Tokenizer:
 
 
 class NoTokenizer(Tokenizer):
-    """That of a model which knows only ids. No token spells anything."""
+    """A `NoTokenizer` stands in for the tokenizer of a model that knows only token ids."""
 
     def __init__(self) -> None:
         self.chat_template, self._digest, self._listed, self._byte_level = None, b"", None, False
@@ -215,17 +226,21 @@ class NoTokenizer(Tokenizer):
 
     @property
     def eos_ids(self) -> tuple[int, ...]:
+        """Returns no ids, since there is no EOS token."""
         return ()
 
     def require(self, use: str) -> None:
+        """Raises ValueError, saying that `use` needs a tokenizer."""
         raise ValueError(
             f"{use} needs a tokenizer, and this model knows only token ids: give from_function one"
         )
 
     def files(self) -> dict[str, str]:
+        """Returns no files, since there is nothing to save."""
         return {}
 
     def decode(self, tokens: Sequence[int]) -> str:
+        """Returns an empty string, since no token has a text."""
         return ""
 
 
@@ -234,6 +249,7 @@ def _digest(mapping: Mapping[int, str]) -> str:
 
 
 def _require_unicode(text: str) -> None:
+    """Raises ValueError if `text` cannot be encoded as UTF-8, as with a lone surrogate."""
     try:
         text.encode()
     except UnicodeEncodeError as error:

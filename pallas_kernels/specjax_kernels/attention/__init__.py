@@ -1,4 +1,4 @@
-"""Verification attention: a block of queries against a ragged cache and the block itself."""
+"""This package computes attention from a block of draft tokens to a ragged cache and to itself."""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -19,7 +19,7 @@ def verification_attention(
     bias: Float[Array, "#batch width heads capacity"] | None = None,
     backend: str = "xla",
 ) -> Float[Array, "batch width heads dim"]:
-    """Softmax attention of each row's queries over one layer of that row's cache.
+    """Returns the softmax attention of each row's queries over one layer of that row's cache.
 
     Every query sees the first `lengths[b]` slots. The `span` slots after them hold provisional
     tokens, the block's own included, and query `i` sees slot `lengths[b] + j` where
@@ -44,16 +44,6 @@ def verification_attention(
         bias = jnp.broadcast_to(bias, (*queries.shape[:3], keys.shape[3]))
     queries = queries.astype(keys.dtype)
     arguments = (queries, keys, values, lengths, visible, jnp.int32(layer), starts, bias)
-    if kernel == "tpu":
-        from specjax_kernels.attention import tpu
-
-        return tpu.attend(*arguments, interpret=interpret)
-    if kernel == "triton":
-        from specjax_kernels.attention import triton
-
-        return triton.attend(*arguments, interpret=interpret)
-    if kernel == "mosaic-gpu":
-        from specjax_kernels.attention import mosaic_gpu
-
-        return mosaic_gpu.attend(*arguments, interpret=interpret)
-    return reference.attend(*arguments)
+    if kernel == "xla":
+        return reference.attend(*arguments)
+    return backends.kernel_module(__name__, kernel).attend(*arguments, interpret=interpret)

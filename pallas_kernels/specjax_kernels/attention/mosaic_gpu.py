@@ -1,6 +1,8 @@
-"""Verification attention on Hopper: one warpgroup for each tile and split of a row's cache.
+"""This module computes verification attention on Hopper GPUs, with Mosaic GPU.
 
-Blocks of the cache arrive in a ring of shared memory while the tensor cores work on earlier ones.
+One warpgroup handles each tile of queries and each split of a row's cache (see `tiles`). Blocks of
+the cache are copied into a ring buffer in shared memory while the tensor cores work on earlier
+ones.
 """
 
 # mypy: disable-error-code="attr-defined, call-arg"
@@ -20,7 +22,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 from specjax_kernels import blocks
 from specjax_kernels.attention import tiles
 
-LINES = 64  # what the tensor cores multiply at once
+LINES = 64  # the query lines that the tensor cores multiply at once
 MIN_SLOTS, MAX_SLOTS = 64, 128
 
 
@@ -36,6 +38,7 @@ def attend(
     *,
     interpret: bool,
 ) -> Float[Array, "batch width heads dim"]:
+    """Returns `verification_attention`, computed by the Mosaic GPU kernel."""
     batch, width, heads, dim = queries.shape
     kv_heads, capacity = keys.shape[2:4]
     sizes = blocks.lookup("attention", "pallas-mosaic-gpu").sizes
@@ -43,12 +46,12 @@ def attend(
     bounds = tiles.live_range(lengths, visible, starts, capacity)
     lines, words, starts, bias = tiles.by_line(queries, visible, starts, bias, kv_heads, LINES)
     words, starts = words[..., 0], None if starts is None else starts[:, 0, :, 0]
-    if bias is not None:  # it is read without a check of its bounds
+    if bias is not None:  # the kernel reads whole blocks of it, without checking bounds
         bias = jnp.pad(bias.astype(jnp.float32), [(0, 0)] * 3 + [(0, -capacity % slots)])
     tile_count = lines.shape[2] // LINES
     splits = tiles.splits(sizes["programs"], batch * kv_heads * tile_count, capacity, slots)
 
-    # Of a lone tile, the padding is not written out: it can outweigh a split's share of the cache.
+    # With one tile, its padding is not written out, since it can be larger than what a split reads.
     kept = lines.shape[2] if tile_count > 1 else 8 * pl.cdiv(width * heads // kv_heads, 8)
     per_line = jax.ShapeDtypeStruct((batch * splits, *lines.shape[1:3]), jnp.float32)
     peak, total, output = plgpu.kernel(
@@ -64,13 +67,14 @@ def attend(
 
 
 def _kernel(*refs: Any, ring: tuple[int, int, int], splits: int) -> None:
+    """Attends from one tile to one split of the cache, and writes the unnormalised result."""
     *inputs, peaks, totals, outputs = refs
     (stages, _, dim), dtype = ring, inputs[-1].dtype
     program, head = lax.axis_index("program"), lax.axis_index("kv_head")
     first_line = lax.axis_index("tile") * LINES
     tile = pl.ds(first_line, LINES)
     partial = pl.run_scoped(
-        functools.partial(_walk, inputs, (program, head, tile), splits),
+        functools.partial(_attend_split, inputs, (program, head, tile), splits),
         _shared((LINES, dim), dtype),
         *[_shared(ring, dtype)] * 2,
         plgpu.Barrier(),
@@ -88,11 +92,13 @@ def _kernel(*refs: Any, ring: tuple[int, int, int], splits: int) -> None:
         )
         plgpu.wait_smem_to_gmem(0)
 
-    pl.run_scoped(send, _shared((LINES, dim), jnp.float32))  # in the memory that the ring had
+    pl.run_scoped(send, _shared((LINES, dim), jnp.float32))  # reuses the ring buffer's memory
 
 
-def _walk(inputs: list[Any], place: tuple[Any, ...], splits: int, *scratch: Any) -> tiles.Partial:
-    """The online softmax of one tile, over one split's blocks."""
+def _attend_split(
+    inputs: list[Any], place: tuple[Any, ...], splits: int, *scratch: Any
+) -> tiles.Partial:
+    """Returns the online softmax of one tile of queries over the cache blocks of one split."""
     lengths, begins, ends, layers, lines, words, starts, bias, keys, values = inputs
     queries, key_ring, value_ring, queries_arrived, arrived = scratch
     (program, head, tile), (stages, slots, dim) = place, key_ring.shape
@@ -126,14 +132,16 @@ def _walk(inputs: list[Any], place: tuple[Any, ...], splits: int, *scratch: Any)
             scores += _load(bias.at[row, head, tile, pl.ds(slot, slots)])
         seen = tiles.sees(
             slot - length + _in_registers(lax.broadcasted_iota(jnp.int32, scores.shape, 1)),
-            [_spread(word, slots) for word in bits],
-            None if earliest is None else _spread(earliest, slots),
+            [_broadcast_columns(word, slots) for word in bits],
+            None if earliest is None else _broadcast_columns(earliest, slots),
         )
         peak = jnp.maximum(partial.peak, jnp.where(seen, scores, tiles.FLOOR).max(axis=1))
-        weights = jnp.where(seen, jnp.exp(scores - _spread(peak, slots)), 0.0)
+        weights = jnp.where(seen, jnp.exp(scores - _broadcast_columns(peak, slots)), 0.0)
         decay = jnp.exp(partial.peak - peak)
         output = _multiply_add(
-            _spread(decay, dim) * partial.output, weights.astype(values.dtype), value_ring.at[stage]
+            _broadcast_columns(decay, dim) * partial.output,
+            weights.astype(values.dtype),
+            value_ring.at[stage],
         )
         fetch(block + stages)
         return tiles.Partial(peak, decay * partial.total + weights.sum(axis=1), output)
@@ -143,13 +151,13 @@ def _walk(inputs: list[Any], place: tuple[Any, ...], splits: int, *scratch: Any)
 
 
 def _shared(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
-    """Shared memory in the tiles of 8 rows by 128 bytes that the tensor cores read."""
+    """Returns a shared-memory type, in the tiles of 8 rows by 128 bytes that tensor cores read."""
     tiling = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))
     return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(128)))
 
 
 def _clear_outside(values: Any, begin: Int[Array, ""], end: Int[Array, ""]) -> None:
-    """Zeroes a block's stale slots, because a weight of zero does not silence a NaN."""
+    """Zeroes a block's values outside slots `begin` to `end`, since zero times NaN is NaN."""
 
     @pl.when((begin > 0) | (end < values.shape[0]))
     def _() -> None:
@@ -159,14 +167,16 @@ def _clear_outside(values: Any, begin: Int[Array, ""], end: Int[Array, ""]) -> N
 
 
 def _multiply_add(addend: Float[Array, "m n"], a: Any, b: Any) -> Float[Array, "m n"]:
+    """Returns `addend + a @ b`, computed on the tensor cores."""
     return pl.run_state(lambda sums: plgpu.wgmma(sums, a, b))(plgpu.ACC.init(addend))
 
 
-def _spread(x: Shaped[Array, " lines"], columns: int) -> Shaped[Array, "lines columns"]:
+def _broadcast_columns(x: Shaped[Array, " lines"], columns: int) -> Shaped[Array, "lines columns"]:
     return lax.broadcast_in_dim(x, (LINES, columns), [0])
 
 
 def _filled(value: float, *columns: int) -> Float[Array, "lines *columns"]:
+    """Returns a vector or a matrix of `LINES` rows that is filled with `value`, in registers."""
     return _in_registers(jnp.full((LINES, *columns), value, jnp.float32))
 
 
@@ -175,5 +185,5 @@ def _load(ref: Any) -> Shaped[Array, "lines *columns"]:
 
 
 def _in_registers(x: Shaped[Array, "lines *columns"]) -> Shaped[Array, "lines *columns"]:
-    """Deals a matrix out to the threads as the tensor cores do, or a vector to match its rows."""
+    """Returns a matrix in the tensor cores' register layout, or a vector in that of its rows."""
     return plgpu.layout_cast(x, plgpu.Layout.WGMMA if x.ndim == 2 else plgpu.Layout.WGMMA.reduce(1))

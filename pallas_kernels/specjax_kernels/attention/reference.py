@@ -1,4 +1,4 @@
-"""Verification attention in plain JAX: dense, over the whole capacity."""
+"""This module computes verification attention in plain JAX, densely over the whole cache."""
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ def attend(
     starts: Int[Array, "batch width"] | None,
     bias: Float[Array, "batch width heads capacity"] | None,
 ) -> Float[Array, "batch width heads dim"]:
+    """Returns `verification_attention`, computed in plain JAX."""
     batch, width, _, dim = queries.shape
     kv_heads, capacity = keys.shape[2:4]
     offset = jnp.arange(capacity)[None, None, :] - lengths[:, None, None]
@@ -37,4 +38,5 @@ def attend(
 
 
 def _product(subscripts: str, a: Float[Array, "..."], b: Float[Array, "..."]) -> Array:
+    """Returns an einsum in full float32 precision."""
     return jnp.einsum(subscripts, a.astype(jnp.float32), b.astype(jnp.float32), precision="highest")

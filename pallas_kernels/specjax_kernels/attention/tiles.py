@@ -1,7 +1,9 @@
-"""What the attention kernels share: the tile layout, the online softmax and the split cache.
+"""This module holds what the attention kernels share: their layout and the online softmax.
 
-A *line* is one query head at one position of the block. The lines that share a K/V head form one
-tile, so that each block of the cache is read once for all of them.
+A *line* is one query head at one position of the block. Lines that share a K/V head are grouped
+into *tiles*, so that each block of the cache is read once for a whole tile. To occupy the whole
+chip, a row's cache may be divided into *splits*, which separate programs attend to and `merge`
+combines.
 """
 
 from collections.abc import Sequence
@@ -17,7 +19,13 @@ FLOOR = -1e30
 
 
 class Partial(NamedTuple):
-    """A softmax over the slots seen so far, not yet normalised."""
+    """A `Partial` is the state of an online softmax over the slots that have been seen so far.
+
+    Attributes:
+        peak: Each line's largest score.
+        total: The sum of exp(score - peak).
+        output: The sum of the values, weighted by exp(score - peak).
+    """
 
     peak: Float[Array, "lines 1"]
     total: Float[Array, "lines 1"]
@@ -25,6 +33,7 @@ class Partial(NamedTuple):
 
 
 def empty(lines: int, dim: int) -> Partial:
+    """Returns the `Partial` of lines that have seen no slot yet."""
     zeros = jnp.zeros((lines, 1), jnp.float32)
     return Partial(zeros + FLOOR, zeros, jnp.zeros((lines, dim), jnp.float32))
 
@@ -39,9 +48,11 @@ def absorb(
     earliest: Int[Array, "lines 1"] | None,
     bias: Float[Array, "lines slots"] | None,
 ) -> Partial:
-    """Adds a block of slots, of which the first lies `first_offset` past the committed length.
+    """Returns the online softmax after one more block of cache slots.
 
-    `earliest` is the offset of the first slot that each line sees.
+    An *offset* is a slot's index minus the committed length. `first_offset` is that of the block's
+    first slot, and `earliest` that of the first slot that each line sees. `words` is the mask of
+    the provisional slots, from `to_words`.
     """
     scores = _product(queries, keys, contract=1)
     if bias is not None:
@@ -64,7 +75,7 @@ def sees(
     words: Sequence[Int[Array, "lines #slots"]],
     earliest: Int[Array, "lines #slots"] | None,
 ) -> Bool[Array, "lines slots"]:
-    """Whether each line sees the slot that lies `offset` past the committed length."""
+    """Returns whether each line sees the slot that lies `offset` past the committed length."""
     word = jnp.where(offset < 0, jnp.int32(-1), jnp.int32(0))
     for index, bits in enumerate(words):
         word = jnp.where(offset >> 5 == index, bits, word)
@@ -73,14 +84,20 @@ def sees(
 
 
 def splits(wanted: int, programs: int, capacity: int, slots: int) -> int:
-    """Into how many parts to split each cache, to turn `programs` into as many as are `wanted`."""
+    """Returns how many splits of each row's cache turn `programs` into the `wanted` number.
+
+    There are never more splits than the cache has blocks of `slots`.
+    """
     return min(pl.cdiv(wanted, programs), pl.cdiv(capacity, slots))
 
 
 def share(
     begin: Int[Array, ""], end: Int[Array, ""], slots: int, split: Int[Array, ""], splits: int
 ) -> tuple[Int[Array, ""], Int[Array, ""]]:
-    """The first of a row's live blocks that falls to one split, and one past its last."""
+    """Returns the range of cache blocks that one split reads, as its first and one past its last.
+
+    The blocks that hold slots `begin` to `end` are divided evenly among the splits.
+    """
     skipped, blocks = lax.div(begin, jnp.int32(slots)), pl.cdiv(end, jnp.int32(slots))
     each = pl.cdiv(blocks - skipped, jnp.int32(splits))
     first = skipped + split * each
@@ -90,13 +107,14 @@ def share(
 def merge(
     partials: Sequence[Float[Array, "batch*splits kv_heads lines _"]], splits: int
 ) -> Float[Array, "batch kv_heads lines dim"]:
-    """Attention, from the `Partial` of each split. One that saw nothing gets no weight."""
+    """Combines the `Partial` of each split into attention. One that saw nothing gets no weight."""
     peak, total, output = (x.reshape(-1, splits, *x.shape[1:]) for x in partials)
     weight = jnp.exp(peak - peak.max(axis=1, keepdims=True))
     return normalise((weight * output).sum(axis=1), (weight * total).sum(axis=1))
 
 
 def normalise(output: Float[Array, "*lines dim"], total: Float[Array, "*lines 1"]) -> Array:
+    """Returns `output / total`, which is zero for a line that saw nothing."""
     return output / jnp.where(total == 0, 1.0, total)
 
 
@@ -106,7 +124,7 @@ def live_range(
     starts: Int[Array, "batch width"] | None,
     capacity: int,
 ) -> tuple[Int[Array, " batch"], Int[Array, " batch"]]:
-    """The first slot that any of a row's queries sees, and one past the last."""
+    """Returns, for each row, the first slot that any of its queries sees and one past the last."""
     begins = jnp.zeros_like(lengths) if starts is None else starts.min(axis=1)
     ends = jnp.where(visible, jnp.arange(1, visible.shape[-1] + 1)[None, None, :], 0)
     return begins, jnp.minimum(lengths + ends.max(axis=(1, 2)), capacity).astype(jnp.int32)
@@ -120,7 +138,10 @@ def by_line(
     kv_heads: int,
     tile: int,
 ) -> tuple[Array, Array, Array | None, Array | None]:
-    """The same four, each laid out in whole tiles of lines."""
+    """Returns the queries, mask, starts and bias, each laid out in whole tiles of lines.
+
+    Those that are None stay None.
+    """
     group = queries.shape[2] // kv_heads
     return (
         to_lines(queries, kv_heads, tile),
@@ -133,7 +154,7 @@ def by_line(
 def to_lines(
     heads: Float[Array, "batch width heads size"], kv_heads: int, tile: int
 ) -> Float[Array, "batch kv_heads lines size"]:
-    """Queries or biases as whole tiles of lines."""
+    """Returns queries or biases grouped by K/V head, with their lines padded to whole tiles."""
     batch, width, _, size = heads.shape
     lines = heads.reshape(batch, width, kv_heads, -1, size).swapaxes(1, 2)
     return _pad_lines(lines.reshape(batch, kv_heads, -1, size), tile)
@@ -142,7 +163,7 @@ def to_lines(
 def to_words(
     visible: Bool[Array, "batch width span"], group: int, tile: int
 ) -> Int[Array, "batch words lines 1"]:
-    """The provisional slots that each line sees, as bits in 32-bit words."""
+    """Returns the mask of the provisional slots that each line sees, as bits in 32-bit words."""
     bits = jnp.pad(visible, ((0, 0), (0, 0), (0, -visible.shape[-1] % 32))).astype(jnp.int32)
     bits = bits.reshape(*visible.shape[:2], -1, 32)
     bits <<= jnp.arange(32, dtype=jnp.int32)[None, None, None]
@@ -152,13 +173,14 @@ def to_words(
 def to_columns(
     numbers: Int[Array, "batch width count"], group: int, tile: int
 ) -> Int[Array, "batch count lines 1"]:
-    """Numbers that belong to a query, for each of its `group` lines."""
+    """Returns each query's numbers repeated for its `group` lines, and padded to whole tiles."""
     return _pad_lines(jnp.repeat(numbers, group, axis=1).swapaxes(1, 2)[..., None], tile)
 
 
 def from_lines(
     lines: Float[Array, "batch kv_heads lines padded_dim"], shape: tuple[int, ...]
 ) -> Float[Array, "batch width heads dim"]:
+    """Returns a kernel's output in the queries' `shape`, without padding. It undoes `to_lines`."""
     batch, width, heads, dim = shape
     kv_heads = lines.shape[1]
     lines = lines[:, :, : width * heads // kv_heads, :dim]
@@ -170,7 +192,8 @@ def _pad_lines(x: Array, tile: int) -> Array:
 
 
 def _product(a: Float[Array, "m k"], b: Float[Array, "_ _"], contract: int) -> Float[Array, "m n"]:
-    # Both chips round float32 operands unless told not to.
+    """Returns the float32 product of `a` and `b`, contracted over axis `contract` of `b`."""
+    # TPUs and GPUs both round float32 operands unless told not to.
     precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else lax.Precision.DEFAULT
     dimensions = (((1,), (contract,)), ((), ()))
     return lax.dot_general(a, b, dimensions, precision, preferred_element_type=jnp.float32)

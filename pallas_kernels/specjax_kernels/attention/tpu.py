@@ -1,6 +1,7 @@
-"""Verification attention on a TPU: the grid's last axis walks the cache, block by block.
+"""This module computes verification attention on a TPU.
 
-Where a chip has more cores than there are tiles, its cores take turns at a row's blocks.
+The grid's last axis runs over the blocks of the cache. Where a chip has more cores than there are
+tiles (see `tiles`), the cores take alternate blocks of a row.
 """
 
 import functools
@@ -30,6 +31,7 @@ def attend(
     *,
     interpret: bool,
 ) -> Float[Array, "batch width heads dim"]:
+    """Returns `verification_attention`, computed by the TPU kernel."""
     batch, width, heads, dim = queries.shape
     kv_heads, capacity = keys.shape[2:4]
     sizes = blocks.lookup("attention", "pallas-tpu").sizes
@@ -41,7 +43,7 @@ def attend(
     splits = tiles.splits(sizes["programs"], batch * kv_heads * tile_count, capacity, slots)
 
     def live_block(b: Array, block: Array, scalars: tuple[Any, ...]) -> Array:
-        # Outside the live part the index stays put, and a block that is there is not copied again.
+        # The index is clamped to the live blocks. Pallas skips the copy when an index repeats.
         _, begins, ends, _ = scalars
         first = lax.div(begins[b], jnp.int32(slots))
         last = lax.div(jnp.maximum(ends[b] - 1, 0), jnp.int32(slots))
@@ -55,7 +57,7 @@ def attend(
 
     def spec(shape: tuple[int | None, ...], index: Callable[..., tuple[Any, ...]]) -> pl.BlockSpec:
         def in_grid(i: Array, h: Array, t: Array, step: Array, *scalars: Any) -> tuple[Any, ...]:
-            row, block = _place(i, step, splits)
+            row, block = _row_and_block(i, step, splits)
             return index(row, h, t, block, *scalars)
 
         return pl.BlockSpec(shape, in_grid)
@@ -94,10 +96,10 @@ def attend(
     return tiles.from_lines(output, queries.shape)
 
 
-def _place(
+def _row_and_block(
     program: Int[Array, ""], step: Int[Array, ""], splits: int
 ) -> tuple[Int[Array, ""], Int[Array, ""]]:
-    """The row and the block at a point on the grid's first and last axes."""
+    """Returns the batch row and the cache block for indices on the grid's first and last axes."""
     if splits == 1:
         return program, step
     row = lax.div(program, jnp.int32(splits))
@@ -106,10 +108,11 @@ def _place(
 
 
 def _kernel(*refs: Any, splits: int) -> None:
+    """Adds one cache block to a tile's online softmax, and writes the result after the last."""
     lengths, begins, ends, _, lines, words, starts, bias, keys, values = refs[:10]
     outputs, scratch = refs[10:-3], refs[-3:]
     program, step = pl.program_id(0), pl.program_id(3)
-    row, block = _place(program, step, splits)
+    row, block = _row_and_block(program, step, splits)
     first, length, begin, end = block * keys.shape[0], lengths[row], begins[row], ends[row]
 
     def save(partial: tiles.Partial) -> None:

@@ -1,4 +1,8 @@
-"""Verification attention on a GPU: programs split a row's live cache, and are merged outside."""
+"""This module computes verification attention on a GPU, with Triton.
+
+Several programs each attend to one split of a row's live cache (see `tiles`), and their results are
+merged outside the kernel.
+"""
 
 import functools
 from typing import Any
@@ -13,7 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 from specjax_kernels import blocks
 from specjax_kernels.attention import tiles
 
-MIN_SIZE = 16  # of each side of a product; sizes must also be powers of two
+MIN_SIZE = 16  # the least that Triton allows for each side of a matrix product
 
 
 def attend(
@@ -28,14 +32,15 @@ def attend(
     *,
     interpret: bool,
 ) -> Float[Array, "batch width heads dim"]:
+    """Returns `verification_attention`, computed by the Triton kernel."""
     batch, width, heads, dim = queries.shape
     _, layers, kv_heads, capacity, _ = keys.shape
     sizes = blocks.lookup("attention", "pallas-triton").sizes
-    tile = min(sizes["lines"], _legal(width * heads // kv_heads))
-    slots = min(128, _legal(sizes["block_bytes"] // (_legal(dim) * keys.dtype.itemsize)))
+    tile = min(sizes["lines"], _padded(width * heads // kv_heads))
+    slots = min(128, _padded(sizes["block_bytes"] // (_padded(dim) * keys.dtype.itemsize)))
     bounds = tiles.live_range(lengths, visible, starts, capacity)
     lines, words, starts, bias = tiles.by_line(queries, visible, starts, bias, kv_heads, tile)
-    lines = jnp.pad(lines, ((0, 0), (0, 0), (0, 0), (0, _legal(dim) - dim)))
+    lines = jnp.pad(lines, ((0, 0), (0, 0), (0, 0), (0, _padded(dim) - dim)))
     tile_count = lines.shape[2] // tile
     splits = tiles.splits(sizes["programs"], batch * kv_heads * tile_count, capacity, slots)
 
@@ -47,14 +52,14 @@ def attend(
     )
     start_spec = pl.BlockSpec((None, None, tile, 1), lambda i, h, t: (i // splits, 0, t, 0))
     bias_spec = pl.BlockSpec((None, None, tile, capacity), lambda i, h, t: (i // splits, h, t, 0))
-    parts = (1, 1, _legal(dim))
+    parts = (1, 1, _padded(dim))
     partials = pl.pallas_call(
         functools.partial(_kernel, slots=slots, splits=splits),
         grid=(batch * splits, kv_heads, tile_count),
         in_specs=[
             *[row_spec] * 3,
             pl.BlockSpec((None,), lambda *_: (0,)),
-            pl.BlockSpec((None, None, tile, _legal(dim)), lambda i, h, t: (i // splits, h, t, 0)),
+            pl.BlockSpec((None, None, tile, _padded(dim)), lambda i, h, t: (i // splits, h, t, 0)),
             pl.BlockSpec((None, words.shape[1], tile, 1), lambda i, h, t: (i // splits, 0, t, 0)),
             None if starts is None else start_spec,
             None if bias is None else bias_spec,
@@ -73,6 +78,7 @@ def attend(
 
 
 def _kernel(*refs: Any, slots: int, splits: int) -> None:
+    """Attends from one tile to one split of the cache, and writes the unnormalised result."""
     length, begin, end, layer, queries = (ref[...] for ref in refs[:5])
     words, starts, bias, keys, values, *outputs = refs[5:]
     earliest = None if starts is None else starts[...] - length
@@ -101,5 +107,6 @@ def _kernel(*refs: Any, slots: int, splits: int) -> None:
         ref[...] = value
 
 
-def _legal(size: int) -> int:
+def _padded(size: int) -> int:
+    """Returns `size` rounded up to one that Triton allows: a power of two, from `MIN_SIZE` on."""
     return max(MIN_SIZE, pl.next_power_of_2(size))

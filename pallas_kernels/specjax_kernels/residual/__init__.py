@@ -1,4 +1,4 @@
-"""Residual sampling: from target and draft logits to the correction token."""
+"""This package samples the token that follows a rejection, from target and draft logits."""
 
 import functools
 
@@ -14,7 +14,7 @@ def sample_residual(
     p: Float[Array, "batch vocab"],
     q: Float[Array, "batch vocab"] | Int[Array, " batch"] | None = None,
     *,
-    weight: Float[Array, " batch"] | float = 1.0,
+    weight: Float[Array, " batch"] | Float[Array, ""] | float = 1.0,
     backend: str = "xla",
 ) -> Int[Array, " batch"]:
     """Draws one token per row in proportion to `max(weight * softmax(p) - softmax(q), 0)`.
@@ -28,12 +28,7 @@ def sample_residual(
     kernel, interpret = backends.parse(backend)
     if kernel == "xla":
         return reference.sample(keys, residual_mass(p, q, weight=weight))
-    if kernel == "tpu":
-        from specjax_kernels.residual.tpu import map_tiles
-    elif kernel == "triton":
-        from specjax_kernels.residual.triton import map_tiles
-    else:
-        from specjax_kernels.residual.mosaic_gpu import map_tiles
+    map_tiles = backends.kernel_module(__name__, kernel).map_tiles
     over_tiles = functools.partial(map_tiles, interpret=interpret)
     log1p = noise.log1p_by_series if kernel == "mosaic-gpu" else jnp.log1p
     return tiles.sample(keys, *_operands(p, q, weight), over_tiles, log1p)
@@ -43,13 +38,20 @@ def residual_mass(
     p: Float[Array, "batch vocab"],
     q: Float[Array, "batch vocab"] | Int[Array, " batch"] | None = None,
     *,
-    weight: Float[Array, " batch"] | float = 1.0,
+    weight: Float[Array, " batch"] | Float[Array, ""] | float = 1.0,
 ) -> Float[Array, "batch vocab"]:
-    """What `sample_residual` draws in proportion to."""
+    """Returns the unnormalised distribution that `sample_residual` draws from.
+
+    It is `max(weight * softmax(p) - softmax(q), 0)`, or `softmax(p)` where that is zero throughout.
+    """
     return reference.mass(*_operands(p, q, weight))
 
 
 def _operands(p: Array, q: Array | None, weight: Array | float) -> tuple[Array, Array, Array]:
+    """Returns `p`, `q` and a weight for each row, in the dtypes that the kernels take.
+
+    An absent `q` becomes the id -1.
+    """
     p = p.astype(jnp.promote_types(p.dtype, jnp.float32))
     if q is None:
         q = jnp.full(len(p), -1)

@@ -1,4 +1,4 @@
-"""A pass over the vocabulary as a Mosaic GPU kernel: one warpgroup per row and tile."""
+"""This module runs a pass over the vocabulary as a Mosaic GPU kernel."""
 
 # mypy: disable-error-code="attr-defined, call-arg"
 # (The oldest JAX that the package supports has an earlier Mosaic GPU API.)
@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Shaped
 from specjax_kernels import blocks
 from specjax_kernels.residual import tiles
 
-THREADS = 128  # of a warpgroup, which share a tile equally
+THREADS = 128  # a warpgroup's threads, which share a tile equally
 
 
 def map_tiles(
@@ -25,17 +25,18 @@ def map_tiles(
     *,
     interpret: bool,
 ) -> Sequence[Shaped[Array, "tiles batch 1"]]:
+    """Returns the results of `fn` on each tile of the logits, with a warpgroup per row and tile."""
     if (lacking := THREADS - logits[0].shape[1]) > 0:
         logits = [jnp.pad(x, ((0, 0), (0, lacking)), constant_values=-jnp.inf) for x in logits]
     batch, vocab = logits[0].shape
     sizes = blocks.lookup("residual", "pallas-mosaic-gpu").sizes
     tile = min(sizes["tile"], vocab // THREADS * THREADS)
-    # One number to a load: with an odd vocabulary, a wider load would be misaligned.
+    # Each load takes one number: with an odd vocabulary, a wider load would be misaligned.
     layout = plgpu.Layout.WG_STRIDED((tile,), vec_size=1)
 
     def kernel(logit_refs: Sequence[Any], column_refs: Sequence[Any], *result_refs: Any) -> None:
         row, index = lax.axis_index("row"), lax.axis_index("tile")
-        # Loads have no mask, so the last tile moves back, and leaves out what it then repeats.
+        # Loads cannot be masked, so the last tile is shifted back, and the overlap is set to -inf.
         first = jnp.minimum(index * tile, vocab - tile)
         token = first + plgpu.layout_cast(lax.iota(jnp.int32, tile), layout)
         loaded = [

@@ -1,4 +1,4 @@
-"""Noise that is computed where it is used, from a key and a token id.
+"""This module computes the sampling noise inside a kernel, from a key and a token id.
 
 Sampling is a race: token v arrives after an exponential time divided by its mass, and the first
 arrival wins. That is the Gumbel-max trick without its logarithms, and needs no normalising.
@@ -11,17 +11,18 @@ from jax import lax
 from jaxtyping import Array, Float, Int32
 
 Log1p = Callable[[Array], Array]
+# A key is two words. Each is a column with one number per row, or a scalar for a single row.
+Key = tuple[Int32[Array, "*column"], Int32[Array, "*column"]]
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = 0x1BD11BDA
 
 
-def threefry(
-    key: tuple[Int32[Array, "rows 1"], Int32[Array, "rows 1"]], count: Int32[Array, "rows tile"]
-) -> Int32[Array, "rows tile"]:
-    """The first word of Threefry-2x32-20 (Salmon et al., 2011) at the counter `(count, 0)`.
+def threefry(key: Key, count: Int32[Array, "*rows tile"]) -> Int32[Array, "*rows tile"]:
+    """Returns the first word of the Threefry-2x32-20 hash at the counter `(count, 0)`.
 
-    JAX's own primitive does not lower inside a Triton kernel.
+    The hash is that of Salmon et al. (2011). JAX's own primitive for it does not lower inside a
+    Triton kernel.
     """
     schedule = (*key, key[0] ^ key[1] ^ _PARITY)
     x, y = count + schedule[0], jnp.zeros_like(count) + schedule[1]
@@ -34,11 +35,11 @@ def threefry(
 
 
 def exponential(
-    key: tuple[Int32[Array, "rows 1"], Int32[Array, "rows 1"]],
-    token: Int32[Array, "rows tile"],
+    key: Key,
+    token: Int32[Array, "*rows tile"],
     log1p: Log1p = jnp.log1p,
-) -> Float[Array, "rows tile"]:
-    """Standard exponential noise, positive and finite.
+) -> Float[Array, "*rows tile"]:
+    """Returns standard exponential noise for each token, which is positive and finite.
 
     An unlikely token wins only with a value near zero, so that end keeps all 31 random bits.
     """
@@ -48,9 +49,10 @@ def exponential(
 
 
 def log1p_by_series(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """`log(1 + x)` to float32's precision for x in (-1, 0], since Mosaic GPU has no `log1p`.
+    """Returns `log(1 + x)` to float32's precision for x in (-1, 0]. Mosaic GPU has no `log1p`.
 
-    Near zero, where `1 + x` would lose the digits of x, it is `2 atanh(x / (2 + x))`.
+    Near zero, where `1 + x` would lose the digits of x, it sums the series of `2 atanh(x / (2 +
+    x))`.
     """
     ratio = x / (2 + x)
     square = ratio * ratio

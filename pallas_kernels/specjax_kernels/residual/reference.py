@@ -1,4 +1,4 @@
-"""Residual sampling in plain JAX, with p, q and the residual as whole arrays."""
+"""This module samples from the residual in plain JAX, holding p and q as whole arrays."""
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ def mass(
     q_logits: Float[Array, "batch vocab"] | Int[Array, " batch"],
     weight: Float[Array, " batch"],
 ) -> Float[Array, "batch vocab"]:
+    """Returns `max(weight * p - q, 0)` from logits, or p for a row in which that is all zero."""
     p = jax.nn.softmax(p_logits)
     if q_logits.ndim == 1:
         q = jax.nn.one_hot(q_logits, p.shape[1], dtype=p.dtype)
@@ -25,6 +26,7 @@ def mass(
 def sample(
     keys: UInt32[Array, "batch 2"], mass: Float[Array, "batch vocab"]
 ) -> Int[Array, " batch"]:
+    """Draws one token for each row in proportion to `mass`, with the same noise as the kernels."""
     words = keys.view(jnp.int32)
     token = jax.lax.broadcasted_iota(jnp.int32, mass.shape, 1)
     arrival = noise.exponential((words[:, :1], words[:, 1:]), token).astype(mass.dtype)

@@ -1,8 +1,10 @@
-"""Residual sampling in two passes over tiles of the vocabulary, for any Pallas back end.
+"""This module samples from the residual in two passes over tiles of the vocabulary.
 
-The first pass finds the softmax normalisers and the second each tile's winner. Only a few numbers
-per tile are written. A back end supplies `map_tiles`, which runs a pass as a kernel. It may
-give a pass a single row without its axis: vectors of logits, and scalars for columns.
+The first pass finds the softmax normalisers, and the second finds each tile's winning token (see
+`noise`). Only a few numbers per tile are written. Each Pallas back end supplies `map_tiles`, which
+runs a pass as a kernel. A pass takes tiles of logits and *columns*, which hold one number per row.
+A back end may also give it a single row without the row axis: vectors of logits, and scalars for
+columns.
 """
 
 import functools
@@ -16,10 +18,10 @@ from jaxtyping import Array, Float, Int, Int32, Shaped, UInt32
 
 from specjax_kernels.residual import noise
 
-Column = Shaped[Array, "rows 1"]
-Logits = Float[Array, "rows tile"]
+Column = Shaped[Array, "rows 1"] | Shaped[Array, ""]
+Logits = Float[Array, "*rows tile"]
 # (token ids, logits with -inf past the vocabulary, one number per row each) -> results per row
-Pass = Callable[[Int32[Array, "rows tile"], Sequence[Logits], Sequence[Column]], Sequence[Column]]
+Pass = Callable[[Int32[Array, "*rows tile"], Sequence[Logits], Sequence[Column]], Sequence[Column]]
 # (a pass, whole logits, whole columns) -> each of its results, as [tiles, batch, 1]
 MapTiles = Callable[[Pass, Sequence[Array], Sequence[Array]], Sequence[Array]]
 
@@ -34,6 +36,7 @@ def sample(
     map_tiles: MapTiles,
     log1p: noise.Log1p,
 ) -> Int[Array, " batch"]:
+    """Draws one token for each row as `sample_residual` does, with a back end's `map_tiles`."""
     logits = [p, q] if q.ndim == 2 else [p]
     moments = map_tiles(_moments, logits, [])
     p_terms = _normaliser(*moments[:2])
@@ -47,19 +50,21 @@ def sample(
 def result_shapes(
     fn: Pass, logits: Sequence[Array], columns: Sequence[Array], tiles: int
 ) -> list[jax.ShapeDtypeStruct]:
-    """What `map_tiles` returns for this pass."""
+    """Returns the shapes and dtypes of the results of `map_tiles` for the pass `fn`."""
     results = jax.eval_shape(fn, jax.ShapeDtypeStruct(logits[0].shape, jnp.int32), logits, columns)
     return [jax.ShapeDtypeStruct((tiles, *r.shape), r.dtype) for r in results]
 
 
 def store(results: Sequence[Column], refs: Sequence[Any]) -> None:
+    """Writes each of a pass's results to its output reference."""
     for ref, result in zip(refs, results, strict=True):
         ref[...] = result
 
 
 def _moments(
-    token: Int32[Array, "rows tile"], logits: Sequence[Logits], columns: Sequence[Column]
+    token: Int32[Array, "*rows tile"], logits: Sequence[Logits], columns: Sequence[Column]
 ) -> list[Column]:
+    """Returns the maximum and the sum of exp(x - maximum) for each tile of logits (pass one)."""
     results = []
     for tile in logits:
         peak = jnp.maximum(_each_row(jnp.max, tile), _LOWEST)
@@ -70,7 +75,7 @@ def _moments(
 def _normaliser(
     peaks: Float[Array, "tiles batch 1"], totals: Float[Array, "tiles batch 1"]
 ) -> list[Column]:
-    """The `peak` and `scale` for which softmax(x) = exp(x - peak) * scale."""
+    """Returns the `peak` and `scale` for which softmax(x) = exp(x - peak) * scale."""
     peak = peaks.max(axis=0)
     total = (totals * jnp.exp(peaks - peak[None])).sum(axis=0)
     return [peak, 1 / jnp.maximum(total, 1)]  # the total is under 1 only for a row of -inf
@@ -78,10 +83,11 @@ def _normaliser(
 
 def _winners(
     log1p: noise.Log1p,
-    token: Int32[Array, "rows tile"],
+    token: Int32[Array, "*rows tile"],
     logits: Sequence[Logits],
     columns: Sequence[Column],
 ) -> list[Column]:
+    """Returns a tile's best score and its token, under the residual and then under p (pass two)."""
     key_0, key_1, weight, p_peak, p_scale, *q_terms = columns
     p = jnp.exp(logits[0] - p_peak) * p_scale
     if len(logits) == 2:
@@ -99,8 +105,10 @@ def _winners(
 
 
 def _each_row(reduce: Callable[..., Array], tile: Shaped[Array, "*rows tile"]) -> Column:
+    """Reduces a tile over its tokens, to a column, or to a scalar if it has no row axis."""
     return reduce(tile, axis=-1, keepdims=tile.ndim > 1)
 
 
 def _best(score: Float[Array, "tiles batch 1"], token: Int32[Array, "tiles batch 1"]) -> Column:
+    """Returns, for each row, the winning token of the tile that has the highest score."""
     return jnp.take_along_axis(token, lax.argmax(score, 0, jnp.int32)[None], axis=0)[0]

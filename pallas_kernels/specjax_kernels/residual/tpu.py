@@ -1,4 +1,4 @@
-"""A pass over the vocabulary as a TPU kernel: a few rows by one tile at a time."""
+"""This module runs a pass over the vocabulary as a TPU kernel."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,6 +20,7 @@ def map_tiles(
     *,
     interpret: bool,
 ) -> Sequence[Shaped[Array, "tiles batch 1"]]:
+    """Returns the results of `fn` on each tile of the logits, taking a few rows at a time."""
     batch, vocab = logits[0].shape
     sizes = blocks.lookup("residual", "pallas-tpu").sizes
     rows, tile = min(sizes["rows"], batch), min(sizes["tile"], vocab)

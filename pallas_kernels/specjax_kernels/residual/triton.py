@@ -1,4 +1,4 @@
-"""A pass over the vocabulary as a Triton kernel: one program per row and tile."""
+"""This module runs a pass over the vocabulary as a Triton kernel."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +19,7 @@ def map_tiles(
     *,
     interpret: bool,
 ) -> Sequence[Shaped[Array, "tiles batch 1"]]:
+    """Returns the results of `fn` on each tile of the logits, with a program per row and tile."""
     batch, vocab = logits[0].shape
     sizes = blocks.lookup("residual", "pallas-triton").sizes
     tile = min(sizes["tile"], pl.next_power_of_2(vocab))

@@ -1,1 +1,1 @@
-"""The native CPU kernels: C++ that is compiled on first use and called through `jax.ffi`."""
+"""This package holds the native CPU kernels: C++ that is compiled on first use for `jax.ffi`."""

@@ -1,8 +1,8 @@
-// Softmax attention in float32, with one query in each lane of a vector.
+// This file computes softmax attention in float32, with one query in each lane of a SIMD vector.
 //
-// Keys and values are read once for all lanes. Each lane adds up the slots that it sees in their
-// order, and passes over the others. Its bits therefore depend neither on the other queries nor on
-// which slots are committed and which are provisional.
+// Keys and values are read once for all lanes. Each lane sums the cache slots that it sees in slot
+// order, and skips the others. So a query's result is the same, bit for bit, whatever the other
+// queries are, and whichever of its slots are committed (final) or provisional (drafts).
 #pragma once
 
 #include <algorithm>
@@ -13,10 +13,10 @@
 
 namespace specjax {
 
-constexpr int kSums = 8;    // independent chains, enough to keep the multipliers busy
-constexpr int kSlots = 16;  // whose values are mixed while they are in the first cache
+constexpr int kSums = 8;    // independent sums in flight, enough to keep the multipliers busy
+constexpr int kSlots = 16;  // slots whose values are summed together, while in the L1 cache
 
-// It sees the committed slots from `start` on, and the `visible` ones of those after them.
+// A query sees the committed slots from `start` on, and the provisional slots that are `visible`.
 struct Query {
   const float *vector, *bias;  // the bias has a number for every slot, or is null
   const bool* visible;
@@ -24,14 +24,14 @@ struct Query {
   float* output;
 };
 
-// The slots from `length` to `end` are provisional.
+// A Head is one row's cache for one K/V head. Its slots from `length` to `end` are provisional.
 struct Head {
   const float *keys, *values;
   int64_t dim, length, end;
 };
 
-// sums[n] += vectors[i] * numbers[n * across + i * along], for each i in turn.
-// With `Skip`, a zero in a lane leaves it alone even if the number is NaN.
+// Does sums[n] += vectors[i] * numbers[n * across + i * along], for n < size and i < count in turn.
+// With `Skip`, a lane in which vectors[i] is zero keeps its sum, even if the number is NaN.
 template <bool Skip, int Sums = kSums>
 [[gnu::always_inline]] inline void Accumulate(Floats* sums, int64_t size, const Floats* vectors,
                                               int64_t count, const float* numbers, int64_t across,
@@ -57,7 +57,7 @@ template <bool Skip, int Sums = kSums>
   }
 }
 
-// Turns scores into weights that are not yet divided by their total, which it returns.
+// Replaces scores by their unnormalised softmax weights, and returns the sum of the weights.
 inline Floats Weigh(Floats* scores, int64_t count) {
   Floats peak = Splat(-INFINITY), total = {};
   for (int64_t s = 0; s < count; ++s) peak = scores[s] > peak ? scores[s] : peak;
@@ -65,7 +65,7 @@ inline Floats Weigh(Floats* scores, int64_t count) {
   return total;
 }
 
-// `count` is at most kLanes.
+// Writes the attention outputs of `count` queries over one head. `count` is at most kLanes.
 inline void Attend(const Query* queries, int count, const Head& head) {
   const int64_t dim = head.dim;
   int64_t begin = head.length, shared = 0;  // all lanes see the committed slots from `shared` on

@@ -1,4 +1,4 @@
-// The CPU kernels as XLA FFI handlers. `ops.py` documents their arguments.
+// This file exposes the CPU kernels as XLA FFI handlers. `ops.py` documents their arguments.
 #include "attention.h"
 #include "matmul.h"
 #include "rowwise.h"
@@ -86,7 +86,7 @@ ffi::Error AttentionHandler(ffi::BufferR4<ffi::F32> queries, CacheBuffer keys,
   }
   if (auto error = CheckLayer(*layer.typed_data(), layers); error.failure()) return error;
 
-  // The queries of a row that share a K/V head go through it together, a vector of them at a time.
+  // A task holds up to kLanes queries of one row that share a K/V head.
   struct Task {
     Head head;
     std::vector<Query> queries;
@@ -110,7 +110,7 @@ ffi::Error AttentionHandler(ffi::BufferR4<ffi::F32> queries, CacheBuffer keys,
             continue;
           }
           if (taken++ % kLanes == 0) tasks.push_back({head, {}});
-          // The remainder lets all rows share the biases of one.
+          // The modulo broadcasts a bias that was given for one row to all rows.
           const float* added = bias_count ? bias.typed_data() + line * capacity % bias_count : nullptr;
           tasks.back().queries.push_back({queries.typed_data() + line * dim, added, sees,
                                           std::clamp<int64_t>(start, 0, length), result});
@@ -125,7 +125,7 @@ ffi::Error AttentionHandler(ffi::BufferR4<ffi::F32> queries, CacheBuffer keys,
   return ffi::Error::Success();
 }
 
-// Calls task(row) for each row of `y`, on several threads where that pays.
+// Calls task(row) for each row of `y`, on several threads if `y` is large enough.
 template <typename Task>
 ffi::Error EachRow(ffi::ResultBufferR2<ffi::F32>& y, const Task& task) {
   const int64_t rows = y->dimensions()[0];
@@ -167,7 +167,7 @@ ffi::Error SwigluHandler(ffi::BufferR2<ffi::F32> up, ffi::BufferR1<ffi::PRED> li
 }  // namespace
 }  // namespace specjax
 
-// Everything else is hidden, so that several variants can live in one process.
+// Only these symbols are exported, so that several variants can be loaded into one process.
 #pragma GCC visibility push(default)
 
 extern "C" void specjax_start(int threads) { specjax::pool = new specjax::Pool(threads); }

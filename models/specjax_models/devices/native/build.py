@@ -1,4 +1,4 @@
-"""Compiles a variant of the kernels, keeps it in the user's cache, and registers it with XLA."""
+"""This module compiles the native kernels, caches the library, and registers it with XLA."""
 
 import contextlib
 import ctypes
@@ -24,16 +24,20 @@ _FLAGS = ("-O3", "-std=c++17", "-ffp-contract=off", "-fvisibility=hidden", "-fPI
 
 
 class BuildError(RuntimeError):
-    """The native kernels cannot be used on this machine."""
+    """This error says that the native kernels cannot be used on this machine."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Variant:
-    """The kernels for one instruction set.
+    """A `Variant` is a build of the native kernels for one instruction set.
 
     Attributes:
-        features: Linux's names, which without their underscores are the compiler's.
-        couples: Whether bfloat16 weights meet bfloat16 operands, two in each lane.
+        name: The variant's name, as in the back end "native-avx2".
+        lanes: The number of float32 values in one SIMD vector.
+        features: The CPU flags that it needs, as Linux names them. Without their underscores they
+            are the compiler's `-m` options.
+        couples: Whether it multiplies bfloat16 weights with bfloat16 dot products. Each lane then
+            holds a "couple" of two neighbouring inputs, and operands are rounded to bfloat16.
     """
 
     name: str
@@ -43,10 +47,12 @@ class Variant:
 
     @property
     def panel(self) -> int:
+        """Returns the number of a matrix's outputs that are packed together: two vectors' worth."""
         return 2 * self.lanes
 
     @property
     def runs_here(self) -> bool:
+        """Returns whether this CPU has all the instruction sets that the variant needs."""
         return machine.cpu_features().issuperset(self.features)
 
 
@@ -59,15 +65,25 @@ VARIANTS = (
 )
 
 
-def fastest() -> Variant:
-    """Couples are known to pay only on AMD's CPUs, which alone have sse4a."""
+def fastest_variant() -> Variant:
+    """Returns the fastest kernel variant that this CPU can run.
+
+    The bfloat16 dot-product variant is chosen only on AMD (detected by the `sse4a` flag), since it
+    has not been timed on Intel.
+    """
     is_amd = "sse4a" in machine.cpu_features()
     return next(each for each in VARIANTS if each.runs_here and (is_amd or not each.couples))
 
 
 @functools.cache
 def register(variant: Variant) -> None:
-    """Makes each kernel, such as `specjax_matmul_<name>`, callable through the FFI."""
+    """Loads a variant, building it if necessary, and registers its kernels with `jax.ffi`.
+
+    The kernels get names such as `specjax_matmul_<variant>`.
+
+    Raises:
+        BuildError: If this CPU cannot run the variant, or it cannot be compiled.
+    """
     if not variant.runs_here:
         raise BuildError(f"this CPU lacks {variant.name}")
     threads = machine.thread_count()
@@ -82,7 +98,7 @@ def register(variant: Variant) -> None:
 
 
 def compile_library(variant: Variant, path: Path) -> None:
-    """Builds the shared library at `path`."""
+    """Compiles a variant into a shared library at `path`, or raises `BuildError`."""
     command = [*_compiler(), *_flags(variant), f"-I{jax.ffi.include_dir()}", "-shared"]
     done = subprocess.run(
         [*command, _SOURCE, "-o", path], capture_output=True, text=True, errors="replace"
@@ -94,6 +110,7 @@ def compile_library(variant: Variant, path: Path) -> None:
 
 
 def _open(variant: Variant) -> ctypes.CDLL:
+    """Returns the variant's library from the cache, or builds it if that has no intact copy."""
     sources = [path.read_bytes() for path in (_SOURCE, *sorted(_SOURCE.parent.glob("*.h")))]
     key = (sources, _flags(variant), jaxlib.__version__, platform.system(), platform.machine())
     stem, folder = f"{variant.name}-{_digest(repr(key).encode())}", machine.cache_folder()
@@ -106,7 +123,7 @@ def _open(variant: Variant) -> ctypes.CDLL:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         return _build(variant, folder, stem)
-    except OSError:  # a read-only home folder costs a build per process, not the kernels
+    except OSError:  # if the cache cannot be written, each process builds its own library
         with tempfile.TemporaryDirectory() as scratch:
             return _build(variant, Path(scratch), stem)
 
@@ -120,6 +137,7 @@ def _build(variant: Variant, folder: Path, stem: str) -> ctypes.CDLL:
 
 
 def _file_name(stem: str, library: Path) -> str:
+    """Returns the name under which a library is cached, which ends in a digest of its bytes."""
     return f"{stem}-{_digest(library.read_bytes())}.so"
 
 
@@ -133,9 +151,8 @@ def _flags(variant: Variant) -> list[str]:
 
 
 def _compiler() -> list[str]:
-    if command := shlex.split(os.environ.get("CXX", "")):
+    """Returns the command of the C++ compiler: `$CXX`, or else the first that is installed."""
+    installed = [name for name in ("c++", "g++", "clang++") if shutil.which(name)]
+    if command := shlex.split(os.environ.get("CXX", "")) or installed[:1]:
         return command
-    for name in ("c++", "g++", "clang++"):
-        if shutil.which(name):
-            return [name]
     raise BuildError("no C++ compiler was found")

@@ -1,13 +1,15 @@
-"""What this CPU can run, on how many threads, and where what is compiled for it is kept."""
+"""This module reports the CPU's instruction sets, its thread count and the cache folder."""
 
 import os
 from pathlib import Path
+
+from platformdirs.unix import Unix
 
 THREADS_VARIABLE = "SPECJAX_NUM_THREADS"
 
 
 def cpu_features() -> frozenset[str]:
-    """The CPU's instruction sets as Linux names them. Elsewhere none are assumed."""
+    """Returns the CPU's instruction sets as Linux names them. On other systems the set is empty."""
     for line in _read("/proc/cpuinfo").splitlines():
         if line.startswith(("flags", "Features")):  # on x86, and on Arm
             return frozenset(line.split())
@@ -15,7 +17,11 @@ def cpu_features() -> frozenset[str]:
 
 
 def thread_count() -> int:
-    """One thread for each physical core that this process may use, unless the user says."""
+    """Returns the number of threads for the native kernels.
+
+    It is `SPECJAX_NUM_THREADS` if that is set, and otherwise the number of physical cores that this
+    process may use.
+    """
     if setting := os.environ.get(THREADS_VARIABLE):
         if not (setting.isdecimal() and 1 <= int(setting) <= 1024):
             raise ValueError(f"{THREADS_VARIABLE} must be from 1 to 1024, not {setting!r}")
@@ -24,17 +30,19 @@ def thread_count() -> int:
         return os.cpu_count() or 1
     siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     cores = len({_read(siblings.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
-    match _read("/sys/fs/cgroup/cpu.max").split():  # a container's share
+    match _read("/sys/fs/cgroup/cpu.max").split():  # a container may limit CPU time
         case [quota, period] if quota.isdecimal():
             return max(1, min(cores, int(quota) // int(period)))
     return cores
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "specjax"
+    """Returns the folder for compiled code: `specjax` in `$XDG_CACHE_HOME`, or in ~/.cache."""
+    return Unix("specjax").user_cache_path
 
 
 def _read(path: str) -> str:
+    """Returns the text of a system file, or an empty string if it cannot be read."""
     try:
         return Path(path).read_text()
     except OSError:

@@ -1,11 +1,12 @@
-// y = x * W^T * scale + bias, for W in bfloat16, float32 or int8 and the rest in float32.
+// This file computes y = x * W^T * scale + bias. W is bfloat16, float32 or int8; the rest float32.
 //
-// W is packed as [panel][input][kPanel outputs], and widened in registers. A core draws more from
-// memory through several streams than through one, so each step takes an input from every quarter
-// of a panel. An output is one chain of multiply-adds in that order, whatever the number of rows or
-// threads: a token gets the same bits alone as in a block.
+// W is packed as [panel][input][kPanel outputs], and widened to float32 in registers. A core gets
+// more memory bandwidth from several sequential streams than from one, so each step takes one input
+// from every quarter of a panel. Each output is one chain of multiply-adds in that order, whatever
+// the number of rows or threads. So a token gets the same bits alone as in a block.
 //
-// Where W is packed in couples, two neighbouring inputs count as one, and x is rounded to match.
+// For bfloat16 dot-product instructions, W is packed in couples (see vectors.h). Two neighbouring
+// inputs then count as one, and x is rounded to bfloat16 too.
 #pragma once
 
 #include <algorithm>
@@ -21,13 +22,15 @@ constexpr int kPanel = 2 * kLanes;
 constexpr int kMaxRows = kLanes == 16 ? 12 : 6;  // two sums a row must fit in the registers
 constexpr int kStreams = 4;
 constexpr int kAheadBytes = 768;       // how far each stream is prefetched
-constexpr int kCachedInputs = 1 << 16;  // the numbers of x that stay in the second cache
+constexpr int kCachedInputs = 1 << 16;  // how many numbers of x stay in the L2 cache
 
+// A Pair holds one number for each output of a panel.
 struct Pair {
   Floats low, high;
 };
 
-// Word j holds bfloat16 output j in its low half and output kLanes + j in its high half.
+// Unpack loads a panel's weights for one input. In bfloat16, word j holds output j in its low half
+// and output kLanes + j in its high half.
 inline Pair Unpack(const uint16_t* w) {
   const Words words = Load<Words>(w);
   return {(Floats)(words << 16), (Floats)(words & 0xffff0000u)};
@@ -39,6 +42,7 @@ inline Pair Unpack(const Couple* w) { return {Load(w), Load(w + kLanes)}; }
 template <typename Weight>
 constexpr bool kCoupled = std::is_same_v<Weight, Couple>;
 
+// Returns sums + weights * x[0], where the product of couples is their dot product.
 template <typename Weight>
 Floats Accumulate(Floats weights, const float* x, Floats sums) {
   if constexpr (kCoupled<Weight>) return DotAdd((Words)weights, Load<uint32_t>(x) - Words{}, sums);
@@ -57,7 +61,7 @@ struct Matrix {
   int64_t inputs, outputs;
 };
 
-// Lays out some rows as [input][row], with the inputs in the order in which `Tile` takes them.
+// Copies `count` rows into x as [input][row], with the inputs in the order that `Tile` reads them.
 template <typename Weight>
 void Interleave(const Row* rows, int64_t count, int64_t inputs, float* x) {
   const int64_t steps = inputs / kStreams;
@@ -93,7 +97,7 @@ void Tile(const float* x, const Weight* w, int64_t inputs, int64_t first, int64_
   };
   const int64_t steps = inputs / kStreams, near = kAheadBytes / (kPanel * sizeof(Weight));
   for (int64_t step = first; step < last; ++step) {
-    // Towards their ends, the streams are fetched from where the next panels will need them.
+    // Near the end of a stream, prefetch the start of the same stream in the next panels.
     const int64_t ahead = step + near < last ? near : near + Panels * inputs - (last - first);
 #pragma GCC unroll 1
     for (int stream = 0; stream < kStreams; ++stream) take(stream * steps + step, ahead);
@@ -103,7 +107,7 @@ void Tile(const float* x, const Weight* w, int64_t inputs, int64_t first, int64_
   for (int n = 0; n < Panels * Rows; ++n) sums[n] = {low[n], high[n]};
 }
 
-// One panel for `count` rows, at most `Rows` of them.
+// Runs `Tile` on one panel, in the instantiation for `count` rows. `count` is at most `Rows`.
 template <int Rows = kMaxRows, typename... Arguments>
 void Panel(int64_t count, Arguments... arguments) {
   if constexpr (Rows > 1) {
@@ -112,6 +116,7 @@ void Panel(int64_t count, Arguments... arguments) {
   Tile<Rows, 1>(arguments...);
 }
 
+// Writes a panel's sums to one row of y from `column` on, and applies the scale and the bias.
 template <typename Weight>
 void Finish(const Pair& sums, const Matrix<Weight>& matrix, int64_t column, float* y) {
   const int64_t count = std::min<int64_t>(kPanel, matrix.outputs - column);
@@ -120,6 +125,7 @@ void Finish(const Pair& sums, const Matrix<Weight>& matrix, int64_t column, floa
   for (int64_t j = column; matrix.bias && j < column + count; ++j) y[j] += matrix.bias[j];
 }
 
+// Multiplies all rows by the matrix. The threads divide the panels among them.
 template <typename Weight>
 void Matmul(Pool& pool, const std::vector<Row>& rows, const Matrix<Weight>& matrix) {
   const int64_t count = rows.size(), inputs = matrix.inputs, steps = inputs / kStreams;
@@ -144,7 +150,7 @@ void Matmul(Pool& pool, const std::vector<Row>& rows, const Matrix<Weight>& matr
       const int64_t last = std::min(first + stride, steps);
       const Weight* w = matrix.weights + begin * inputs * kPanel;
       int64_t p = 0;
-      // With few rows, one panel's sums would wait on each other.
+      // With few rows, take two panels at once: one has too few independent sums to hide latency.
       for (; count <= 2 && p + 2 <= size; p += 2) {
         const auto tile = count == 1 ? Tile<1, 2, Weight> : Tile<2, 2, Weight>;
         tile(x, w + p * inputs * kPanel, inputs, first, last, sums + p * count);

@@ -1,11 +1,15 @@
-"""The native kernels as JAX functions, and the weight layout that they read."""
+"""This module wraps the native kernels as JAX functions, and packs weights into their layout.
+
+A packed matrix is a sequence of *panels*. A panel holds the weights of `variant.panel` consecutive
+outputs, input by input, so that the kernel reads memory in order.
+"""
 
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, Shaped
+from jaxtyping import Array, Bool, Float, Int, Shaped, UInt16
 
 from specjax_models.devices.native.build import Variant
 
@@ -13,11 +17,13 @@ from specjax_models.devices.native.build import Variant
 def pack(
     weight: Shaped[np.ndarray, "outputs inputs"], variant: Variant
 ) -> Shaped[np.ndarray, "panels inputs panel"]:
-    """Regroups a matrix into panels of two vectors of outputs, padding the last with zeros.
+    """Returns a matrix in the native kernels' layout, with its last panel padded with zeros.
 
-    In bfloat16 the two vectors share 32-bit words, so that a shift or a mask widens each. The
-    words stay integers: XLA would widen a whole bfloat16 table to look up one row of it. For a
-    variant with couples, an output's weights for two neighbouring inputs share a word instead.
+    A panel's outputs fill two SIMD vectors. In bfloat16, the two vectors share 32-bit words, so
+    that a shift or a mask widens each to float32, and the result is uint32. For a variant with
+    `couples`, an output's weights for two neighbouring inputs share a word instead, and the result
+    is uint16. The words stay integers because XLA would widen a whole bfloat16 table to look up one
+    row of it.
     """
     outputs, inputs = weight.shape
     if missing := -outputs % variant.panel:
@@ -29,7 +35,7 @@ def pack(
     if weight.dtype == jnp.bfloat16:
         low, high = np.split(panels.view(np.uint16), 2, axis=1)
         panels = high.astype(np.uint32)
-        panels <<= 16  # in place, since each temporary array is felt in the time of a load
+        panels <<= 16  # in place, since temporary arrays measurably slow loading
         panels |= low
     return panels.swapaxes(1, 2)
 
@@ -37,7 +43,7 @@ def pack(
 def unpack(
     packed: Shaped[Array, "layers panels inputs panel"], outputs: int
 ) -> Shaped[Array, "layers outputs inputs"]:
-    """The inverse of `pack`, with bfloat16 widened."""
+    """Returns a stack of packed matrices in the plain layout, with bfloat16 made float32."""
     if packed.dtype == jnp.uint32:
         packed = jnp.concatenate([packed << 16, packed >> 16 << 16], axis=3).view(jnp.float32)
     layers, panels, inputs, _ = packed.shape
@@ -51,7 +57,10 @@ def lookup(
     rows: Int[Array, "*shape"],
     variant: Variant,
 ) -> Float[Array, "*shape inputs"]:
-    """Rows of the first matrix that was packed, so that a tied head can be the embedding too."""
+    """Returns some rows of the first layer's packed matrix, in float32.
+
+    This lets one packed matrix serve as both the embedding and a tied head.
+    """
     if packed.dtype == jnp.uint16:
         couples = packed.reshape(*packed.shape[:2], -1, variant.panel, 2)
         found = couples[0, rows // variant.panel, :, rows % variant.panel]
@@ -74,7 +83,10 @@ def matmul(
     outputs: int,
     variant: Variant,
 ) -> Float[Array, "*rows outputs"]:
-    """`x @ weight.T * scale + bias` of one layer. Rows that are not live are free, and zero."""
+    """Returns `x @ weight.T * scale + bias` for one layer of a packed stack.
+
+    Rows that are not `live` cost nothing, and give zeros.
+    """
     call = _kernel("matmul", variant, live.size, outputs)
     vectors = [jnp.zeros((0, 0), jnp.float32) if v is None else v for v in (scale, bias)]
     y = call(x.reshape(live.size, -1), live.reshape(-1), packed, *vectors, jnp.int32(layer))
@@ -93,7 +105,7 @@ def attention(
     bias: Float[Array, "#batch width heads capacity"] | None = None,
     variant: Variant,
 ) -> Float[Array, "batch width heads dim"]:
-    """`specjax_kernels.verification_attention`, for a float32 cache.
+    """Returns `specjax_kernels.verification_attention` over a float32 cache, computed natively.
 
     A query that sees no provisional slot is padding: it costs nothing and gives zeros.
     """
@@ -112,7 +124,7 @@ def norm(
     epsilon: float,
     variant: Variant,
 ) -> Float[Array, "*rows width"]:
-    """RMS norm, or layer norm where there is a bias."""
+    """Returns the RMS norm of `x` with one layer's scale, or the layer norm if there is a bias."""
     rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
     bias = jnp.zeros((0, 0), jnp.float32) if bias is None else bias
     call = _kernel("norm", variant, *rows.shape)
@@ -122,16 +134,18 @@ def norm(
 def swiglu(
     up: Float[Array, "*rows 2*width"], live: Bool[Array, "*rows"], *, variant: Variant
 ) -> Float[Array, "*rows width"]:
-    """The SiLU of the first half times the second. Rows that are not live are zero."""
+    """Returns the SiLU of each row's first half times its second half, or zeros if not `live`."""
     width = up.shape[-1] // 2
     call = _kernel("swiglu", variant, live.size, width)
     return call(up.reshape(live.size, 2 * width), live.reshape(-1)).reshape(*live.shape, width)
 
 
-def _widen(bits: Int[Array, "*shape"]) -> Float[Array, "*shape"]:
+def _widen(bits: UInt16[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Returns the float32 values of bfloat16 numbers that are given as their bits."""
     return (bits.astype(jnp.uint32) << 16).view(jnp.float32)
 
 
 def _kernel(name: str, variant: Variant, *shape: int) -> Callable[..., Array]:
+    """Returns a function that calls a registered kernel, whose result is float32 of `shape`."""
     result = jax.ShapeDtypeStruct(shape, jnp.float32)
     return jax.ffi.ffi_call(f"specjax_{name}_{variant.name}", result, vmap_method="sequential")

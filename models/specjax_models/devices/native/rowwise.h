@@ -1,7 +1,7 @@
-// What lies between the products, one row at a time.
+// This file computes the norms and the activation between the matrix products, one row at a time.
 //
-// XLA sums a norm in an order that depends on the number of rows. And it hands a wide activation to
-// its own threads, which then compete with ours.
+// They are not left to XLA for two reasons. XLA sums a norm in an order that depends on the number
+// of rows, and it runs a wide activation on its own threads, which then compete with ours.
 #pragma once
 
 #include <cmath>
@@ -10,7 +10,7 @@
 
 namespace specjax {
 
-// The sum of (x - mean) to the first or second power.
+// Returns the sum of (x - mean)^Power, for a Power of 1 or 2.
 template <int Power>
 float Moment(const float* x, int64_t size, float mean) {
   Floats sums = {};
@@ -25,7 +25,7 @@ float Moment(const float* x, int64_t size, float mean) {
   return sum;
 }
 
-// RMS norm, or layer norm where there is a bias.
+// Writes the RMS norm of x to y, or the layer norm if there is a bias.
 inline void Normalize(const float* x, const float* scale, const float* bias, int64_t size,
                       float epsilon, float* y) {
   const float mean = bias ? Moment<1>(x, size, 0) / size : 0;
@@ -34,7 +34,7 @@ inline void Normalize(const float* x, const float* scale, const float* bias, int
   for (int64_t i = 0; bias && i < size; ++i) y[i] += bias[i];
 }
 
-// y = silu(gate) * up
+// Writes silu(gate) * up to y.
 inline void Swiglu(const float* gate, const float* up, int64_t size, float* y) {
   const auto part = [&](int64_t i, int64_t count) {
     Floats g = {}, u = {};

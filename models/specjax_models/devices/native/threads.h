@@ -1,4 +1,4 @@
-// A pool for work that comes in bursts of microseconds.
+// This file holds a thread pool for jobs that take only microseconds each.
 //
 // A step of a small model makes over a hundred calls, and waking a sleeping thread for each would
 // cost as much as the call. So workers spin for a while before they sleep. The caller works too,
@@ -15,7 +15,7 @@
 
 namespace specjax {
 
-// This thread's memory for `count` of a type. It lasts until the thread asks for that type again.
+// Returns this thread's scratch array of `count` items. Its next call for that type reuses it.
 template <typename Type>
 Type* Scratch(size_t count) {
   thread_local std::vector<Type> memory;
@@ -56,11 +56,13 @@ class Pool {
  private:
   static constexpr std::chrono::microseconds kSpin{2000};
 
-  // The job's fields are read only under a claim, and Run cannot return while one is held.
+  // Claims and runs tasks until none is left. The job's fields are read only after a task has been
+  // claimed, and Run cannot return before that task ends.
   void Work() {
     for (int64_t claim; (claim = unclaimed_--) > 0; --unfinished_) call_(task_, count_ - claim);
   }
 
+  // Runs a worker for ever: it spins for kSpin after each job, and then sleeps until the next.
   void Serve() {
     for (;; Work()) {
       const auto deadline = std::chrono::steady_clock::now() + kSpin;

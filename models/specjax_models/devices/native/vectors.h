@@ -1,4 +1,4 @@
-// The CPU's own vector, and the few operations on it that differ between instruction sets.
+// This file defines the SIMD vector types, and the operations that differ between instruction sets.
 #pragma once
 
 #include <cstdint>
@@ -22,12 +22,13 @@ inline Vector Load(const void* source) {
   return vector;
 }
 
-inline void Store(void* target, Floats vector) { std::memcpy(target, &vector, sizeof vector); }
-
+// Returns a vector with `number` in every lane.
 inline Floats Splat(float number) { return number - Floats{}; }
 
-// Fusing a multiply with an add changes the rounding. It is spelled out here and switched off in
-// the compiler, which would otherwise decide it anew for each number of rows.
+// MultiplyAdd returns a * b + c, and Widen converts kLanes int8 numbers to floats.
+//
+// Fusing a multiply with an add changes the rounding. So fusion is explicit here and switched off
+// in the compiler, which might otherwise fuse for one number of rows and not for another.
 #if defined(__AVX512F__) && SPECJAX_LANES == 16
 inline Floats MultiplyAdd(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 inline Floats Widen(const int8_t* bytes) {
@@ -51,10 +52,10 @@ inline Floats Widen(const int8_t* bytes) {
 }
 #endif
 
-// Two bfloat16 numbers in a word, the first in its low half.
+// A Couple is two bfloat16 numbers in a 32-bit word, with the first in the low half.
 enum class Couple : uint32_t {};
 
-// The nearest couple to x[0] and x[1], as the bits of a float.
+// Rounds x[0] and x[1] to bfloat16 (ties to even), and returns their couple as a float's bits.
 inline float RoundCouple(const float* x) {
   const auto round = [](const float* number) {
     const uint32_t bits = Load<uint32_t>(number);
@@ -64,7 +65,7 @@ inline float RoundCouple(const float* x) {
   return Load<float>(&couple);
 }
 
-// Adds the dot product of each lane's couples.
+// Returns c plus, in each lane, the dot product of the couples in a and b.
 inline Floats DotAdd(Words a, Words b, Floats c) {
 #if defined(__AVX512BF16__) && SPECJAX_LANES == 16
   return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b);
@@ -74,7 +75,7 @@ inline Floats DotAdd(Words a, Words b, Floats c) {
 #endif
 }
 
-// For x up to 0. It is exactly 0 below -80, which keeps slow denormal numbers out of later sums.
+// Returns exp(x) for x <= 0. It is exactly 0 below -80, to keep slow denormals out of later sums.
 inline Floats Exp(Floats x) {
   constexpr float kRound = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
   const Floats shifted = MultiplyAdd(x, Splat(1.44269504f), Splat(kRound)), n = shifted - kRound;
