@@ -10,9 +10,7 @@ from specjax.cli import main
 from specjax_models.devices.native import build
 from tests.functions import networks
 from tests.functions.networks import SIZES, VOCAB, cached, uncached, weights
-from tests.models.test_native import COUPLED
-
-pytestmark = pytest.mark.optimised
+from tests.support.hardware import COUPLED
 
 thorough = pytest.mark.thorough
 CHECKS = ["causal", "block", "rollback", "tree", "path", "padding", "growth", "forward"]
@@ -39,7 +37,7 @@ def test_so_do_checkpoints_and_a_model_in_bfloat16(folder):
 @thorough
 @pytest.mark.native
 def test_so_does_a_checkpoint_whose_operands_only_the_kernel_rounds(folder, monkeypatch):
-    monkeypatch.setattr(build, "fastest", lambda: COUPLED)
+    monkeypatch.setattr(build, "fastest_variant", lambda: COUPLED)
     wide, narrow = (sj.load(folder("llama"), dtype=d, backend="native") for d in (None, "bfloat16"))
     report = sj.check(model=narrow, quiet=True)
     assert report and "tolerance 0.05" in str(report) and not is_narrow(wide)

@@ -17,7 +17,8 @@ def test_the_python_in_the_docs_runs(capsys):
     assert lines[-4] == "PASSED" and [line[0] for line in lines[-3:]] == ["0", "1", "2"]
 
 
-@pytest.mark.parametrize("axes", ["Auto", "Explicit"])
+@pytest.mark.long(keep=1)
+@pytest.mark.parametrize("axes", ["Explicit", "Auto"])
 def test_sharded_weights_and_caches_stay_sharded(axes):
     command = [sys.executable, "-m", "tests.functions.sharded", axes]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

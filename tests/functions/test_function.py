@@ -46,6 +46,7 @@ def test_speculation_gives_the_tokens_of_a_naive_loop_to_the_end_of_the_context(
     assert 0 < found.accepted.sum() < found.tested.sum()
 
 
+@pytest.mark.long(keep=1)
 @thorough
 @pytest.mark.parametrize("draft", ["lookahead", "smaller"])
 def test_probes_and_a_draft_with_fewer_ids_and_positions(draft):

@@ -8,88 +8,39 @@ import pytest
 
 from specjax_kernels import blocks, obstacle, verification_attention
 from tests.kernels.backends import FLOAT32, KERNELS, MOSAIC
-from tests.support.trees import ancestry, random_parents
+from tests.support.attention_cases import (
+    CASES,
+    LAYER,
+    NARROWED,
+    make_case,
+    narrow,
+    one_query_at_a_time,
+)
+from tests.support.tiers import grid, thorough
 
 BACKENDS = ["xla", *FLOAT32]
-LAYER = 1
 
 
-def make_case(lengths, width, heads, kv_heads, dim, capacity, tree=False, earlier=0):
-    """Random inputs, with NaN in every slot and layer that no query may read."""
-    rng = np.random.default_rng(0)
-    batch, span = len(lengths), earlier + width
-    queries = rng.normal(size=(batch, width, heads, dim)).astype(np.float32) * dim**-0.5
-    keys, values = np.full((2, batch, 2, kv_heads, capacity, dim), np.nan, np.float32)
-    visible = np.zeros((batch, width, span), bool)
-    for row, length in enumerate(lengths):
-        parents = random_parents(rng, span) if tree else np.arange(span) - 1
-        live = width - row % width  # later rows end in padding, which sees no provisional slot
-        visible[row, :live] = ancestry(parents)[earlier : earlier + live]
-        end = length + earlier + live
-        for cache in (keys, values):
-            cache[row, LAYER, :, :end] = rng.normal(size=(kv_heads, end, dim))
-    return queries.astype(np.float32), keys, values, np.array(lengths, np.int32), visible
-
-
-def narrow(inputs, window, bias_rows):
-    """A window that moves with the query, and biases. The slots before the window become NaN."""
-    queries, keys, values, lengths, _ = inputs
-    starts = lengths[:, None] + np.arange(queries.shape[1], dtype=np.int32)[::-1] - window
-    for row, start in enumerate(np.clip(starts.min(axis=1), 0, lengths)):
-        keys[row, :, :, :start] = values[row, :, :, :start] = np.nan
-    shape = (bias_rows, *queries.shape[1:3], keys.shape[3])
-    bias = np.random.default_rng(1).normal(size=shape).astype(np.float32) if bias_rows else None
-    return {"starts": starts, "bias": bias}
-
-
-def one_query_at_a_time(queries, keys, values, lengths, visible, starts=None, bias=None):
-    output = np.zeros(queries.shape)
-    group = queries.shape[2] // keys.shape[2]
-    for row, i, head in np.ndindex(queries.shape[:3]):
-        first = 0 if starts is None else max(0, starts[row, i])
-        slots = [*range(first, lengths[row]), *(lengths[row] + np.flatnonzero(visible[row, i]))]
-        if slots:
-            k, v = (np.float64(cache[row, LAYER, head // group, slots]) for cache in (keys, values))
-            added = 0 if bias is None else bias[row % len(bias), i, head, slots]
-            weights = np.exp(k @ np.float64(queries[row, i, head]) + added)
-            output[row, i, head] = weights @ v / weights.sum()
-    return output
-
-
-CASES = {
-    "plain decoding": dict(lengths=[0, 9], width=1, heads=2, kv_heads=2, dim=16, capacity=32),
-    "odd sizes": dict(lengths=[3, 0, 31], width=5, heads=6, kv_heads=2, dim=10, capacity=37),
-    "several blocks": dict(
-        lengths=[1095, 510, 0], width=5, heads=4, kv_heads=1, dim=64, capacity=1100
+@pytest.mark.long(keep=4)
+@pytest.mark.parametrize(
+    ("backend", "case"),
+    grid(
+        BACKENDS,
+        CASES,
+        quick=lambda b, case: b == "xla" or case in ("odd sizes", "tree of two words"),
     ),
-    "tree of two words": dict(
-        lengths=[100, 7], width=41, heads=2, kv_heads=1, dim=8, capacity=160, tree=True
-    ),
-    "tree grown in steps": dict(
-        lengths=[5, 20], width=3, heads=2, kv_heads=2, dim=8, capacity=40, tree=True, earlier=6
-    ),
-    "several query tiles": dict(lengths=[2], width=70, heads=4, kv_heads=1, dim=8, capacity=80),
-}
-NARROWED = [  # a case, its window, and the rows of its bias
-    ("several blocks", 70, 3),
-    ("odd sizes", 2, 1),
-    pytest.param("several blocks", 600, 0, marks=pytest.mark.thorough),
-    pytest.param("plain decoding", 0, 0, marks=pytest.mark.thorough),
-    pytest.param("tree of two words", 20, 0, marks=pytest.mark.thorough),
-    pytest.param("several query tiles", 69, 1, marks=pytest.mark.thorough),
-]
-
-
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("case", CASES)
+)
 def test_matches_a_float64_loop(backend, case):
     inputs = make_case(**CASES[case])
     attend = jax.jit(functools.partial(verification_attention, layer=LAYER, backend=backend))
     np.testing.assert_allclose(attend(*inputs), one_query_at_a_time(*inputs), atol=5e-6)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(("case", "window", "bias_rows"), NARROWED)
+@pytest.mark.long(keep=6)
+@pytest.mark.parametrize(
+    ("backend", "case", "window", "bias_rows"),
+    grid(BACKENDS, NARROWED, quick=lambda _, case, *__: case == "several blocks"),
+)
 def test_windows_and_biases_match_a_float64_loop(backend, case, window, bias_rows):
     inputs = make_case(**CASES[case])
     options = narrow(inputs, window, bias_rows)
@@ -98,7 +49,7 @@ def test_windows_and_biases_match_a_float64_loop(backend, case, window, bias_row
     np.testing.assert_allclose(attend(*inputs, **options), expected, atol=5e-6)
 
 
-@pytest.mark.parametrize("backend", KERNELS)
+@pytest.mark.parametrize("backend", grid(KERNELS, quick=lambda backend: "tpu" not in backend))
 def test_bfloat16_cache_matches_the_reference(backend):
     case = make_case(**CASES["several blocks"] | {"capacity": 1104})
     queries, keys, values, *rest = map(jnp.asarray, case)
@@ -130,9 +81,10 @@ NARROW_CASES = {  # a case, its window, and the rows of its bias
 
 
 def check_narrow_cache(backend, case, dtype=jnp.bfloat16):
-    """The weights are rounded to the cache's type, and nothing else may be.
+    """Asserts that only the softmax weights are rounded to the cache's dtype.
 
-    That could hide one slot among hundreds, but equal weights are not rounded.
+    That tolerance could hide one wrong slot among hundreds. So it also tries queries of zero,
+    whose equal weights need no rounding.
     """
     shapes, window, bias_rows = NARROW_CASES[case]
     inputs = make_case(**{"capacity": 600} | shapes)
@@ -153,8 +105,12 @@ def check_narrow_cache(backend, case, dtype=jnp.bfloat16):
     np.testing.assert_array_less(errors(np.zeros_like(queries), **level), 5e-6)
 
 
-@pytest.mark.parametrize("backend", MOSAIC)
-@pytest.mark.parametrize("case", NARROW_CASES)
+@pytest.mark.parametrize(
+    ("backend", "case"),
+    grid(
+        MOSAIC, NARROW_CASES, quick=lambda _, case: case.startswith(("a window", "a tree", "less"))
+    ),
+)
 def test_mosaic_matches_a_float64_loop(backend, case):
     check_narrow_cache(backend, case)
 
@@ -162,13 +118,19 @@ def test_mosaic_matches_a_float64_loop(backend, case):
 @pytest.mark.parametrize("backend", MOSAIC)
 @pytest.mark.parametrize(
     ("case", "stages", "programs"),
-    [("a chain", 2, 1), ("a chain", 3, 6), ("wide heads", 2, 1), ("a window and biases", 1, 1)],
+    [
+        ("a chain", 2, 1),
+        thorough("a chain", 3, 6),
+        thorough("wide heads", 2, 1),
+        ("a window and biases", 1, 1),
+    ],
 )
 def test_mosaic_goes_round_its_ring(backend, case, stages, programs):
     with blocks.using("attention", {"stages": stages, "programs": programs}):
         check_narrow_cache(backend, case, jnp.float16)
 
 
+@pytest.mark.long(keep=3)
 @pytest.mark.thorough
 @pytest.mark.parametrize("backend", FLOAT32)
 @pytest.mark.parametrize("case", NARROW_CASES)
@@ -177,7 +139,7 @@ def test_bfloat16_matches_a_float64_loop(backend, case):
 
 
 @pytest.mark.parametrize("backend", [name for name in FLOAT32 if "tpu" in name])
-@pytest.mark.parametrize(("programs", "window", "bias_rows"), [(6, 2000, 0), (12, 300, 3)])
+@pytest.mark.parametrize(("programs", "window", "bias_rows"), [thorough(6, 2000, 0), (12, 300, 3)])
 def test_a_tpu_splits_the_cache(backend, programs, window, bias_rows):
     inputs = make_case(**CASES["several blocks"])
     options = narrow(inputs, window, bias_rows)

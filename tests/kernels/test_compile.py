@@ -1,6 +1,7 @@
 """The kernels at real sizes, lowered and compiled for each chip."""
 
 import functools
+import re
 
 import jax
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from specjax_kernels import blocks, sample_residual, verification_attention
 from tests.kernels.backends import where_it_runs
 from tests.support.chips import TPUS, compile_for, lower_for
+from tests.support.tiers import grid
 
 shape = jax.ShapeDtypeStruct
 
@@ -64,25 +66,31 @@ IN_FLOAT32 = {  # which Mosaic GPU refuses
 
 
 def targets(tpus, gpu_marks=()):
-    """Back ends and chips, as the first two parameters of a test."""
+    """Returns back ends and chips, as the first two parameters of a test."""
     return [
         *(pytest.param("pallas-tpu", *tpu.values, marks=tpu.marks) for tpu in tpus),
         *(where_it_runs(name, "H100", marks=gpu_marks) for name in GPU_KERNELS),
     ]
 
 
-def with_cases(targets):
-    return [
-        pytest.param(*target.values, case, marks=target.marks)
-        for target in targets
-        for case in CASES
-        if target.values[0] != "pallas-mosaic-gpu" or case not in IN_FLOAT32
-    ]
+def with_cases(targets, quick=lambda *_: True):
+    """Returns each target with each case that its back end can serve."""
+    pairs = grid(targets, CASES, quick=quick)
+    return [p for p in pairs if p.values[0] != "pallas-mosaic-gpu" or p.values[2] not in IN_FLOAT32]
+
+
+def is_quick(_, chip, case):
+    return chip in ("v5p", "H100") and case in ("Llama 3 8B, k = 4", "T5's decoder", "256k tokens")
 
 
 GPU_KERNELS = ("pallas-triton", "pallas-mosaic-gpu")
 LOWERED = targets(pytest.param(chip) for chip in ("v5e", "v5p", "v6e"))
 COMPILED = targets(TPUS, [pytest.mark.gpu_compile])
+CALL_TARGETS = {
+    "pallas-tpu": "tpu_custom_call",
+    "pallas-triton": "triton",
+    "pallas-mosaic-gpu": "mosaic_gpu",
+}
 OVERSIZED = {
     "pallas-tpu": ({"slots": 2**16}, "float32"),
     "pallas-triton": ({"block_bytes": 2**20}, "float32"),
@@ -90,17 +98,25 @@ OVERSIZED = {
 }
 
 
-@pytest.mark.parametrize(("backend", "chip", "case"), with_cases(LOWERED))
-def test_kernels_lower(backend, chip, case):
+@pytest.mark.long(keep=14)
+@pytest.mark.parametrize(("backend", "chip", "case"), with_cases(LOWERED, is_quick))
+def test_kernels_lower_to_their_own_calls_and_get_the_cache_uncut(backend, chip, case):
     kernel, arguments = CASES[case]
-    assert "custom_call" in lower_for(chip, functools.partial(kernel, backend=backend), *arguments)
+    program = lower_for(chip, functools.partial(kernel, backend=backend), *arguments)
+    calls = re.findall(rf"custom_call @\S*{CALL_TARGETS[backend]}.*", program)
+    assert len(calls) == (2 if kernel is sample_residual else 1)  # sampling makes two passes
+    assert "stablehlo.dot_general" not in program  # no product is left to XLA
+    if kernel is not sample_residual:
+        cache = "tensor<{}x{}x{}x{}x{}x".format(*arguments[3].shape)
+        assert calls[0].rpartition(" : ")[2].partition("->")[0].count(cache) == 2
 
 
+@pytest.mark.long(keep=11)
 @pytest.mark.parametrize(("backend", "chip", "case"), with_cases(COMPILED))
 def test_kernels_compile(backend, chip, case):
     kernel, arguments = CASES[case]
     program = compile_for(chip, functools.partial(kernel, backend=backend), *arguments)
-    assert "custom-call" in program
+    assert re.search(rf'custom_call_target="[^"]*{CALL_TARGETS[backend]}', program)
 
 
 @pytest.mark.parametrize(("backend", "chip"), COMPILED)

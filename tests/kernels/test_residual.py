@@ -8,6 +8,7 @@ from scipy.stats import chisquare
 from specjax_kernels import blocks, sample_residual
 from specjax_kernels.residual import noise
 from tests.kernels.backends import KERNELS
+from tests.support.tiers import grid
 
 sample = jax.jit(sample_residual, static_argnames="backend")
 
@@ -57,15 +58,22 @@ def test_the_reference_follows_the_residual(q, weight, mass):
     assert chisquare(counts[mass > 0], draws * mass[mass > 0] / mass.sum()).pvalue > 1e-3
 
 
+@pytest.mark.thorough
 def test_equal_bfloat16_logits_give_uniform_tokens():
     p = jnp.zeros((2_000, 10_000), jnp.bfloat16)
+    sample = jax.jit(sample_residual, compiler_options={"xla_backend_optimization_level": 3})
     tokens = np.concatenate([sample(some, p) for some in keys(10_000).reshape(5, -1, 2)])
     assert chisquare(np.bincount(tokens // 100, minlength=100)).pvalue > 1e-3
 
 
-@pytest.mark.parametrize("backend", KERNELS)
-@pytest.mark.parametrize("dense", [True, False])
-@pytest.mark.parametrize(("batch", "vocab"), [(11, 3), (5, 4_099), (5, 50_257), (1, 262_144)])
+SIZES = [pytest.param(*size) for size in [(11, 3), (5, 4_099), (5, 50_257), (1, 262_144)]]
+
+
+@pytest.mark.long(keep=7)
+@pytest.mark.parametrize(
+    ("backend", "dense", "batch", "vocab"),
+    grid(KERNELS, [True, False], SIZES, quick=lambda *case: case[-1] == 4_099),
+)
 def test_kernels_give_the_tokens_of_the_reference(backend, dense, batch, vocab):
     rng = np.random.default_rng(vocab)
     p, q = 3 * rng.normal(size=(2, batch, vocab)).astype(np.float32)

@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 
 from tests.support.checkpoints import gemma, gpt2, llama, t5
 
-SHAPES = ["1x4", "2x2", "4x1"]
+SHAPES = ["2x2", "1x4", "4x1"]
 PROMPTS = [[1, 2, 3, 1, 2], [9], [4, 5, 6, 7, 8, 4, 5], [200, 100], [7, 7, 7]]
 
 _EVEN = {"vocab_size": 260, "intermediate_size": 56, "num_attention_heads": 8, "head_dim": 6}

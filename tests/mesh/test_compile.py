@@ -14,7 +14,7 @@ from specjax.batch import prefill
 from specjax.inputs.chat import ChatOptions
 from specjax.inputs.requests import make_requests
 from specjax.sampling.settings import shapes_for
-from specjax_models.checkpoints.loading import Plan
+from specjax_models.checkpoints.loading import ParsedConfig
 from specjax_models.devices.backends import Backend
 from specjax_models.devices.mesh import Placement
 from specjax_models.nn import tensor_parallel
@@ -39,8 +39,8 @@ SETUPS = [
     ("pallas-tpu", "v5p:2x2x2", "2x4", "70B"),
     ("pallas-tpu", "v6e:2x4", "1x8", "70B"),
     ("pallas-triton", "H100:1", "1x1", "8B"),
-    ("pallas-mosaic-gpu", "H100:1", "1x1", "8B"),
     ("pallas-mosaic-gpu", "H100:8", "2x4", "70B"),
+    ("pallas-mosaic-gpu", "H100:1", "1x1", "8B"),
 ]
 
 
@@ -48,12 +48,12 @@ SETUPS = [
 class Shapes:
     """Implements `Weights` in bfloat16, with no arrays."""
 
-    plan: Plan
+    parsed: ParsedConfig
     backend: Backend
 
     def linear(self, role, inputs, *outputs, bias=False):
         cut = tensor_parallel.Cut.of(
-            role, inputs, outputs, self.backend.placement, self.plan.architecture.head_dim
+            role, inputs, outputs, self.backend.placement, self.parsed.architecture.head_dim
         )
         shape = (self._layers(role), cut.row_shards * sum(cut.shares), inputs)
         weight = jax.ShapeDtypeStruct(shape, jnp.bfloat16)
@@ -64,22 +64,22 @@ class Shapes:
         return Norm(scale, None, role=role, epsilon=1e-5, backend=self.backend)
 
     def has_own_head(self):
-        return not self.plan.architecture.tied_head
+        return not self.parsed.architecture.tied_head
 
     def _layers(self, role):
-        return self.plan.architecture.layers if "{}" in self.plan.family.modules[role][0] else 1
+        return self.parsed.architecture.layers if "{}" in self.parsed.family.modules[role][0] else 1
 
 
 def traced_round(kernels, mesh, size):
     """Both models are sharded, unless a chip has room for the whole draft."""
 
     def model(config, shards):
-        plan = Plan.of("shapes", config, {}, NoTokenizer)
+        parsed = ParsedConfig.of("shapes", config, {}, NoTokenizer)
         placement = Placement(mesh, shards) if mesh.size > 1 else Placement()
-        placement = tensor_parallel.fitted(placement, plan.architecture, "shapes")
+        placement = tensor_parallel.fitted(placement, parsed.architecture, "shapes")
         backend = Backend("tpu" if "tpu" in kernels else "cuda", kernels, placement=placement)
         return Transformer(
-            plan.architecture, Shapes(plan, backend), card=plan.card, backend=backend
+            parsed.architecture, Shapes(parsed, backend), card=parsed.card, backend=backend
         )
 
     def placed(tree, rows):
@@ -105,6 +105,7 @@ def bytes_a_chip(array):
     return math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
 
 
+@pytest.mark.long(keep=2)
 @pytest.mark.parametrize(
     ("kernels", "chip", "shape", "size"),
     [
@@ -123,6 +124,7 @@ def test_the_round_lowers_for_tpus(kernels, chip, shape, size):
     assert "verification_attention" in program and "sample_residual" in program
 
 
+@pytest.mark.long(keep=2)
 @pytest.mark.parametrize(
     ("kernels", "chip", "shape", "size"),
     [where_it_runs(*setup, marks=TPU if "tpu" in setup[0] else GPU) for setup in SETUPS],

@@ -1,6 +1,5 @@
 """The round on four simulated devices, against the round on one."""
 
-import functools
 import json
 
 import jax
@@ -12,8 +11,7 @@ from specjax.generation import scheduler
 from tests.mesh.meshes import PROMPTS, SHAPES, largest_exchange, mesh_of, shapes_in
 from tests.support import catalogue
 from tests.support.checkpoints import llama
-
-thorough = functools.partial(pytest.param, marks=pytest.mark.thorough)
+from tests.support.tiers import grid
 
 HOT = {"k": 3, "temperature": [1.0, 0.0, 0.7, 1.5, 1.0]}
 
@@ -33,7 +31,8 @@ def sampled(spread):
     return decode(spread(None), draft=spread(None, noise=0.1), **HOT)
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.long(keep=1)
+@pytest.mark.parametrize("shape", grid(SHAPES, quick=lambda shape: shape == "2x2"))
 def test_a_mesh_gives_the_tokens_of_one_device(spread, greedy, sampled, shape, compilations):
     """Rows are refilled, three of them do not fill the replicas, and some rows sample."""
     target, draft = spread(shape), spread(shape, noise=0.1, replicate=True)
@@ -44,7 +43,9 @@ def test_a_mesh_gives_the_tokens_of_one_device(spread, greedy, sampled, shape, c
     assert found == sampled != greedy
 
 
-@pytest.mark.parametrize("shape", [thorough("1x4"), thorough("2x2"), thorough("4x1")])
+@pytest.mark.thorough
+@pytest.mark.long(keep=1)
+@pytest.mark.parametrize("shape", SHAPES)
 def test_sampling_passes_the_checker(spread, shape):
     options = {"k": 2, "layout": "replay_frontier", "temperature": 0.3, "vocab_size": 3}
     draft = spread(shape, noise=0.3, replicate=True)
@@ -56,7 +57,9 @@ def test_sampling_passes_the_checker(spread, shape):
     )
 
 
-@pytest.mark.parametrize("shape", ["2x2", thorough("1x4"), thorough("4x1")])
+@pytest.mark.thorough
+@pytest.mark.long(keep=1)
+@pytest.mark.parametrize("shape", SHAPES)
 def test_no_weight_or_cache_is_gathered(shape):
     sizes = {"hidden_size": 128, "intermediate_size": 320, "vocab_size": 400, "head_dim": 32}
     config = llama(**sizes, num_attention_heads=8, num_key_value_heads=4, num_hidden_layers=3)
@@ -79,7 +82,9 @@ def test_no_weight_or_cache_is_gathered(shape):
     assert largest_exchange(text) == state.cache.keys.size and sharded & shapes_in(text)
 
 
-@pytest.mark.parametrize("backend", ["pallas-triton-interpret", thorough("pallas-tpu-interpret")])
+@pytest.mark.thorough
+@pytest.mark.long(keep=1)
+@pytest.mark.parametrize("backend", ["pallas-triton-interpret", "pallas-tpu-interpret"])
 def test_the_kernels_run_on_each_shard(spread, greedy, backend):
     """The draft has no mesh."""
     target, draft = spread("2x2", backend=backend), spread(None, noise=0.1, backend=backend)
@@ -88,7 +93,7 @@ def test_the_kernels_run_on_each_shard(spread, greedy, backend):
 
 
 @pytest.mark.thorough
-@pytest.mark.long(keep=4)
+@pytest.mark.long(keep=2)
 @pytest.mark.parametrize("combination", catalogue.EACH_ONCE, ids=catalogue.name)
 def test_every_method_runs_on_a_mesh(spread, greedy, combination):
     method = catalogue.around(spread("2x2", noise=0.1), combination)
@@ -96,7 +101,7 @@ def test_every_method_runs_on_a_mesh(spread, greedy, combination):
 
 
 @pytest.mark.thorough
-@pytest.mark.long(keep=2)
+@pytest.mark.long(keep=1)
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -111,8 +116,9 @@ def test_families_and_settings_run_on_a_mesh(spread, name, options):
     assert decode(spread("2x2", name), **options) == decode(spread(None, name), **options)
 
 
+@pytest.mark.long(keep=1)
 @pytest.mark.thorough
-@pytest.mark.parametrize("shape", ["2x2", "1x4"])  # four shards hold each K/V head twice
+@pytest.mark.parametrize("shape", ["1x4", "2x2"])  # four shards hold each K/V head twice
 def test_a_state_moves_between_a_mesh_and_one_device(spread, greedy, tmp_path, shape):
     sharded, whole = (sj.Decoder(spread(on), draft="lookup", k=2) for on in (shape, None))
     state = sj.init(sharded, PROMPTS[:2], jax.random.key(0), max_new_tokens=[10, 0])
@@ -143,13 +149,20 @@ def test_a_mesh_with_explicit_axes_may_be_set(stored, greedy):
         assert sj.step(sj.Decoder(target), state)[0].output() == [row[:1] for row in greedy]
 
 
+def command(folder):
+    return ["generate", "--target", str(folder), "--prompt", "a", "--max-new-tokens", "5"]
+
+
+@pytest.mark.thorough
 def test_the_command_takes_a_mesh(stored, spread, capsys):
-    command = ["generate", "--target", str(stored()), "--prompt", "a", "--max-new-tokens", "5"]
     if jax.default_backend() == "cpu":
-        assert main([*command, "--draft", str(stored()), "--mesh", "1x2", "--json"]) == 0
+        assert main([*command(stored()), "--draft", str(stored()), "--mesh", "1x2", "--json"]) == 0
         found = json.loads(capsys.readouterr().out)
         assert found["manifest"]["backend"] == "xla"
         assert [found["tokens"]] == decode(spread(None), ["a"], max_new_tokens=5)
+
+
+def test_the_command_refuses_a_bad_mesh(stored, capsys):
     for text, cause in ("2", "must be like 2x4"), ("0x2", "like 2x4"), ("64X2", "needs 128 dev"):
-        assert main([*command, "--mesh", text]) == 1
+        assert main([*command(stored()), "--mesh", text]) == 1
         assert cause in capsys.readouterr().err

@@ -1,7 +1,5 @@
 """Derivatives of a sharded model, against those on one device."""
 
-import functools
-
 import jax
 import numpy as np
 import optax
@@ -10,8 +8,7 @@ import pytest
 import specjax as sj
 from tests.mesh.meshes import CONFIGS, mesh_of
 from tests.support import checkpoints
-
-thorough = functools.partial(pytest.param, marks=pytest.mark.thorough)
+from tests.support.tiers import thorough
 
 TOKENS = np.random.default_rng(0).integers(250, size=(2, 9))
 LLAMA = CONFIGS["llama"] | {"num_hidden_layers": 1}  # with biases, and two K/V heads
@@ -39,6 +36,7 @@ def as_sharded(arrays, model):
     return arranged
 
 
+@pytest.mark.long(keep=1)
 @pytest.mark.parametrize(
     ("config", "shape"),
     [

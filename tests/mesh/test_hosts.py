@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.mesh import host
-from tests.test_docs import ROOT
+from tests.support.pages import ROOT
 
 
 @pytest.mark.thorough

@@ -10,6 +10,7 @@ from specjax_models import CheckpointError, prefill
 from specjax_models.checkpoints import stored_weights
 from specjax_models.contract.digests import identify
 from tests.mesh.meshes import CONFIGS, mesh_of
+from tests.support.tiers import thorough
 
 TEXT = np.arange(24, dtype=np.int32).reshape(2, 12) * 7
 
@@ -25,14 +26,15 @@ def share(array):
     return array.addressable_shards[0].data.size / array.size
 
 
+@pytest.mark.long(keep=2)
 @pytest.mark.parametrize(
     ("name", "shape", "options"),
     [
         ("llama", "1x4", {}),
-        ("llama", "2x2", {"quantize": "int8"}),
-        ("gemma3", "1x4", {"dtype": "bfloat16"}),
-        ("gpt2", "1x4", {}),
-        ("t5", "2x2", {}),
+        thorough("llama", "2x2", {"quantize": "int8"}),
+        thorough("gemma3", "1x4", {"dtype": "bfloat16"}),
+        thorough("t5", "2x2", {}),
+        thorough("gpt2", "1x4", {}),
     ],
 )
 def test_a_sharded_model_has_the_logits_and_the_identity_of_a_whole_one(
@@ -98,7 +100,7 @@ def test_what_cannot_be_placed_is_refused(stored, spread):
             sj.Decoder(target, draft=spread("2x2"))
 
 
-@pytest.mark.parametrize("name", ["llama", "t5"])
+@pytest.mark.parametrize("name", ["llama", thorough("t5")])
 def test_a_random_model_is_the_same_everywhere_and_differs_by_its_seed(name):
     def logits(**options):
         return logits_of(sj.random_model(CONFIGS[name], dtype="float32", **options))

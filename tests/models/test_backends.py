@@ -17,11 +17,11 @@ def choose_on(monkeypatch):
         monkeypatch.setattr(backends, "_platform", lambda _: platform)
         monkeypatch.setattr(specjax_kernels, "obstacle", lambda n: "mosaic" in n and obstacle)
         monkeypatch.setattr(self_test, "fault", lambda _: fault)
-        backends._proves_itself.cache_clear()
+        backends._passes_self_test.cache_clear()
         return backends.choose(name)
 
     yield choose
-    backends._proves_itself.cache_clear()
+    backends._passes_self_test.cache_clear()
 
 
 def test_each_device_gets_its_kernels(choose_on):

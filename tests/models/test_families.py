@@ -14,7 +14,6 @@ from specjax_models.checkpoints.loading import Checkpoint
 from specjax_models.encoder_decoder import buckets
 from specjax_models.nn.architecture import Encoder
 from tests import golden
-from tests.models.test_loading import assert_same_weights
 from tests.support.checkpoints import (
     FAMILIES,
     FULL,
@@ -25,20 +24,15 @@ from tests.support.checkpoints import (
     t5,
     write,
 )
+from tests.support.tiers import grid
 from tests.support.trees import ancestry
+from tests.support.weights import assert_same_weights
 
 GOLDEN = golden.read("families")
 TEXT, SOURCE = GOLDEN["text"], GOLDEN["source"]
 CAPACITY = 150  # no multiple of a chunk
 USUAL = ["qwen2", "qwen3", "mistral", "gemma3", "t5", "flan-t5"]
 BACKENDS = ["auto", "xla", "pallas-tpu-interpret", "pallas-triton-interpret"]
-
-
-def cases(names, quick):
-    """Each name on each back end. Those outside `quick` are left to the thorough tests."""
-    slow = pytest.mark.thorough
-    pairs = ((name, backend) for name in names for backend in BACKENDS)
-    return [pytest.param(*pair, marks=() if pair in quick else slow) for pair in pairs]
 
 
 @jax.jit
@@ -49,7 +43,7 @@ def score(model, cache, block):
 
 def start(model, fed=0, capacity=CAPACITY):
     """A cache that holds the source, if the model takes one, and `fed` tokens of the text."""
-    source = [] if model.card.decoder_start_id is None else TEXT[:SOURCE]
+    source = TEXT[:SOURCE] if model.card.is_encoder_decoder else []
     text = jnp.array([[*source, *TEXT, *[0] * capacity][:capacity]])
     ends = jnp.array([len(source) + fed]), jnp.array([len(source) + 1])
     return jax.jit(prefill)(model, text, *ends)
@@ -57,20 +51,28 @@ def start(model, fed=0, capacity=CAPACITY):
 
 def logits(model, tokens=TEXT):
     padded = jnp.array([[*tokens, *[0] * (len(TEXT) - len(tokens))]])
-    cache = start(model) if model.card.decoder_start_id is not None else None
-    cache = cache or model.empty_cache(1, CAPACITY)
+    cache = start(model) if model.card.is_encoder_decoder else model.empty_cache(1, CAPACITY)
     return score(model, cache, Block.chain(padded, jnp.array([len(tokens)])))[0][: len(tokens)]
 
 
-@pytest.mark.parametrize(("name", "backend"), cases(FAMILIES, [(name, "auto") for name in USUAL]))
+@pytest.mark.long(keep=12)
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    grid(FAMILIES, BACKENDS, quick=lambda name, b: name in USUAL and b == "auto"),
+)
 def test_logits_match_transformers(tiny, name, backend):
     actual = logits(tiny(name, backend=backend))[::23, ::16]
     np.testing.assert_allclose(actual, GOLDEN["logits"][name], atol=1e-4)
 
 
+@pytest.mark.long(keep=3)
 @pytest.mark.parametrize(
     ("name", "backend"),
-    cases(["gemma3", "mistral", "flan-t5"], [("gemma3", "auto"), ("flan-t5", "auto")]),
+    grid(
+        ["gemma3", "mistral", "flan-t5"],
+        BACKENDS,
+        quick=lambda name, b: name != "mistral" and b == "auto",
+    ),
 )
 def test_windows_and_distances_in_a_tree_go_by_position(tiny, name, backend):
     model, parents = tiny(name, backend=backend), [-1, 0, 0, 0, 1, 2, 3, 6, 4, 7, 9, 10]
@@ -86,6 +88,7 @@ def test_windows_and_distances_in_a_tree_go_by_position(tiny, name, backend):
     np.testing.assert_allclose(score(model, cache, block)[0][0], expected, atol=1e-4)
 
 
+@pytest.mark.long(keep=1)
 @pytest.mark.thorough
 @pytest.mark.parametrize("backend", BACKENDS[:2])
 def test_a_source_is_encoded_alike_in_any_row_and_capacity(tiny, backend):
@@ -109,6 +112,7 @@ def test_the_encoders_memory_is_linear_in_the_capacity(tiny):
     assert scratch(8192) < 8.5 * scratch(1024)
 
 
+@pytest.mark.long(keep=1)
 @pytest.mark.thorough
 @pytest.mark.parametrize("name", ["gemma3", "flan-t5"])
 def test_narrow_weights_stay_close(tiny, name):
@@ -136,7 +140,7 @@ def opened(tmp_path):
 def test_absent_fields_get_the_defaults_of_transformers(opened, kind):
     guessed = {} if kind.startswith(("t5", "gemma")) else {"eos_token_id": None}  # but no EOS
     bare, full = opened({"model_type": kind}), opened(GOLDEN["defaults"][kind] | guessed)
-    assert (bare._plan.architecture, bare.card) == (full._plan.architecture, full.card)
+    assert (bare._parsed.architecture, bare.card) == (full._parsed.architecture, full.card)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -144,7 +148,10 @@ def test_a_config_that_transformers_saved_again_means_the_same(opened, name):
     # It calls every T5 tied, and then stores the head that differs.
     untied = functools.partial(dataclasses.replace, tied_head=False)
     old, new = opened(FAMILIES[name]), opened(GOLDEN["saved"][name])
-    assert (untied(old._plan.architecture), old.card) == (untied(new._plan.architecture), new.card)
+    assert (untied(old._parsed.architecture), old.card) == (
+        untied(new._parsed.architecture),
+        new.card,
+    )
 
 
 @pytest.mark.parametrize(
@@ -161,14 +168,14 @@ def test_a_config_that_transformers_saved_again_means_the_same(opened, name):
     ],
 )
 def test_a_null_or_a_switch_turns_the_window_off(opened, fields, windows, kv_heads):
-    found = opened(fields)._plan.architecture
+    found = opened(fields)._parsed.architecture
     assert (set(found.windows or ()), found.kv_heads) == (windows, kv_heads)
 
 
 def test_gemma_reads_the_old_name_of_the_scaling_type(opened):
     new = opened(FAMILIES["gemma3"])
     old = opened(FAMILIES["gemma3"] | {"rope_scaling": {"type": "linear", "factor": 8}})
-    assert old._plan.architecture == new._plan.architecture
+    assert old._parsed.architecture == new._parsed.architecture
 
 
 @pytest.mark.parametrize(
@@ -209,6 +216,7 @@ def test_the_start_token_comes_from_either_config_or_is_the_padding(opened):
     assert opened(t5(decoder_start_token_id=4)).card.decoder_start_id == 4
     assert opened(t5(), generation_config={"decoder_start_token_id": 5}).card.decoder_start_id == 5
     assert opened(llama(decoder_start_token_id=4)).card.decoder_start_id is None
+    assert opened(t5()).card.is_encoder_decoder and not opened(llama()).card.is_encoder_decoder
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,4 @@
 import json
-import subprocess
 import sys
 
 import jax
@@ -22,13 +21,9 @@ from tests.support.checkpoints import (
     shapes,
     write,
 )
+from tests.support.weights import assert_same_weights, load_peak
 
 EMBEDDING = "model.embed_tokens.weight"
-
-
-def assert_same_weights(a, b):
-    for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True):
-        np.testing.assert_array_equal(x, y)
 
 
 def test_a_tied_head_may_be_stored_twice_or_under_either_name(tiny, tmp_path):
@@ -237,6 +232,12 @@ def test_files_saved_on_windows_load(tiny, tmp_path, encoding):
     assert_same_weights(sj.load(tmp_path), tiny())
 
 
+def test_a_file_in_another_encoding_is_refused_by_name(tmp_path):
+    (write(tmp_path, llama()) / "config.json").write_text('{"é": 1}', encoding="latin-1")
+    with pytest.raises(sj.CheckpointError, match=r"config\.json is not UTF-8"):
+        sj.load(tmp_path)
+
+
 def test_bad_sources_and_options_are_named(folder, monkeypatch):
     for source, options, message in [
         ("./nowhere", {}, "'./nowhere': no such folder"),
@@ -268,19 +269,7 @@ def test_loading_shows_progress_on_standard_error(folder, capsys):
     assert capsys.readouterr().err == ""
 
 
-def load_peak(source, **options):
-    """In a new process: the peak memory before and after loading, and the weights' bytes."""
-    script = f"""
-import re, jax, specjax as sj
-from specjax_models import backends
-peak = lambda: 1024 * int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
-backends.choose("auto")
-before, model = peak(), jax.block_until_ready(sj.load({str(source)!r}, **{options}))
-print(before, peak(), sum(leaf.nbytes for leaf in jax.tree.leaves(model)))
-"""
-    return map(int, subprocess.check_output([sys.executable, "-c", script]).split())
-
-
+@pytest.mark.thorough
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_loading_makes_no_second_copy(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")  # where the weights stay in the host's memory

@@ -1,9 +1,6 @@
 import functools
-import os
 import platform
 import shutil
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,8 +10,10 @@ import numpy as np
 import pytest
 import scipy.special
 
+import specjax as sj
+from specjax_models.devices import backends
 from specjax_models.devices.native import build, machine, ops
-from tests.kernels.test_attention import (
+from tests.support.attention_cases import (
     CASES,
     LAYER,
     NARROWED,
@@ -22,16 +21,19 @@ from tests.kernels.test_attention import (
     narrow,
     one_query_at_a_time,
 )
+from tests.support.hardware import COUPLED, WIDE
+from tests.support.tiers import grid
 
 pytestmark = pytest.mark.native
 
-# AVX-512's layout and tiles in ordinary instructions, so that any CPU tests them.
-WIDE = build.Variant("sixteen-lanes", 16)
-COUPLED = build.Variant("coupled", 4, couples=True)
+FASTEST = build.fastest_variant()  # each of the others takes seconds to compile
 VARIANTS = [WIDE, COUPLED, *(variant for variant in build.VARIANTS if variant.runs_here)]
 
 
-@pytest.fixture(params=VARIANTS, ids=lambda variant: variant.name)
+@pytest.fixture(
+    params=grid(VARIANTS, quick=lambda variant: variant == FASTEST),
+    ids=lambda variant: variant.name,
+)
 def variant(request):
     build.register(request.param)
     return request.param
@@ -78,6 +80,7 @@ def test_matmul_takes_many_rows_of_any_length_in_parts(variant, inputs):
     np.testing.assert_array_equal(matmul(variant, x[-1:], packed, 70), whole[-1:])
 
 
+@pytest.mark.thorough
 def test_operands_are_rounded_to_the_nearest_even_and_nan_stays_nan():
     build.register(COUPLED)
     bits = np.array([0x3F808000, 0x3F818000, 0x3F808001, 0x7F7FFFFF, 0x7FFFFFFF], np.uint32)
@@ -95,7 +98,7 @@ def test_operands_are_rounded_to_the_nearest_even_and_nan_stays_nan():
 def test_couples_are_the_default_only_on_amd(monkeypatch, more, name):
     features = frozenset(f"avx512f avx2 fma {more}".split())
     monkeypatch.setattr(machine, "cpu_features", lambda: features)
-    assert build.fastest().name == name
+    assert build.fastest_variant().name == name
 
 
 def test_matmul_applies_the_layers_scale_and_bias(variant):
@@ -170,7 +173,7 @@ def test_swiglu_matches_float64_over_the_whole_range(variant):
 
 
 def test_calls_from_several_threads_do_not_mix():
-    build.register(variant := build.fastest())
+    build.register(variant := build.fastest_variant())
     x, _, packed = problem(variant, np.float32, 1001)
     scaled = functools.partial(matmul, variant, packed=packed, outputs=1001)
     with ThreadPoolExecutor(4) as pool:
@@ -180,7 +183,7 @@ def test_calls_from_several_threads_do_not_mix():
 
 
 def test_arguments_that_would_read_out_of_bounds_are_refused():
-    build.register(variant := build.fastest())
+    build.register(variant := build.fastest_variant())
     x, _, packed = problem(variant, np.float32, 45)
     with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="layer 2 does not exist"):
         matmul(variant, x, packed, 45, layer=2)
@@ -192,6 +195,8 @@ def test_arguments_that_would_read_out_of_bounds_are_refused():
             np.asarray(ops.attention(*inputs, layer=LAYER, variant=variant, **{name: value[:2]}))
 
 
+@pytest.mark.thorough
+@pytest.mark.long(keep=1)
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
 @pytest.mark.parametrize("wide", build.VARIANTS[:2], ids=lambda variant: variant.name)
 def test_avx512_compiles_on_any_x86(tmp_path, wide):
@@ -207,7 +212,7 @@ def test_a_variant_that_the_cpu_lacks_is_refused():
 @pytest.fixture
 def builds(tmp_path, monkeypatch):
     """The paths that are built, with an empty cache and a compiler that copies a good library."""
-    paths, good = [], build._open(WIDE)._name
+    paths, good = [], build._open(FASTEST)._name
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(build, "compile_library", lambda _, to: paths.append(shutil.copy(good, to)))
     return paths
@@ -226,32 +231,38 @@ def builds(tmp_path, monkeypatch):
 def test_a_damaged_library_is_rebuilt_and_a_good_one_is_kept(builds, monkeypatch, damage):
     """Nothing is really loaded, since a damaged library would kill the tests with SIGBUS."""
     monkeypatch.setattr(build.ctypes, "CDLL", lambda path: Path(path).read_bytes())
-    whole = build._open(WIDE)
+    whole = build._open(FASTEST)
     (library,) = machine.cache_folder().iterdir()
     library.write_bytes(damage(whole))
-    assert build._open(WIDE) == build._open(WIDE) == whole
+    assert build._open(FASTEST) == build._open(FASTEST) == whole
     assert len(builds) == 2 and [*machine.cache_folder().iterdir()] == [library]
 
 
 def test_a_cache_that_cannot_be_written_costs_only_a_build(builds, tmp_path):
     machine.cache_folder().write_text("a file, where the folder should be")
-    assert build._open(WIDE).specjax_matmul
+    assert build._open(FASTEST).specjax_matmul
     assert [tmp_path in path.parents for path in builds] == [False]
 
 
-def test_without_a_compiler_auto_warns_once_and_native_raises(folder, tmp_path):
-    script = f"""
-import specjax as sj
-for _ in range(2):
-    print(sj.load({str(folder("llama"))!r}).backend.name)
-sj.load({str(folder("llama"))!r}, backend="native")
-"""
-    bare = {"PATH": "", "CXX": "", "XDG_CACHE_HOME": str(tmp_path), "JAX_PLATFORMS": "cpu"}
-    command = [sys.executable, "-W", "always", "-c", script]
-    done = subprocess.run(command, env=os.environ | bare, capture_output=True, text=True)
-    assert done.stdout.split() == ["xla", "xla"]
-    assert done.stderr.count("using XLA") == 1
-    assert "backend 'native' is unavailable: no C++ compiler" in done.stderr.splitlines()[-1]
+def test_without_a_compiler_auto_warns_once_and_native_raises(folder, tmp_path, monkeypatch):
+    for name, value in {"PATH": "", "CXX": "", "XDG_CACHE_HOME": str(tmp_path)}.items():
+        monkeypatch.setenv(name, value)
+    for module, name in (build, "register"), (backends, "_fastest_on_a_cpu"):  # forget what loaded
+        monkeypatch.setattr(module, name, functools.cache(getattr(module, name).__wrapped__))
+    with pytest.warns(UserWarning, match="using XLA") as warned:
+        assert [sj.load(folder("llama")).backend.name for _ in range(2)] == ["xla", "xla"]
+    assert sum("using XLA" in str(warning.message) for warning in warned) == 1
+    with pytest.raises(
+        build.BuildError, match=r"backend 'native' is unavailable: no C\+\+ compiler"
+    ):
+        sj.load(folder("llama"), backend="native")
+
+
+def test_the_cache_is_in_the_home_folder_unless_the_environment_says(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for setting, parent in ("", tmp_path / ".cache"), (str(tmp_path), tmp_path):
+        monkeypatch.setenv("XDG_CACHE_HOME", setting)
+        assert machine.cache_folder() == parent / "specjax"
 
 
 def test_the_thread_count_can_be_set(monkeypatch):

@@ -12,9 +12,8 @@ import pytest
 import specjax as sj
 from specjax_models import Block, prefill
 
-pytestmark = pytest.mark.native
+pytestmark = [pytest.mark.native, pytest.mark.optimised]
 
-FAMILIES = ["llama", "gpt2", "qwen3-windows", "gemma3", "flan-t5"]
 PROMPT, LENGTH = 7, 47
 
 
@@ -42,15 +41,23 @@ def assert_same_bits(source):
         np.testing.assert_array_equal(logits_in_blocks(model, width, batch), alone)
 
 
-def test_every_family_gives_the_same_bits_at_any_width(folder):
-    """In a process of its own, since the suite switches XLA's optimisations off."""
-    folders = [str(folder(name)) for name in FAMILIES]
+def test_a_token_gets_the_same_bits_at_any_width(folder):
+    assert_same_bits(folder("llama"))
+
+
+@pytest.mark.thorough
+@pytest.mark.long(keep=1)
+@pytest.mark.parametrize("names", ["gemma3 flan-t5", "llama gpt2 qwen3-windows"])
+def test_every_family_gives_the_same_bits_at_any_width(folder, names):
+    """It runs in a process of its own, which compiles with the flags that users have."""
+    folders = [str(folder(name)) for name in names.split()]
     script = f"from {__name__} import *\nfor each in {folders}: assert_same_bits(each)"
     command, root = [sys.executable, "-c", script], Path(__file__).parents[2]
     done = subprocess.run(command, cwd=root, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.long(keep=1)
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-360M-Instruct", "openai-community/gpt2"])
 def test_real_models_give_the_same_bits_at_any_width(name):

@@ -213,6 +213,7 @@ def test_tokens_that_transformers_adds_to_one_model_keep_it_a_draft_for_another(
     assert a.agrees_with(from_definition(longer)) and not plain.agrees_with(from_definition(longer))
 
 
+@pytest.mark.thorough
 def test_transformers_is_imported_only_for_a_tokenizer_and_says_nothing(folder):
     script = (
         "import sys, specjax as sj; assert 'transformers' not in sys.modules; "

@@ -7,6 +7,7 @@ import specjax as sj
 from specjax_models import Block, prefill
 from tests import golden
 from tests.support import checkpoints
+from tests.support.tiers import grid
 from tests.support.trees import ancestry
 
 GOLDEN = golden.read("tiny")
@@ -35,9 +36,13 @@ def test_logits_match_transformers(tiny, name, backend):
 
 
 @pytest.mark.parametrize(
-    "backend", [pytest.param("native-portable", marks=pytest.mark.native), "xla"]
+    ("name", "backend"),
+    grid(
+        ["llama", "gpt2"],
+        [pytest.param("native-portable", marks=pytest.mark.native), "xla"],
+        quick=lambda *case: case == ("llama", "xla"),
+    ),
 )
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_bfloat16_rounds_the_weights_and_nothing_else(tiny, tmp_path, name, backend):
     config = checkpoints.CONFIGS[name]
     tensors = {k: v.astype(jnp.bfloat16) for k, v in checkpoints.random_tensors(config).items()}
@@ -93,6 +98,7 @@ def test_the_xla_back_end_has_gradients(tiny):
 
     model = tiny(backend="xla")
     gradient = jax.jit(jax.grad(lambda params: loss(model.with_params(params))))(model.params)
-    squared = sum(jnp.sum(g**2) for g in jax.tree.leaves(gradient))
-    moved = jax.tree.map(lambda w, g: w + 1e-2 * g / squared, model.params, gradient)
+    params, gradient = jax.device_get((model.params, gradient))
+    squared = sum(np.sum(g**2) for g in jax.tree.leaves(gradient))
+    moved = jax.device_put(jax.tree.map(lambda w, g: w + 1e-2 * g / squared, params, gradient))
     assert loss(model.with_params(moved)) - loss(model) == pytest.approx(1e-2, rel=0.05)

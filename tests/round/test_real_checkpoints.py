@@ -6,7 +6,7 @@ import specjax as sj
 from specjax.inputs.chat import ChatOptions
 from specjax.inputs.prompts import encode_all
 from tests import golden
-from tests.models.test_loading import load_peak
+from tests.support.weights import load_peak
 
 pytestmark = pytest.mark.hub
 

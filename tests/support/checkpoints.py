@@ -1,4 +1,4 @@
-"""Tiny checkpoints, written from a seed. Needs numpy and safetensors alone."""
+"""This module writes tiny checkpoints from a seed. It needs only numpy and safetensors."""
 
 import json
 from pathlib import Path
@@ -149,7 +149,7 @@ CONFIGS |= FAMILIES
 
 
 def shapes(config):
-    """The tensors that transformers expects for a config."""
+    """Returns the name and the shape of each tensor that transformers expects for a config."""
     kind = config["model_type"]
     if kind == "gemma3":
         return {f"language_model.{k}": v for k, v in shapes(config["text_config"]).items()}
@@ -228,7 +228,7 @@ def t5_shapes(config):
 
 
 def random_tensors(config, seed=0, noise=0.0):
-    """With `noise`, a model that often agrees with the one without."""
+    """Returns random weights. With `noise`, the model often agrees with the one without it."""
     rng, other = np.random.RandomState(seed), np.random.RandomState(seed + 1)  # frozen streams
     tensors = {}
     for name, shape in shapes(config).items():
@@ -241,7 +241,7 @@ def random_tensors(config, seed=0, noise=0.0):
 
 
 def livelier(name, values, offset):
-    """Left as they are, a random Gemma and a random T5 repeat one token whatever they read."""
+    """Rescales a tensor of a random Gemma or T5, which would otherwise repeat one token."""
     if name.endswith(("model.norm.weight", "decoder.final_layer_norm.weight")):
         values = 4 * (values - 1)
     values = values * (8 if name == "shared.weight" else 1)
@@ -249,7 +249,7 @@ def livelier(name, values, offset):
 
 
 def byte_tokenizer():
-    """Each byte is its own token, and BOS goes in front."""
+    """Returns a tokenizer.json in which each byte is a token, and a BOS starts each text."""
     shown = [*range(33, 127), *range(161, 173), *range(174, 256)]
     hidden = [byte for byte in range(256) if byte not in shown]
     vocab = {chr(b if b in shown else 256 + hidden.index(b)): b for b in range(256)}
@@ -275,7 +275,7 @@ def byte_tokenizer():
 
 
 def write(folder, config, tensors=None, **files):
-    """`files` are further JSON files by their stem."""
+    """Writes a checkpoint and returns its folder. `files` are further JSON files by their stem."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     tensors = random_tensors(config) if tensors is None else tensors
@@ -286,7 +286,10 @@ def write(folder, config, tensors=None, **files):
 
 
 def write_chat(folder, config, tensors=None, names_eos=False):
-    """Unless the tokenizer `names_eos`, only the config's EOS ids stop a text."""
+    """Writes a checkpoint that has a chat template.
+
+    Unless the tokenizer `names_eos`, only the config's EOS ids stop a text.
+    """
     tokens = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": CHAT_TEMPLATE}
     if not names_eos:
         tokens["chat_template"] = CHAT_TEMPLATE.replace("eos_token", repr(tokens.pop("eos_token")))
@@ -294,7 +297,7 @@ def write_chat(folder, config, tensors=None, names_eos=False):
 
 
 def write_table(folder, probabilities, **changes):
-    """A real Llama whose next token depends on the last one alone, as `probabilities[last]`."""
+    """Writes a real Llama whose next token has the distribution `probabilities[last token]`."""
     table = np.array(probabilities, np.float64)
     size = table.shape[-1]
     table = np.broadcast_to(table, (size, size))
@@ -317,5 +320,5 @@ def write_table(folder, probabilities, **changes):
 
 
 def counting(size=16):
-    """The table in which 0 is followed by 1, 2, 3 and so on."""
+    """Returns the table of probabilities in which 0 is followed by 1, 2, 3 and so on."""
     return np.roll(np.eye(size), 1, axis=1)

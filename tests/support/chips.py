@@ -1,4 +1,4 @@
-"""Chips that this machine need not have, as devices to lower and compile for.
+"""This module lowers and compiles programs for chips that this machine need not have.
 
 Lowering needs plain JAX. Compiling needs each chip's compiler: see .ci/compile-kernels.
 """
@@ -42,13 +42,11 @@ TPUS = [
     pytest.param(topology, marks=pytest.mark.tpu_compile)
     for topology in ("v5e:2x2", "v5p:2x2x1", "v6e:2x2")
 ]
-GPUS = [pytest.param("H100", marks=pytest.mark.gpu_compile)]
-CHIPS = TPUS + GPUS
 
 
 @functools.cache
 def devices_of(chip):
-    """Every device of a TPU slice such as "v5e:4x4", of "H100", or of a host such as "H100:8"."""
+    """Returns the devices of a TPU slice such as "v5e:4x4", of "H100", or of a host: "H100:8"."""
     model, _, count = chip.partition(":")
     if model == "H100":
         info = " ".join(f"{field}: {value}" for field, value in H100.items())
@@ -63,12 +61,8 @@ def devices_of(chip):
     return topologies.get_topology_desc(chip, "tpu").devices
 
 
-def device_of(chip):
-    return devices_of(chip)[0]
-
-
 def lower_for(chip, function, *arguments):
-    """The text of the lowered program. Of a chip's name, only the model counts."""
+    """Returns the text of the program lowered for a chip. A topology in its name is ignored."""
     device = ABSTRACT[chip.partition(":")[0]]
     with use_abstract_mesh(AbstractMesh((), (), abstract_device=device)):
         traced = jax.jit(function).trace(*arguments)
@@ -77,8 +71,8 @@ def lower_for(chip, function, *arguments):
 
 
 def compile_for(chip, function, *arguments):
-    """The text of the program as compiled for one device."""
-    device = device_of(chip)
+    """Returns the text of the program compiled for one device of a chip."""
+    device = devices_of(chip)[0]
     sharding = jax.NamedSharding(jax.sharding.Mesh([device], ("chip",)), jax.P())
     shapes = jax.eval_shape(lambda x: x, arguments)  # a controller holds Python numbers
     placed = jax.tree.map(

@@ -1,7 +1,13 @@
-"""The Pallas back end that this machine's accelerator runs, if it has one."""
+"""This module names kernels that tests run besides those that "auto" chooses on a CPU."""
 
 import jax
 
 from specjax_models.devices import backends
+from specjax_models.devices.native import build
 
+#: The Pallas back end that this machine's accelerator runs, if it has one.
 KERNELS = [] if jax.default_backend() == "cpu" else [backends.choose("auto").kernels]
+
+# These have the layouts of AVX-512 and of its bfloat16 dot products, but run on any CPU.
+WIDE = build.Variant("sixteen-lanes", 16)
+COUPLED = build.Variant("coupled", 4, couples=True)

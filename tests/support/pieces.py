@@ -1,4 +1,4 @@
-"""A one-layer Llama whose tokenizer is in Llama 2's style, with a token for each character."""
+"""This module makes a one-layer Llama with a Llama 2 style tokenizer of single characters."""
 
 import numpy as np
 
@@ -48,7 +48,10 @@ def definition(specials=(), normalized=False):
 
 
 def checkpoint(folder, settings=(), *, specials=(), normalized=False, config=CONFIG, **files):
-    """`settings` go into tokenizer_config.json, and `files` are further JSON files by stem."""
+    """Writes the checkpoint and returns its folder.
+
+    `settings` go into tokenizer_config.json, and `files` are further JSON files by their stem.
+    """
     named = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
     tokenizer = definition(specials, normalized)
     return write(
@@ -61,5 +64,5 @@ def load(*arguments, **options):
 
 
 def spelled(tokens):
-    """Ids as their pieces, without the spaces."""
+    """Returns the tokens' strings joined together, without the spaces."""
     return "".join(PIECES[token] for token in np.asarray(tokens)).replace(SPACE, "")
