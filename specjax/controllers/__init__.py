@@ -1,4 +1,7 @@
-"""Controllers: how many drafts a round gets."""
+"""This package holds the controllers, which choose how many tokens to draft in each round.
+
+`CONTROLLERS` maps the names that `k=` takes to the controllers.
+"""
 
 from specjax.controllers.base import Controller, Fixed, Outlook, Price
 from specjax.controllers.cost_aware import CostAware

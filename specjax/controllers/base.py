@@ -1,4 +1,4 @@
-"""The protocol of a controller, and the one that never changes its mind."""
+"""This module defines the base class of controllers, what they are told, and `Fixed`."""
 
 import dataclasses
 from typing import Any, Self
@@ -14,22 +14,26 @@ from specjax.support.descriptions import describe
 from specjax.support.validation import MAX_K
 from specjax_models import Model
 
-# What one more token adds to a pass of the target. Accelerators have arithmetic to spare.
+# What verifying one more token costs, as a fraction of a pass of the target. It is less on
+# accelerators, whose passes wait for memory and not for arithmetic.
 _ROW_COSTS = {"cpu": 0.04}
 _ACCELERATOR_ROW_COST = 0.01
-# AVX2's registers hold the sums of six tokens. A seventh needs a second sweep of each panel.
+# `Price.cliff` by back end. AVX2's registers hold the partial sums of six tokens, so from seven
+# tokens on the matrix kernel goes over each block of weights twice.
 _CLIFFS = {"native-avx2": (7, 0.4)}
 
 
 @dataclasses.dataclass(frozen=True)
 class Price:
-    """What a drafter's drafts cost, in passes of the target. No clock is read for it.
+    """A `Price` estimates what a drafter's drafts cost, in units of one pass of the target.
+
+    It comes from the sizes of the weights and from the back end. Nothing is timed for it.
 
     Attributes:
-        draft: Of drafting one token, or one level of a tree.
-        row: Of verifying one more token.
-        widths: The tokens to verify at each k from 1 on.
-        cliff: A pass over so many tokens or more, and what that costs besides.
+        draft: The cost of drafting one token, or one level of a tree.
+        row: The cost of verifying one more token.
+        widths: How many drafted tokens the target must verify at k = 1, 2 and so on.
+        cliff: A number of tokens, and the extra cost of a pass over at least that many.
     """
 
     draft: float
@@ -39,6 +43,7 @@ class Price:
 
     @classmethod
     def of(cls, drafter: Drafter, target: Model, depth: int) -> Self:
+        """Returns the price of this drafter on this target, for each k up to `depth`."""
         widths = (drafter.extent(k).width for k in range(1, drafter.extent(depth).depth + 1))
         row = _ROW_COSTS.get(target.backend.platform, _ACCELERATOR_ROW_COST)
         cliff = _CLIFFS.get(target.backend.name, cls.cliff)
@@ -46,12 +51,16 @@ class Price:
 
 
 class Outlook(struct.PyTreeNode):
-    """How sure a drafter is of the round's drafts so far. In a tree, that is of its best ones.
+    """An `Outlook` says how confident the drafter is of the round's drafts so far.
+
+    In a tree it describes the best of them.
 
     Attributes:
-        drafts: How many there are on a path.
-        latest: The probability that the drafter gave the last of them, at temperature 1 if greedy.
-        path: The product of those probabilities over all of them.
+        drafts: How many drafts there are so far on one path.
+        latest: The probability that the drafter gave the last of them. For a greedy row it is the
+            probability at temperature 1.
+        path: The product of those probabilities over all the drafts.
+        greedy: Whether the row's temperature is 0.
     """
 
     drafts: Int[Array, " batch"]
@@ -61,13 +70,14 @@ class Outlook(struct.PyTreeNode):
 
 
 class Controller(Part):
-    """Chooses each round's number of drafts, or a tree's depth. No choice changes the output's law.
+    """A `Controller` chooses each round's number of drafts, or the depth of its tree.
 
-    Subclasses are frozen dataclasses and pytrees. The state's leaves have the row as their first
-    axis, and rows must not depend on each other. The methods from `init` on run under `jax.jit`.
+    No choice changes the distribution of the output. Subclasses are frozen dataclasses and pytrees.
+    The state is any pytree whose leaves have the row as their first axis, and rows must not depend
+    on each other. `init`, `limit`, `go_on` and `observe` run under `jax.jit`.
 
     Attributes:
-        k: The most that it may choose. None leaves that to the drafter or the tree.
+        k: The most drafts that it may choose. None leaves that to the drafter or the tree.
     """
 
     k: int | None = struct.field(pytree_node=False, default=None)
@@ -76,30 +86,36 @@ class Controller(Part):
         """Raises ValueError if a field is out of range."""
 
     def schedule(self, k: int) -> str:
-        """What the manifest says, for a request that may have k drafts."""
+        """Returns this controller's line in the manifest of a request with up to `k` drafts."""
         return describe(self.replace(k=k))
 
     def init(self, batch: int) -> Any:
+        """Returns the state before the first round, for `batch` rows."""
         return ()
 
     def limit(self, state: Any, price: Price) -> Int[Array, " batch"] | int:
-        """The most drafts for the next round, which `k` and the budget cut further.
+        """Returns the most drafts that each row may have in the next round.
 
-        It is asked for each of several drafters, with that one's price.
+        `k` and the row's remaining budget may lower that further. With a list of drafters, it is
+        called once for each, with that drafter's price.
         """
         return MAX_K
 
     def go_on(self, state: Any, price: Price, outlook: Outlook) -> Bool[Array, " batch"]:
-        """Whether to draft more. A drafter that has probabilities asks after each draft."""
+        """Returns whether each row should draft one more token in this round.
+
+        A drafter that has probabilities asks after each draft. Others, such as lookup, never ask.
+        """
         return jnp.ones_like(outlook.greedy)
 
     def observe(self, state: Any, feedback: Feedback) -> Any:
-        """The state after a round. It is dropped for a row that did not run."""
+        """Returns the state after a round. For a row that did not run, the result is ignored."""
         return state
 
 
 class Fixed(Controller):
-    """k drafts in every round. An integer given as `k` means this."""
+    """`Fixed` asks for `k` drafts in every round. It is what an integer given as `k=` means."""
 
     def schedule(self, k: int) -> str:
+        """Returns the manifest's line for this controller, such as "fixed(k=4)"."""
         return f"fixed(k={k})"

@@ -1,4 +1,8 @@
-"""Acceptance rules: which drafts to keep, and which token follows them."""
+"""This package holds the acceptance rules, which decide what to keep of a draft.
+
+A rule also draws the token that follows the kept drafts. Throughout, p is the target's distribution
+and q is the drafter's. `RULES` maps the names that `rule=` takes to the rules.
+"""
 
 from specjax.rules.base import AcceptanceRule, Decision
 from specjax.rules.block import BlockRule

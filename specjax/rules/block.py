@@ -1,4 +1,7 @@
-"""Block verification (Sun et al., 2024), and on trees traversal verification (2505.12398)."""
+"""This module implements block verification (Sun et al., 2024).
+
+On trees the same rule is known as traversal verification (arXiv 2505.12398).
+"""
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +18,16 @@ from specjax.rules.base import AcceptanceRule, Decision
 from specjax.rules.tree_walk import Nodes, at
 
 
-class _Visit(struct.PyTreeNode):
-    """A depth-first walk, which is at `node` and has dealt with its children up to `after`.
+class _Traversal(struct.PyTreeNode):
+    """A `_Traversal` is the state of a depth-first walk through each row's draft.
 
     Attributes:
-        weights: For each node entered, the chance that its whole path is still to be kept.
-        left: What remains of each node's p, after the children that have failed.
-        chances: The weight that each node was tested with.
+        node: The node that the walk is at.
+        after: The children of `node` up to this node have been dealt with.
+        weights: For each node entered, the probability with which its whole path would be kept.
+        left: What remains of each node's p, after those of its children that have failed.
+        chances: The weight that each node was tested with, or -1 if it was not tested.
+        done: Whether the row has kept a path, or has none left to try.
     """
 
     node: Nodes
@@ -33,11 +39,12 @@ class _Visit(struct.PyTreeNode):
 
 
 class BlockRule(AcceptanceRule):
-    """Tests whole paths, the longest first, so a likely draft can make up for an unlikely one.
+    """`BlockRule` tests whole paths, longest first, so a likely draft can save an unlikely one.
 
-    A path's weight is min(1, the weight before it times p/q), and it is kept with that probability.
-    If it fails, its parent's weight and p shrink to what the failure leaves. On average this never
-    accepts fewer drafts than the token rule.
+    A path's weight is min(1, w * p/q), where w is the weight of the path without its last draft.
+    The path is kept with that probability. If it fails, its parent's weight and p shrink to what
+    the failure leaves of them. The rule is exact, and on average it never accepts fewer drafts than
+    `TokenRule`.
     """
 
     exact = trees = True
@@ -45,10 +52,12 @@ class BlockRule(AcceptanceRule):
     def decide(
         self, scores: Scores, draft: Draft, acceptance: Stream, terminal: Stream
     ) -> Decision:
+        """Keeps the first path that passes in a depth-first walk, and draws the next token."""
         rows, width = jnp.arange(len(scores.p)), scores.p.shape[1]
         parents = tree_walk.by_node(draft.parent_nodes)
 
-        def move(visit: _Visit) -> _Visit:
+        def move(visit: _Traversal) -> _Traversal:
+            """Goes down to the next child, or else tests this node and goes up if it fails."""
             child = tree_walk.next_child(draft, visit.node, visit.after)
             descends = ~visit.done & (child > 0)
             tested = ~visit.done & ~descends & (visit.node > 0)
@@ -70,11 +79,11 @@ class BlockRule(AcceptanceRule):
             moved = descends | climbs
             weights = visit.weights.at[rows, jnp.where(moved, node, width)].set(weight, mode="drop")
             lefts = visit.left.at[rows, jnp.where(climbs, node, width)].set(residual, mode="drop")
-            return _Visit(node, lower, weights, lefts, chances, ~moved)
+            return _Traversal(node, lower, weights, lefts, chances, ~moved)
 
         root, p = jnp.zeros(len(rows), jnp.int32), jax.nn.softmax(scores.p)
         weights, chances = jnp.ones(p.shape[:2], p.dtype), tree_walk.untested(draft, p.dtype)
-        first = _Visit(root, root, weights, p, chances, draft.count == 0)
+        first = _Traversal(root, root, weights, p, chances, draft.count == 0)
         last = lax.while_loop(lambda visit: ~visit.done.all(), move, first)
         token = terminal.categorical(jnp.log(at(last.left, last.node)))
         return tree_walk.ending_at(draft, last.node, token).replace(chances=last.chances[:, 1:])

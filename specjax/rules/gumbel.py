@@ -1,4 +1,7 @@
-"""Gumbel coupling (Daliri et al., 2024): a text that depends on its seed, and not on its drafts."""
+"""This module implements Gumbel coupling (Daliri et al., 2024).
+
+Under it, a sampled text depends on its seed and not on the drafts.
+"""
 
 import jax.numpy as jnp
 from jax import lax
@@ -15,11 +18,11 @@ _Carry = tuple[Nodes, Int[Array, " batch"], Int[Array, " batch"], Bool[Array, " 
 
 
 class GumbelRule(AcceptanceRule):
-    """Draws every token from p, and keeps a draft if it is that token.
+    """`GumbelRule` draws every token from the target, and keeps a draft if it is that token.
 
-    The terminal counter moves once for each token, as in plain decoding, so each position has one
-    noise whatever the rounds were. The drafter draws with that same noise, which makes the two
-    agree nearly as often as under the token rule.
+    Each token takes one draw of the terminal stream, as in plain decoding, so a position gets the
+    same Gumbel noise however the text was divided into rounds. The drafter samples with that same
+    noise, which makes the two agree nearly as often as under `TokenRule`. The rule is exact.
     """
 
     exact = trees = True
@@ -28,11 +31,14 @@ class GumbelRule(AcceptanceRule):
     def draw(
         self, stream: Stream, q: Logits, unused: Logits, index: Array, depth: Array
     ) -> tuple[Int[Array, " batch"], Logits]:
+        """Draws a node of a tree with the noise that the target will use at its depth."""
         return stream.categorical(unused, depth), unused
 
     def decide(
         self, scores: Scores, draft: Draft, acceptance: Stream, terminal: Stream
     ) -> Decision:
+        """Draws tokens from the target for as long as the draft holds each one."""
+
         def advance(carry: _Carry) -> _Carry:
             node, depth, _, _ = carry  # a row that has ended draws its last token again
             token = terminal.categorical(tree_walk.at(scores.p, node), depth)

@@ -1,4 +1,7 @@
-"""Rules that accept more drafts than is exact, and so change what the target would say."""
+"""This module holds rules that accept more drafts than an exact rule can.
+
+They are faster, but the output no longer follows the target's distribution.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -15,21 +18,27 @@ from specjax.support.validation import integer, real
 
 
 class Lenient(AcceptanceRule):
-    """The token rule with u < p / (lenience * q) (Leviathan et al., 2022, appendix A.5).
+    """`Lenient` keeps a draft with probability min(1, p / (lenience * q)), and is not exact.
 
-    A greedy row keeps a draft that is at least `lenience` times as likely as the best token.
+    It is otherwise `TokenRule` on a chain (Leviathan et al., 2022, appendix A.5). A greedy row
+    keeps a draft that is at least `lenience` times as likely as the target's best token.
+
+    Attributes:
+        lenience: Above 0 and at most 1. A lower value accepts more.
     """
 
     lenience: float = 0.5
 
     def check(self) -> None:
+        """Raises ValueError if `lenience` is out of range."""
         real("lenience", self.lenience, minimum=1e-6, maximum=1)
 
     def decide(
         self, scores: Scores, draft: Draft, acceptance: Stream, terminal: Stream
     ) -> Decision:
+        """Keeps the drafts before the first that fails the lenient test, and draws a token."""
         p, q = draft.probabilities(scores.p)
-        is_close = _shortfall(scores, draft) <= -jnp.log(self.lenience)
+        is_close = _gap_to_best(scores, draft) <= -jnp.log(self.lenience)
         is_greedy = scores.temperature[:, None] == 0
         chance = jnp.where(is_greedy, is_close, capped_ratio(p, self.lenience * q))
         passed = acceptance.bernoulli(jnp.where(draft.drafted, chance, 0))
@@ -37,9 +46,14 @@ class Lenient(AcceptanceRule):
 
 
 class Relaxed(AcceptanceRule):
-    """SpecDec's match (Xia et al., 2022): a draft among the target's `top` tokens is kept.
+    """`Relaxed` keeps a draft that is among the target's likeliest tokens, and is not exact.
 
-    Its log-probability must also be within `gap` of the best one's.
+    This is the test of SpecDec (Xia et al., 2022). In a row that samples, a token that the settings
+    rule out is never kept.
+
+    Attributes:
+        top: The draft must be among this many of the target's best tokens.
+        gap: Its log-probability must be within this much of the best token's.
     """
 
     top: int = 5
@@ -48,25 +62,32 @@ class Relaxed(AcceptanceRule):
     trees = True
 
     def check(self) -> None:
+        """Raises ValueError if `top` or `gap` is out of range."""
         integer("top", self.top, minimum=1, maximum=2**31 - 1)
         real("gap", self.gap, maximum=1e6)
 
     def decide(
         self, scores: Scores, draft: Draft, acceptance: Stream, terminal: Stream
     ) -> Decision:
+        """Keeps the longest path whose drafts all pass, and draws a token from the target."""
         soft, tokens = draft.scoring(scores.soft), draft.tokens[:, :, None]
         own = jnp.take_along_axis(soft, tokens, axis=2, mode="clip")
         earlier = jnp.arange(soft.shape[2])[None, None, :] < tokens
         rank = ((soft > own) | ((soft == own) & earlier)).sum(axis=2)
-        passed = (rank < self.top) & (_shortfall(scores, draft) <= self.gap)
+        passed = (rank < self.top) & (_gap_to_best(scores, draft) <= self.gap)
         is_allowed = (scores.temperature[:, None] == 0) | (draft.probabilities(scores.p)[0] > 0)
         return _longest_path(scores, draft, passed & is_allowed, terminal)
 
 
 class Typical(AcceptanceRule):
-    """Medusa's (Cai et al., 2024): a draft is kept if p > min(epsilon, delta * exp(-entropy)).
+    """`Typical` keeps a draft if p > min(epsilon, delta * exp(-entropy)), and is not exact.
 
-    At temperature 0, p is a point mass and this is greedy matching.
+    This is the typical acceptance of Medusa (Cai et al., 2024). The entropy is that of the target's
+    distribution p. At temperature 0, p is a point mass, and only the greedy token passes.
+
+    Attributes:
+        epsilon: A draft that is likelier than this is always kept.
+        delta: Scales the threshold that falls as the entropy rises.
     """
 
     epsilon: float = 0.09
@@ -75,19 +96,24 @@ class Typical(AcceptanceRule):
     trees = True
 
     def check(self) -> None:
+        """Raises ValueError if `epsilon` or `delta` is out of range."""
         real("epsilon", self.epsilon, maximum=0.999)
         real("delta", self.delta, maximum=1e6)
 
     def decide(
         self, scores: Scores, draft: Draft, acceptance: Stream, terminal: Stream
     ) -> Decision:
+        """Keeps the longest path whose drafts all pass, and draws a token from the target."""
         entropy = jax.scipy.special.entr(jax.nn.softmax(scores.p)).sum(axis=2)
-        bar = jnp.minimum(self.epsilon, self.delta * jnp.exp(-draft.scoring(entropy)))
-        return _longest_path(scores, draft, draft.probabilities(scores.p)[0] > bar, terminal)
+        threshold = jnp.minimum(self.epsilon, self.delta * jnp.exp(-draft.scoring(entropy)))
+        return _longest_path(scores, draft, draft.probabilities(scores.p)[0] > threshold, terminal)
 
 
-def _shortfall(scores: Scores, draft: Draft) -> Array:
-    """How far each draft's log-probability is below the best, before any argmax."""
+def _gap_to_best(scores: Scores, draft: Draft) -> Array:
+    """Returns how far each draft's log-probability is below that of the target's best token.
+
+    For a greedy row this is measured at temperature 1. A draft of probability 0 gets infinity.
+    """
     soft = draft.scoring(scores.soft)
     own = jnp.take_along_axis(soft, draft.tokens[:, :, None], axis=2, mode="clip")[:, :, 0]
     return jnp.where(probability(soft, draft.tokens) > 0, soft.max(axis=2) - own, jnp.inf)
@@ -96,7 +122,10 @@ def _shortfall(scores: Scores, draft: Draft) -> Array:
 def _longest_path(
     scores: Scores, draft: Draft, passed: Bool[Array, "batch k"], terminal: Stream
 ) -> Decision:
-    """Keeps the first of the longest paths that passed throughout, and then draws from p."""
+    """Keeps the longest path whose drafts all `passed`, and draws the next token from p.
+
+    Of several such paths it takes the first.
+    """
     ancestry, failed = draft.ancestry, ~tree_walk.by_node(passed & draft.drafted, True)
     lengths = jnp.where((ancestry & failed[:, None, :]).any(axis=2), 0, ancestry.sum(axis=2))
     node = jax.lax.argmax(lengths, 1, jnp.int32)

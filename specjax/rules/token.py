@@ -1,4 +1,7 @@
-"""Token verification (Leviathan et al., 2022; Chen et al., 2023), and its form on trees."""
+"""This module implements token verification (Leviathan et al., 2022; Chen et al., 2023).
+
+It is the standard rule of speculative sampling. Its forms for trees are here too.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +16,17 @@ from specjax.rules import tree_walk
 from specjax.rules.base import AcceptanceRule, Decision, Logits
 from specjax.rules.tree_walk import Nodes, Probabilities
 
-Rows = Float[Array, "batch k+1 vocab"]
+NodeLogits = Float[Array, "batch k+1 vocab"]
 _Carry = tuple[Nodes, Nodes, Probabilities, Float[Array, "batch k+1"]]
 
 
 class TokenRule(AcceptanceRule):
-    """Keeps each draft with probability min(1, p/q), up to the first that fails.
+    """`TokenRule` keeps each draft with probability min(1, p/q), until one fails.
 
-    The failed one is replaced by a draw from the residual max(p - q, 0). If none fails, a bonus
-    token is drawn from p. At temperature 0 this is matching the target's greedy tokens. In a tree,
-    the next sibling is first tried against that residual.
+    The failed draft is replaced by a draw from the residual max(p - q, 0). If none fails, a bonus
+    token is drawn from p. In a tree, a failed draft's next sibling is first tried against the
+    residual. The rule is exact, and at temperature 0 it keeps the drafts that are the target's
+    greedy tokens.
     """
 
     exact = trees = True
@@ -30,34 +34,47 @@ class TokenRule(AcceptanceRule):
     def decide(
         self, scores: Scores, draft: Draft, acceptance: Stream, terminal: Stream
     ) -> Decision:
+        """Tests the drafts in order, and draws the correction or the bonus token."""
         if draft.parents is not None:
-            return _top_down(scores.p, draft, acceptance, terminal)
+            return _decide_tree(scores.p, draft, acceptance, terminal)
         ratio = capped_ratio(*draft.probabilities(scores.p))
         passed = acceptance.bernoulli(jnp.where(draft.drafted, ratio, 0))
         return up_to_first_failure(scores.p, draft, passed, terminal)
 
 
 class Sequoia(TokenRule):
-    """The token rule, for children that are sampled without replacement (Chen et al., 2024)."""
+    """`Sequoia` is `TokenRule` for siblings sampled without replacement (Chen et al., 2024).
+
+    It refuses a tree whose nodes are picked by their scores.
+    """
 
     needs_sampled_children = True
 
 
 class SpecInfer(TokenRule):
-    """Multi-step sampling (Miao et al., 2023): children are independent draws, and may repeat."""
+    """`SpecInfer` is `TokenRule` for siblings that are independent draws, and so may repeat.
+
+    This is the multi-step sampling of Miao et al. (2023). It refuses a tree whose nodes are picked
+    by their scores.
+    """
 
     needs_sampled_children = True
 
     def draw(
         self, stream: Stream, q: Logits, unused: Logits, index: Array, depth: Array
     ) -> tuple[Int[Array, " batch"], Logits]:
+        """Draws a node of a tree from the whole of q, whatever its siblings drew."""
         return stream.categorical(q, index), q
 
 
 def up_to_first_failure(
-    p: Rows, draft: Draft, passed: Bool[Array, "batch k"], terminal: Stream
+    p: NodeLogits, draft: Draft, passed: Bool[Array, "batch k"], terminal: Stream
 ) -> Decision:
-    """The decision on a chain whose drafts each had one test."""
+    """Keeps a chain's drafts before the first that has not `passed`, and draws the next token.
+
+    That token comes from the residual max(p - q, 0), or from p if all drafts passed. The decision
+    reports one acceptance draw for each draft.
+    """
     rows, position = jnp.arange(len(p)), jnp.arange(p.shape[1], dtype=jnp.int32)[None, :]
     accepted = jnp.cumprod(passed, axis=1).sum(axis=1, dtype=jnp.int32)
 
@@ -72,10 +89,11 @@ def up_to_first_failure(
     return Decision(accepted, token, draws, from_residual=rejected)
 
 
-def _top_down(p: Rows, draft: Draft, acceptance: Stream, terminal: Stream) -> Decision:
-    """The carry: the last accepted node, its next child, what is left of its p, and the chances."""
+def _decide_tree(p: NodeLogits, draft: Draft, acceptance: Stream, terminal: Stream) -> Decision:
+    """Walks down a tree, testing each node's children in turn until one passes or all fail."""
 
     def test(carry: _Carry) -> _Carry:
+        # The last accepted node, its child to test, what is left of its p, and the ratios so far.
         node, child, left, chances = carry
         q, under_p, under_q = tree_walk.proposal(draft, child, left)
         ratio = jnp.where(child > 0, capped_ratio(under_p, under_q), 0)

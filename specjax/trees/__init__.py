@@ -1,4 +1,7 @@
-"""Trees of drafts, which the target verifies in one pass."""
+"""This package holds the shapes of draft trees, and a planner that chooses a good one.
+
+A tree offers several candidates for a position, and the target verifies all of them in one pass.
+"""
 
 from specjax.trees.base import Shape
 from specjax.trees.dynamic import Dynamic

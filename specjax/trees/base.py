@@ -1,4 +1,4 @@
-"""The protocol of a tree's shape."""
+"""This module defines `Shape`, the base class of the ways to grow a tree of drafts."""
 
 import abc
 from collections.abc import Callable
@@ -11,8 +11,8 @@ from specjax.core.draft import Draft
 from specjax.core.part import Part
 from specjax.core.randomness import Stream
 
-#: From a drafter's state, a draft, the indices of some of its tokens and which of those matter, to
-#: the raw logits after each of them and the next state.
+#: `peek(state, draft, wanted, live)` returns the drafter's raw logits after the drafts whose
+#: indices are in `wanted`, and its next state. Entries that are not `live` may hold anything.
 Peek = Callable[
     [Any, Draft, Int[Array, "batch n"], Bool[Array, "batch n"]],
     tuple[Float[Array, "batch n vocab"], Any],
@@ -20,11 +20,14 @@ Peek = Callable[
 
 
 class Shape(Part):
-    """How a drafter that can score any node grows a tree."""
+    """A `Shape` decides which nodes a tree of drafts has, given a drafter that can score any node.
+
+    Subclasses are frozen dataclasses and pytrees. `grow` runs under `jax.jit`.
+    """
 
     @abc.abstractmethod
     def extent(self, k: int | None) -> Extent:
-        """Its size, when it is cut at a depth of k."""
+        """Returns the static size of the tree, cut at a depth of `k` unless that is None."""
 
     @abc.abstractmethod
     def grow(
@@ -35,7 +38,15 @@ class Shape(Part):
         context: Context,
         stream: Stream,
     ) -> tuple[Draft, Any]:
-        """The draft and the drafter's state. `first` holds its raw logits after the frontier."""
+        """Builds one round's tree, and returns it with the drafter's next state.
+
+        Args:
+            first: The drafter's raw logits after the frontier, the last token of the text.
+            peek: Gives the drafter's raw logits after chosen nodes of a partly built tree.
+            state: The drafter's state, which is to be passed through each call of `peek`.
+            context: The text so far, each row's limit on the depth, and the draft's policy.
+            stream: The source of any random draws.
+        """
 
     def check(self) -> None:
         """Raises ValueError if a field is out of range."""

@@ -1,4 +1,4 @@
-"""A tree that grows where the draft is confident (EAGLE-2; Li et al., 2024)."""
+"""This module grows trees where the drafter is most confident (EAGLE-2; Li et al., 2024)."""
 
 from typing import Any
 
@@ -16,8 +16,14 @@ from specjax.support.validation import MAX_K, integer, real
 from specjax.trees.base import Peek, Shape
 
 
-class _Growth(struct.PyTreeNode):
-    """The best nodes so far, best first. A score is the log-probability of a node's whole path."""
+class _Beam(struct.PyTreeNode):
+    """A `_Beam` holds the best nodes found so far, with the best first.
+
+    Attributes:
+        draft: The nodes as a tree.
+        scores: The log-probability of each node's whole path, or -inf for an empty place.
+        is_new: Whether the node was added by the last step, and so may be expanded by the next.
+    """
 
     draft: Draft
     scores: Float[Array, "batch size"]
@@ -25,10 +31,17 @@ class _Growth(struct.PyTreeNode):
 
 
 class Dynamic(Shape):
-    """Keeps the `size` likeliest paths of up to `depth` tokens, and none less likely than `floor`.
+    """A `Dynamic` tree holds the paths that the drafter finds likeliest, by beam search.
 
-    Each step gives the `width` best of the newest nodes their `width` best children. Nothing is
-    sampled, so every q is a point mass. That suits greedy decoding, and is always exact.
+    Each step takes the `width` best of the newest nodes, adds the `width` best children of each,
+    and keeps the `size` best nodes overall. Nothing is sampled, so each draft's distribution q is a
+    point mass. That suits greedy decoding, and is exact at any temperature.
+
+    Attributes:
+        size: The most drafts in the tree.
+        depth: The most drafts on one path.
+        width: How many nodes are expanded in each step, and how many children each one gets.
+        floor: Paths whose probability under the drafter is below this are left out.
     """
 
     size: int = struct.field(pytree_node=False, default=8)
@@ -37,11 +50,13 @@ class Dynamic(Shape):
     floor: float = struct.field(default=0.0, kw_only=True)
 
     def check(self) -> None:
+        """Raises ValueError if a field is out of range."""
         for name in "size", "depth", "width":
             integer(f"the tree's {name}", getattr(self, name), minimum=1, maximum=MAX_K)
         real("the tree's floor", self.floor, maximum=1)
 
     def extent(self, k: int | None) -> Extent:
+        """Returns a size of `size` drafts, with a depth of at most `depth` and `k`."""
         depth = min(self.depth, self.size, MAX_K if k is None else k)
         return Extent(depth, self.size, branches=True, picked=True)
 
@@ -53,11 +68,13 @@ class Dynamic(Shape):
         context: Context,
         stream: Stream,
     ) -> tuple[Draft, Any]:
+        """Searches for the likeliest paths, and returns them with the drafter's next state."""
         policy, batch = context.policy, len(first)
 
-        def sprout(
-            level: Array, tree: _Growth, parents: Array, scores: Array, adjusted: Array
-        ) -> _Growth:
+        def expand(
+            level: Array, tree: _Beam, parents: Array, scores: Array, adjusted: Array
+        ) -> _Beam:
+            """Adds the best children of `parents` to the beam, and marks those to expand next."""
             soft = soften(adjusted, policy.settings.temperature)
             own, tokens = lax.top_k(soft, min(self.width, soft.shape[2]))
             paths = scores[:, :, None] + jnp.minimum(own, 0)
@@ -69,27 +86,30 @@ class Dynamic(Shape):
             going &= level < context.limit
             return tree.replace(is_new=tree.is_new & going[:, None])
 
-        def deepen(carry: tuple[Array, _Growth, Any]) -> tuple[Array, _Growth, Any]:
+        def deepen(carry: tuple[Array, _Beam, Any]) -> tuple[Array, _Beam, Any]:
             level, tree, state = carry
             newest = jnp.where(tree.is_new, tree.scores, -jnp.inf)
             scores, wanted = lax.top_k(newest, min(self.width, self.size))
             logits, state = peek(state, draft := tree.draft, wanted, scores > -jnp.inf)
             adjusted = policy.adjust_block(logits, draft.tokens, draft.parent_nodes, wanted + 1)
-            return level + 1, sprout(level, tree, wanted, scores, adjusted), state
+            return level + 1, expand(level, tree, wanted, scores, adjusted), state
 
         blank = jnp.zeros((batch, self.size), jnp.int32)
-        none = _Growth(Draft(blank, blank[:, 0], parents=blank - 1), blank - jnp.inf, blank > 0)
+        empty = _Beam(Draft(blank, blank[:, 0], parents=blank - 1), blank - jnp.inf, blank > 0)
         root = jnp.where(context.limit > 0, 0, -jnp.inf)[:, None]
-        top = sprout(jnp.int32(1), none, blank[:, :1] - 1, root, policy.adjust(first)[:, None])
-        first_carry = (jnp.int32(2), top, state)
-        _, tree, state = lax.while_loop(lambda c: c[1].is_new.any(), deepen, first_carry)
+        top = expand(jnp.int32(1), empty, blank[:, :1] - 1, root, policy.adjust(first)[:, None])
+        carry = (jnp.int32(2), top, state)
+        _, tree, state = lax.while_loop(lambda c: c[1].is_new.any(), deepen, carry)
         return tree.draft, state
 
 
 def _merge(
-    tree: _Growth, tokens: Int[Array, " n"], parents: Int[Array, " n"], scores: Float[Array, " n"]
-) -> _Growth:
-    """One row. No node scores above its parent, and the sort is stable, so parents come first."""
+    tree: _Beam, tokens: Int[Array, " n"], parents: Int[Array, " n"], scores: Float[Array, " n"]
+) -> _Beam:
+    """Returns one row's beam with the candidates added, cut back to its best nodes.
+
+    No node scores above its parent and the sort is stable, so parents stay ahead of their children.
+    """
     size, scores = len(tree.scores), jnp.concatenate([tree.scores, scores])
     order = jnp.argsort(-scores, stable=True)
     kept, place = order[:size], jnp.argsort(order).astype(jnp.int32)
@@ -100,4 +120,4 @@ def _merge(
         is_real.sum(dtype=jnp.int32),
         parents=jnp.where(is_real & (parents >= 0), place[parents], -1),
     )
-    return _Growth(draft, scores[kept], is_real & (kept >= size))
+    return _Beam(draft, scores[kept], is_real & (kept >= size))

@@ -1,4 +1,4 @@
-"""Trees of a fixed shape, whose tokens are sampled."""
+"""This module defines `Tree`, a tree of drafts with a fixed shape and sampled tokens."""
 
 import itertools
 import operator
@@ -23,9 +23,12 @@ _Carry = tuple[Int[Array, ""], Draft, Bool[Array, " batch"], Float[Array, " batc
 
 
 class Tree(Shape):
-    """`parents` holds, for each draft, the earlier one that it follows, or -1 for the frontier.
+    """A `Tree` has the same shape in every round, and samples its tokens from the drafter.
 
-    They are put in breadth-first order. Siblings keep theirs, which is the order of their draws.
+    Attributes:
+        parents: For each draft, the index of the earlier draft that it follows, or -1 if it follows
+            the frontier, the last token of the text. The drafts are renumbered in breadth-first
+            order. Siblings keep their order, which is the order in which they are drawn.
     """
 
     parents: tuple[int, ...] = struct.field(pytree_node=False)
@@ -43,7 +46,10 @@ class Tree(Shape):
 
     @classmethod
     def of(cls, children: Sequence[int]) -> Self:
-        """Every node at depth d gets `children[d]`."""
+        """Returns the tree in which every node at depth d has `children[d]` children.
+
+        The frontier is at depth 0, so `Tree.of([3, 2])` has 3 + 6 drafts.
+        """
         if not is_list(children := plain(children)) or not children:
             raise ValueError(f"tree must list the children at each depth, not {children!r:.60}")
         counts = [integer("each number in tree", n, minimum=1) for n in children]
@@ -58,31 +64,33 @@ class Tree(Shape):
 
     @property
     def depths(self) -> list[int]:
-        """Each draft's, from 1."""
+        """Returns the depth of each draft. A child of the frontier has depth 1."""
         depths: list[int] = []
         for parent in self.parents:
             depths.append(1 if parent < 0 else depths[parent] + 1)
         return depths
 
     def extent(self, k: int | None) -> Extent:
+        """Returns the depth and the number of drafts, without any that lie deeper than `k`."""
         depths = [depth for depth in self.depths if k is None or depth <= k]
         return Extent(max(depths, default=0), len(depths), branches=True)
 
     def grow(
         self, first: Logits, peek: Peek, state: Any, context: Context, stream: Stream
     ) -> tuple[Draft, Any]:
+        """Samples the tree level by level, and returns it with the drafter's next state."""
         (batch, vocab_size), k, policy = first.shape, context.k, context.policy
         starts, inner, place = map(jnp.asarray, self._levels(context.extent.depth))
         parents = jnp.array(self.parents[:k], jnp.int32)
 
-        def sprout(
+        def draw_level(
             level: Int[Array, ""],
             draft: Draft,
             growing: Bool[Array, " batch"],
             path: Float[Array, " batch"],
             adjusted: Float[Array, "batch inner vocab"],
         ) -> tuple[Draft, Bool[Array, " batch"], Float[Array, " batch"]]:
-            """Draws the children of one level's nodes, and tells which rows go deeper."""
+            """Draws the children of one level's nodes, and returns which rows go deeper."""
             q, soft = (
                 temper(adjusted, policy.settings),
                 soften(adjusted, policy.settings.temperature),
@@ -90,9 +98,9 @@ class Tree(Shape):
 
             def child(i: Array, carry: tuple[Draft, Array]) -> tuple[Draft, Array]:
                 draft, confidence = carry
-                elder = (parents == parents[i]) & (jnp.arange(k) < i)
-                taken = jnp.where(elder[None, :], draft.tokens, vocab_size)
-                unused = _without(taken, q[:, place[i]], soft[:, place[i]], growing)
+                earlier = (parents == parents[i]) & (jnp.arange(k) < i)
+                taken = jnp.where(earlier[None, :], draft.tokens, vocab_size)
+                unused = _without_taken(taken, q[:, place[i]], soft[:, place[i]], growing)
                 is_drawn = growing & (policy.settings.temperature > 0)
                 whole = jnp.where(is_drawn[:, None], q[:, place[i]], unused)
                 token, drawn_from = context.draw(stream, whole, unused, i, level)
@@ -114,7 +122,7 @@ class Tree(Shape):
             live = growing[:, None] & (inner[level] >= 0)[None, :]
             logits, state = peek(state, draft, wanted, live)
             adjusted = policy.adjust_block(logits, draft.tokens, draft.parent_nodes, wanted + 1)
-            return level + 1, *sprout(level, draft, growing, path, adjusted), state
+            return level + 1, *draw_level(level, draft, growing, path, adjusted), state
 
         empty = Draft(
             jnp.zeros((batch, k), jnp.int32),
@@ -123,12 +131,16 @@ class Tree(Shape):
             jnp.tile(parents[None, :], (batch, 1)),
         )
         root = policy.adjust(first)[:, None]
-        top = sprout(jnp.int32(0), empty, context.limit > 0, jnp.ones(batch), root)
+        top = draw_level(jnp.int32(0), empty, context.limit > 0, jnp.ones(batch), root)
         carry = lax.while_loop(lambda carry: carry[2].any(), deepen, (jnp.int32(1), *top, state))
         return carry[1], carry[4]
 
     def _levels(self, depth: int) -> tuple[Int[np.ndarray, "..."], ...]:
-        """Where each level starts; its parents, padded with -1; and each draft's among those."""
+        """Returns three tables that describe the first `depth` levels.
+
+        They hold the index of each level's first draft; each level's distinct parents, padded with
+        -1; and for each draft, the position of its parent among those.
+        """
         starts = np.searchsorted(self.depths, np.arange(1, depth + 2))
         levels = [sorted(set(self.parents[a:b])) for a, b in itertools.pairwise(starts)]
         width = max(map(len, levels))
@@ -138,10 +150,14 @@ class Tree(Shape):
         return tuple(np.array(table, np.int32) for table in (starts, inner, place))
 
 
-def _without(
+def _without_taken(
     taken: Int[Array, "batch k"], q: Logits, soft: Logits, live: Bool[Array, " batch"]
 ) -> Logits:
-    """q without the tokens taken. If it has no others, as when greedy, the best of the rest."""
+    """Returns the logits `q` without the tokens that earlier siblings have taken.
+
+    If q has no other token, as in greedy decoding, or if the row is not live, the result is a point
+    mass on the best remaining token of `soft`.
+    """
     rows = jnp.arange(len(q))[:, None]
     q, soft = (logits.at[rows, taken].set(-jnp.inf, mode="drop") for logits in (q, soft))
     best = point_mass(soft.argmax(axis=1), q.shape[1]).astype(q.dtype)

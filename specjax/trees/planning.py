@@ -1,11 +1,12 @@
-"""Sequoia's planner (Chen et al., 2024): the tree that yields the most tokens a round.
+"""This module plans the tree that gives the most tokens per round (Sequoia; Chen et al., 2024).
 
 It assumes that a node's b-th child is the accepted one with a probability that depends on b alone.
+The `acceptance` arguments list those probabilities, and `measure` estimates them.
 """
 
 import collections
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -13,14 +14,23 @@ from jaxtyping import Float, Int
 from specjax.support.validation import MAX_K, integer, is_list, plain, real
 from specjax.trees.fixed import Tree
 
-if TYPE_CHECKING:
-    from specjax.generation.results import Result
+
+class _Traced(Protocol):
+    """A `_Traced` is a result of `generate`, of which only the trace is needed here."""
+
+    @property
+    def trace(self) -> Iterable[Any]:
+        """Returns the record of each round."""
 
 
-def measure(results: "Result | Iterable[Result]") -> list[float]:
-    """For each rank b, how often the b-th child was accepted, of the nodes reached that had one.
+def measure(results: _Traced | Iterable[_Traced]) -> list[float]:
+    """Returns how often a node's first, second, ... child was accepted in these results.
 
-    The results should come from a wide tree, such as `tree=[8]`, at the temperature to plan for.
+    Entry b is a share of the nodes that verification reached and that had a b-th child. The results
+    should come from a wide tree, such as `tree=[8]`, at the temperature to plan for.
+
+    Raises:
+        ValueError: If the results hold no drafts.
     """
     results = results if isinstance(results, Iterable) else [results]
     offered, accepted = collections.Counter[int](), collections.Counter[int]()
@@ -33,13 +43,21 @@ def measure(results: "Result | Iterable[Result]") -> list[float]:
     if not offered:
         raise ValueError("these results hold no drafts to measure")
     shares = [accepted[rank] / offered[rank] for rank in range(len(offered))]
-    return [share / max(1, sum(shares)) for share in shares]  # ranks may differ in their nodes
+    # Ranks may have been counted over different nodes, so their shares can add up to more than 1.
+    return [share / max(1, sum(shares)) for share in shares]
 
 
 def expected_tokens(tree: Tree | Sequence[int], acceptance: Sequence[float]) -> float:
-    """Tokens per round: the sum, over the frontier and all drafts, of the chance to reach each."""
+    """Returns the expected number of tokens that one round with this tree publishes.
+
+    That is the sum, over the frontier and all drafts, of the probability of reaching each.
+
+    Args:
+        tree: A `Tree`, or the number of children at each depth.
+        acceptance: The probability that each of a node's children is the accepted one.
+    """
     tree = tree if isinstance(tree, Tree) else Tree.of(tree)
-    chances, reach = _checked(acceptance), {-1: 1.0}
+    chances, reach = _checked_acceptance(acceptance), {-1: 1.0}
     for index, parent in enumerate(tree.parents):
         rank = tree.parents[:index].count(parent)
         reach[index] = reach[parent] * (chances[rank] if rank < len(chances) else 0)
@@ -47,19 +65,27 @@ def expected_tokens(tree: Tree | Sequence[int], acceptance: Sequence[float]) -> 
 
 
 def plan(acceptance: Sequence[float], size: int, *, depth: int | None = None) -> Tree:
-    """The best tree of up to `size` drafts and `depth` levels. The paper's n is `size + 1`."""
+    """Returns the tree that gives the most tokens per round, among those up to a given size.
+
+    Args:
+        acceptance: The probability that each of a node's children is the accepted one.
+        size: The most drafts. The paper's n counts the root too, and is `size + 1`.
+        depth: The most levels. By default there is no limit.
+    """
     size = integer("size", size, minimum=1, maximum=MAX_K)
     depth = size if depth is None else min(size, integer("depth", depth, minimum=1))
-    return _Plans(_checked(acceptance), size, depth).tree(size, depth)
+    return _BestTrees(_checked_acceptance(acceptance), size, depth).tree(size, depth)
 
 
 def fastest(
     acceptance: Sequence[float], verify_costs: Mapping[int, float], draft_cost: float
 ) -> Tree:
-    """The tree with the most tokens for its cost, among those of the sizes in `verify_costs`.
+    """Returns the tree that gives the most tokens for its cost.
 
-    That maps a number of drafts to what verifying them costs. `draft_cost` is for one level, in the
-    same unit.
+    Args:
+        acceptance: The probability that each of a node's children is the accepted one.
+        verify_costs: Maps each number of drafts to consider to the cost of verifying that many.
+        draft_cost: The cost of drafting one level, in the same unit.
     """
     if not isinstance(verify_costs, Mapping) or not verify_costs:
         raise ValueError(f"verify_costs must map sizes to costs, not {verify_costs!r:.60}")
@@ -70,25 +96,32 @@ def fastest(
         for size, cost in verify_costs.items()
     }
     step = real("draft_cost", draft_cost, maximum=1e30)
-    plans = _Plans(_checked(acceptance), max(costs), max(costs))
+    plans = _BestTrees(_checked_acceptance(acceptance), max(costs), max(costs))
     options = [(size, depth) for size in sorted(costs) for depth in range(1, size + 1)]
     return plans.tree(*max(options, key=lambda o: plans.value(*o) / (costs[o[0]] + o[1] * step)))
 
 
-class _Plans:
-    """The dynamic programme, for all sizes and depths up to the given ones."""
+class _BestTrees:
+    """A `_BestTrees` finds the best tree of every size and depth, by dynamic programming.
+
+    `_values[d][n]` is the expected number of tokens of the best tree with n drafts and d levels.
+    `_shares[d - 1][b][n]` is how many drafts go to the b-th child and its subtree, if n are left
+    for that child and its later siblings.
+    """
 
     def __init__(self, chances: Sequence[float], size: int, depth: int) -> None:
         sizes = np.arange(size + 1)
-        rest = sizes[:, None] - sizes[None, :]  # what n drafts leave, once a child's subtree has m
+        # rest[n, m] is what is left of n drafts once one child's subtree has taken m.
+        rest = sizes[:, None] - sizes[None, :]
         self._values: list[Float[np.ndarray, " sizes"]] = [np.ones(size + 1)]
         self._shares: list[list[Int[np.ndarray, " sizes"]]] = []
         for _ in range(depth):
-            later = np.zeros(size + 1)  # the best yield of the younger children
+            later = np.zeros(size + 1)  # the most tokens that the later siblings can give
             shares: list[Int[np.ndarray, " sizes"]] = []
             for chance in reversed(chances[:size]):
                 options = chance * np.roll(self._values[-1], 1)[None, :] + later[rest]
-                options[rest < 0], options[:, 0] = -np.inf, 0  # no child here, so no younger one
+                # A child that gets no drafts is absent, and so are all its later siblings.
+                options[rest < 0], options[:, 0] = -np.inf, 0
                 later = options.max(axis=1)
                 shares.insert(0, options.argmax(axis=1))
             self._values.append(1 + later)
@@ -97,9 +130,11 @@ class _Plans:
                 break
 
     def value(self, size: int, depth: int) -> float:
+        """Returns the expected tokens per round of the best tree of this size and depth."""
         return float(self._values[min(depth, len(self._shares))][size])
 
     def tree(self, size: int, depth: int) -> Tree:
+        """Returns the best tree of this size and depth. It has at least one draft."""
         parents: list[int] = []
         pending = [(-1, size, min(depth, len(self._shares)))]
         for node, left, levels in pending:
@@ -112,7 +147,8 @@ class _Plans:
         return Tree(tuple(parents) or (-1,))
 
 
-def _checked(acceptance: Sequence[float]) -> list[float]:
+def _checked_acceptance(acceptance: Sequence[float]) -> list[float]:
+    """Returns the probabilities as floats, or raises ValueError if they are not valid."""
     if not is_list(acceptance := plain(acceptance)) or not acceptance:
         raise ValueError(f"acceptance must list a chance for each child, not {acceptance!r:.60}")
     chances = [real("each acceptance", chance, maximum=1) for chance in acceptance]
