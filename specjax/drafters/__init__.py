@@ -1,4 +1,4 @@
-"""Drafters: cheap guesses at the target's next tokens."""
+"""This package holds the drafters, which make cheap guesses at the target's next tokens."""
 
 from specjax.drafters.base import Drafter
 from specjax.drafters.cross_tokenizer import CrossTokenizer

@@ -1,4 +1,4 @@
-"""Drafting with a model and its cache."""
+"""This module holds what the drafters that run a language model with a K/V cache share."""
 
 import abc
 
@@ -16,20 +16,29 @@ CHAIN_LAG = 2
 
 
 class Cached(Stepwise):
-    """`read` and `peek` for a model whose cache is their state, and lacks at most `lag` tokens."""
+    """`Cached` is the base of drafters that run a language model, and whose state is its cache.
+
+    A subclass gives `network`. When a round begins, the cache may lack up to `lag` tokens of the
+    text.
+    """
 
     @abc.abstractmethod
-    def network(self, context: Context) -> Model: ...
+    def network(self, context: Context) -> Model:
+        """Returns the model that drafts."""
 
     def lag(self, context: Context) -> int:
-        """No node of a tree is kept in the cache, so the accepted ones are read again."""
+        """Returns the most tokens of the text that the cache can lack after a round.
+
+        The nodes of a tree are never committed to the cache, so the accepted ones are read again.
+        """
         return CHAIN_LAG if self.tree is None else context.extent.depth + 1
 
     def read(
         self, context: Context, state: Cache, history: History, live: Bool[Array, " batch"]
     ) -> tuple[Logits, Cache]:
+        """Adds the rest of `history` to the cache, and returns the next logits and the cache."""
         logits, cache = read_rest(self.network(context), state, history, live, self.lag(context))
-        return _resize(logits, context.vocab_size), cache
+        return _fit_vocabulary(logits, context.vocab_size), cache
 
     def peek(
         self,
@@ -39,22 +48,37 @@ class Cached(Stepwise):
         wanted: Int[Array, "batch n"],
         live: Bool[Array, "batch n"],
     ) -> tuple[Float[Array, "batch n vocab"], Cache]:
+        """Returns the logits after the `wanted` nodes of a tree, and the uncommitted cache."""
         model, rows = self.network(context), jnp.arange(len(wanted))[:, None]
         features, cache = model.extend(state, draft.ancestors_of(wanted, live))
-        return _resize(model.logits(features[rows, wanted], live), context.vocab_size), cache
+        return _fit_vocabulary(
+            model.logits(features[rows, wanted], live), context.vocab_size
+        ), cache
 
 
 def read_rest(
     model: Model, cache: Cache, history: History, live: Bool[Array, " batch"], width: int
 ) -> tuple[Logits, Cache]:
-    """Commits the 1 to `width` tokens of the history that the cache lacks, and scores the last."""
+    """Runs `model` on the tokens of `history` that its cache lacks, and commits them.
+
+    A live row must lack from 1 to `width` tokens.
+
+    Returns:
+        The logits after the last token, and the new cache.
+    """
     end = jnp.where(live, history.length, cache.length)
     last = (jnp.arange(len(end)), end - cache.length - 1)
     features, cache = model.extend(cache, Block.window(history.tokens, cache.length, end, width))
     return model.logits(features[last], live), model.commit(cache, end)
 
 
-def _resize(logits: Float[Array, "*rows _"], vocab_size: int) -> Float[Array, "*rows vocab"]:
-    """Embeddings may be padded differently. The draft keeps to the ids that both models have."""
+def _fit_vocabulary(
+    logits: Float[Array, "*rows _"], vocab_size: int
+) -> Float[Array, "*rows vocab"]:
+    """Returns the logits cut, or padded with -inf, to the target's vocabulary size.
+
+    Two models with one tokenizer may pad their embeddings differently. The draft then keeps to the
+    ids that both have.
+    """
     widths = [(0, 0)] * (logits.ndim - 1) + [(0, max(0, vocab_size - logits.shape[-1]))]
     return jnp.pad(logits[..., :vocab_size], widths, constant_values=-jnp.inf)

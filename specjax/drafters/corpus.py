@@ -1,4 +1,4 @@
-"""The texts that tables and the suffix drafter are built from."""
+"""This module turns a corpus into token ids, for the tables, the suffix drafter and training."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias, runtime_checkable
@@ -13,21 +13,30 @@ from specjax_models.devices.forking import require_unforked
 
 @runtime_checkable
 class _Batch(Protocol):
-    """Rollouts, or a state."""
+    """A `_Batch` holds the new tokens of several rows, as `Rollouts` and `State` do."""
 
-    def output(self) -> list[list[int]]: ...
+    def output(self) -> list[list[int]]:
+        """Returns each row's new tokens."""
 
 
-#: Strings, lists of ids, or results or rollouts, whose new tokens count. One alone will do too.
+#: One text or several. A text is a string, a list of token ids, or a result, whose new tokens are
+#: taken. Rollouts and states give one text for each row.
 Corpus: TypeAlias = str | Sequence[int] | _Batch | Iterable[Any]
 
 SEPARATOR = -1
 
-_PIECE = 2**20  # characters; a tokenizer takes some 60 bytes of memory for each
+# The characters that are encoded at once. A tokenizer takes some 60 bytes of memory for each.
+_PIECE = 2**20
 
 
 def joined(corpus: Corpus, target: Model | None) -> Int[np.ndarray, " tokens"]:
-    """The texts' ids in one array, with a separator after each."""
+    """Returns the token ids of all the texts in one array, with `SEPARATOR` after each text.
+
+    Args:
+        corpus: One text or several. Empty ones are left out.
+        target: Its tokenizer encodes strings, and its vocabulary bounds the ids. It may be None if
+            there are no strings.
+    """
     require_unforked()
     if not isinstance(target, Model | None):
         raise TypeError(
@@ -47,6 +56,7 @@ def joined(corpus: Corpus, target: Model | None) -> Int[np.ndarray, " tokens"]:
 
 
 def _ids(text: Any, name: str, target: Model | None) -> Sequence[int]:
+    """Returns one text's token ids, or raises a ValueError that calls the text `name`."""
     if isinstance(text, str):
         if target is None:
             raise ValueError(f"{name} is a string: give the target, whose tokenizer encodes it")
@@ -62,7 +72,7 @@ def _ids(text: Any, name: str, target: Model | None) -> Sequence[int]:
 
 
 def _pieces(text: str) -> Iterator[str]:
-    """Cut where a line begins, once a piece is long enough."""
+    """Yields a long text in pieces of about `_PIECE` characters, which end at line breaks."""
     start = 0
     while (end := text.find("\n", start + _PIECE) + 1) > 0:
         yield text[start:end]

@@ -1,4 +1,4 @@
-"""The target's own first layers as the drafter (LayerSkip; Elhoushi et al., 2024)."""
+"""This module drafts with the target's own first layers (LayerSkip; Elhoushi et al., 2024)."""
 
 import dataclasses
 from typing import Any
@@ -16,25 +16,32 @@ from specjax_models import Block, Cache, Card, Model
 
 
 class EarlyExit(Cached):
-    """Puts the target's final norm and head after its first `layers` layers.
+    """`EarlyExit` drafts with the target's first layers, followed by its final norm and head.
 
-    It has no weights, cache or prefill of its own. Its keys and values go into the target's
-    provisional slots, which verification then overwrites. A target that was not trained to exit
-    early drafts poorly.
+    It has no weights, cache or prefill of its own. Its keys and values go into the uncommitted
+    slots of the target's cache, which verification then overwrites. A target that was not trained
+    to exit early drafts poorly.
+
+    Attributes:
+        layers: How many of the target's layers to run.
     """
 
     layers: int = struct.field(pytree_node=False)
 
     def network(self, context: Context) -> Any:
+        """Returns the target, made to stop after `layers` layers."""
         return _FirstLayers(context.target, self.layers)
 
     def propose(self, state: Any, context: Context, stream: Stream) -> tuple[Draft, Any]:
+        """Drafts in the target's cache, and hands that cache back in the draft."""
         target, committed = context.target, context.cache.length
-        start = jnp.where(context.limit > 0, context.length - 1, committed)  # in either layout
+        # Drafting reads the frontier again, which one of the cache layouts has committed already.
+        start = jnp.where(context.limit > 0, context.length - 1, committed)
         draft, cache = super().propose(target.commit(context.cache, start), context, stream)
         return draft.replace(cache=target.commit(cache, committed)), state
 
     def check(self, target: Card) -> None:
+        """Raises ValueError if the target cannot exit early, or has fewer than `layers` layers."""
         super().check(target)
         if target.layers is None:
             raise ValueError(f"{target.name!r} cannot exit early: its card gives no `layers`")
@@ -42,18 +49,23 @@ class EarlyExit(Cached):
         integer(name, self.layers, minimum=1, maximum=target.layers)
 
     def cost(self, target: Model) -> float:
+        """Returns the fraction of the target's layers that one draft runs."""
         return self.layers / (target.card.layers or self.layers)
 
     def label(self, greedy: bool) -> str:
+        """Returns "early-exit:N", where N is `layers`."""
         return f"early-exit:{self.layers}"
 
 
 @dataclasses.dataclass(frozen=True)
 class _FirstLayers:
+    """A `_FirstLayers` acts as `model` does, except that `extend` stops after `layers` layers."""
+
     model: Any
     layers: int
 
     def extend(self, cache: Cache, block: Block) -> tuple[Float[Array, "batch width _"], Cache]:
+        """Returns the features after the first layers, and the cache."""
         return self.model.extend(cache, block, layers=self.layers)
 
     def __getattr__(self, name: str) -> Any:

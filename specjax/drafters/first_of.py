@@ -1,4 +1,4 @@
-"""Several drafters as one."""
+"""This module combines several drafters into one, which tries them in order."""
 
 import collections
 from collections.abc import Mapping, Sequence
@@ -19,23 +19,29 @@ from specjax_models import Card
 
 
 class FirstOf(Drafter):
-    """In each row, the first of `drafters` that has a proposal wins.
+    """`FirstOf` takes, in each row, the draft of the first of its drafters that proposes one.
 
-    Those after it get a limit of 0 there, and catch up when they are next asked. Each has draws
-    of its own, since one that was passed over by chance must tell nothing about the next.
+    The later drafters get a limit of 0 in that row, and catch up when they are next asked. Each
+    drafter has its own random draws. Otherwise the fact that one proposed nothing could bias the
+    next one's samples.
+
+    Attributes:
+        drafters: The drafters, in order of preference.
     """
 
     drafters: Sequence[Drafter]
 
     def init(self, context: Context) -> tuple[Any, ...]:
-        return tuple(drafter.init(_own(drafter, context)) for drafter in self.drafters)
+        """Returns a tuple of the drafters' states after the prompts."""
+        return tuple(drafter.init(_for_member(drafter, context)) for drafter in self.drafters)
 
     def propose(
         self, state: tuple[Any, ...], context: Context, stream: Stream
     ) -> tuple[Draft, tuple[Any, ...]]:
+        """Asks each drafter in turn, and returns each row's first draft that is not empty."""
         drafts, states = [], []
         for index, (drafter, before) in enumerate(zip(self.drafters, state, strict=True)):
-            own = _own(drafter, context)
+            own = _for_member(drafter, context)
             draft, after = drafter.propose(before, own, stream.lane(index, len(state)))
             cache = context.cache if draft.cache is None else draft.cache
             drafts.append(draft := draft.conformed(own))
@@ -44,24 +50,28 @@ class FirstOf(Drafter):
 
         rows = jnp.arange(len(context.length))
         winner = jnp.stack([draft.size > 0 for draft in drafts]).argmax(axis=0)
-        alike = [_like(draft, drafts, context) for draft in drafts]
+        alike = [_padded_like(draft, drafts, context) for draft in drafts]
         chosen = jax.tree.map(lambda *leaves: jnp.stack(leaves)[winner, rows], *alike)
         return chosen.replace(cache=context.cache), tuple(states)
 
     def reads(self, target: Card) -> tuple[int, ...]:
+        """Returns the target's layers that any of the drafters reads."""
         return tuple(sorted({layer for each in self.drafters for layer in each.reads(target)}))
 
     def absorb(self, state: tuple[Any, ...], context: Context, hidden: Hidden) -> tuple[Any, ...]:
+        """Passes the target's hidden states to every drafter, and returns their states."""
         pairs = zip(self.drafters, state, strict=True)
-        return tuple(each.absorb(own, _own(each, context), hidden) for each, own in pairs)
+        return tuple(each.absorb(own, _for_member(each, context), hidden) for each, own in pairs)
 
     def observe(
         self, state: tuple[Any, ...], context: Context, feedback: Feedback
     ) -> tuple[Any, ...]:
+        """Tells every drafter how the round ended, and returns their states."""
         pairs = zip(self.drafters, state, strict=True)
-        return tuple(each.observe(own, _own(each, context), feedback) for each, own in pairs)
+        return tuple(each.observe(own, _for_member(each, context), feedback) for each, own in pairs)
 
     def check(self, target: Card) -> None:
+        """Raises ValueError unless `drafters` is a list of drafters that can serve the target."""
         given = self.drafters
         if not (is_list(given) and given and all(isinstance(each, Drafter) for each in given)):
             raise ValueError(
@@ -71,52 +81,55 @@ class FirstOf(Drafter):
             drafter.check(target)
 
     def extent(self, k: int | None) -> Extent:
+        """Returns a size that is large enough for the draft of any of the drafters."""
         depth = max(drafter.extent(k).depth for drafter in self.drafters)
         extents = [drafter.extent(depth) for drafter in self.drafters]
         branches, picked = any(e.branches for e in extents), any(e.picked for e in extents)
         return Extent(depth, max(e.width for e in extents), branches, picked)
 
     def with_tree(self, tree: Shape) -> Self | None:
-        """Those that can grow the tree do, and the others draft as before."""
+        """Returns a copy in which each drafter that can grow `tree` does, or None if none can."""
         grown = [drafter.with_tree(tree) for drafter in self.drafters]
         drafters = tuple(new or old for new, old in zip(grown, self.drafters, strict=True))
         return self.replace(drafters=drafters) if any(grown) else None
 
     @property
     def members(self) -> Sequence[Drafter]:
+        """Returns the drafters, with nested lists flattened, for the controller to price."""
         return [member for drafter in self.drafters for member in drafter.members]
 
     def label(self, greedy: bool) -> str:
+        """Returns the drafters' labels in order, as in "lookup, then model"."""
         return ", then ".join(drafter.label(greedy) for drafter in self.drafters)
 
     def counts(self, state: tuple[Any, ...]) -> Mapping[str, Int[Array, " batch"]]:
-        totals: dict[str, Any] = collections.defaultdict(int)
+        """Returns the drafters' counts, with those of the same name added up."""
+        totals: Any = collections.Counter()
         for drafter, own in zip(self.drafters, state, strict=True):
-            for name, count in drafter.counts(own).items():
-                totals[name] += count
+            totals.update(drafter.counts(own))
         return dict(totals)
 
 
-def _own(drafter: Drafter, context: Context) -> Context:
+def _for_member(drafter: Drafter, context: Context) -> Context:
+    """Returns the context with the size, the limit and the price of one of the drafters."""
     extent = drafter.extent(context.extent.depth)
     limit = jnp.minimum(jnp.minimum(context.limit, extent.depth), context.limit_for(drafter))
     go_on = Partial(lambda *outlook, drafter=drafter: context.go_on(*outlook, drafter=drafter))
     return context.replace(extent=extent, limit=limit, go_on=go_on)
 
 
-def _like(draft: Draft, others: Sequence[Draft], context: Context) -> Draft:
-    """The draft at full width, with every optional field that any of the others has."""
+def _padded_like(draft: Draft, others: Sequence[Draft], context: Context) -> Draft:
+    """Returns the draft at full width, with every optional field that any of `others` has."""
 
     def padded(x: Array, value: int = 0) -> Array:
         widths = [(0, 0), (0, context.k - x.shape[1]), (0, 0)]
         return jnp.pad(x, widths[: x.ndim], constant_values=value)
 
-    fields: dict[str, Any] = {}
-    if any(other.logits is not None for other in others):
-        q = point_mass(draft.tokens, context.vocab_size) if draft.logits is None else draft.logits
-        fields["logits"] = padded(q)
-    if any(other.parents is not None for other in others):
-        fields["parents"] = padded(draft.parent_nodes - 1, -1)
-    if any(other.probes is not None for other in others):
-        fields["probes"] = draft.size - draft.count
-    return Draft(padded(draft.tokens), draft.count, **fields)
+    q = point_mass(draft.tokens, context.vocab_size) if draft.logits is None else draft.logits
+    optional = {
+        "logits": padded(q),
+        "parents": padded(draft.parent_nodes - 1, -1),
+        "probes": draft.size - draft.count,
+    }
+    used = [name for name in optional if any(getattr(each, name) is not None for each in others)]
+    return Draft(padded(draft.tokens), draft.count).replace(**{n: optional[n] for n in used})

@@ -1,4 +1,4 @@
-"""Prompt lookup (Saxena, 2023): what followed the last few tokens before will follow them again."""
+"""This module implements prompt lookup (Saxena, 2023), which drafts by copying from the text."""
 
 from typing import Any
 
@@ -17,15 +17,21 @@ MAX_MATCH = 1024
 
 
 class Lookup(Drafter):
-    """Copies from after the earliest occurrence of the last n tokens, in the prompt or the output.
+    """`Lookup` finds the text's last n tokens earlier in the text, and drafts what followed them.
 
-    It takes the largest n from `longest` down to `shortest` that has one, and else drafts nothing.
+    It searches the prompt and the output. It takes the largest n that has a match, and the earliest
+    such match. Without a match it drafts nothing.
+
+    Attributes:
+        longest: The largest n to try.
+        shortest: The smallest n to try.
     """
 
     longest: int = 3
     shortest: int = 1
 
     def propose(self, state: Any, context: Context, stream: Stream) -> tuple[Draft, Any]:
+        """Returns the tokens that followed the best match, and the unchanged state."""
         matched = match_lengths(context, self.longest)
         start = lax.argmax(matched, 1, jnp.int32)
         source = start[:, None] + jnp.arange(context.k)[None, :]
@@ -34,15 +40,20 @@ class Lookup(Drafter):
         return Draft(tokens, jnp.where(found, context.length - start, 0)), state
 
     def check(self, target: Card) -> None:
+        """Raises ValueError unless 1 <= `shortest` <= `longest` <= `MAX_MATCH`."""
         longest = integer("longest", self.longest, minimum=1, maximum=MAX_MATCH)
         integer("shortest", self.shortest, minimum=1, maximum=longest)
 
     def label(self, greedy: bool) -> str:
+        """Returns "lookup"."""
         return "lookup"
 
 
 def match_lengths(context: Context, longest: int) -> Int[Array, "batch capacity"]:
-    """For each token of the text, how many of those just before it are also the text's last."""
+    """Returns, for each position, how many tokens just before it match the end of the text.
+
+    The count stops at `longest`, and is 0 for positions past the text.
+    """
     text, length = context.tokens, context.length[:, None]
     position = jnp.arange(text.shape[1])[None, :]
 

@@ -1,4 +1,4 @@
-"""A smaller language model as the drafter (Leviathan et al., 2022; Chen et al., 2023)."""
+"""This module drafts with a smaller language model (Leviathan et al., 2022; Chen et al., 2023)."""
 
 import jax.numpy as jnp
 
@@ -10,18 +10,28 @@ from specjax_models import Cache, Card, Model, catch_up, prefill
 
 
 class ModelDrafter(Cached):
-    """Samples from `model` under the draft's policy. Its state is the model's cache."""
+    """`ModelDrafter` samples drafts from a language model that has the target's tokens.
+
+    It samples under the draft's policy, and its state is the model's cache. It drafts nothing once
+    the text has outgrown the model's context.
+
+    Attributes:
+        model: The draft model.
+    """
 
     model: Model
 
     def network(self, context: Context) -> Model:
+        """Returns the draft model."""
         return self.model
 
     def init(self, context: Context) -> Cache:
+        """Returns the model's cache after all but the last token of each prompt."""
         has_room = context.length <= self.model.card.context_length
         return prefill(self.model, context.tokens, jnp.where(has_room, context.length - 1, 0))
 
     def propose(self, state: Cache, context: Context, stream: Stream) -> tuple[Draft, Cache]:
+        """Reads any text that the cache lacks, and returns a draft and the new cache."""
         limit = jnp.clip(self.model.card.context_length - context.length + 1, 0, context.limit)
         was_idle = (limit > 0) & (context.length - state.length > self.lag(context))
         end = jnp.where(was_idle, context.length - 1, state.length)
@@ -29,19 +39,25 @@ class ModelDrafter(Cached):
         return super().propose(cache, context.replace(limit=limit), stream)
 
     def observe(self, state: Cache, context: Context, feedback: Feedback) -> Cache:
-        # Whatever lies before the new frontier was accepted, and the rest is rolled back.
+        """Returns the cache without the drafts that were not accepted."""
+        # Cached drafts before the new frontier were accepted. Any others are rolled back.
         return self.model.commit(state, jnp.minimum(state.length, context.length - 1))
 
     def check(self, target: Card) -> None:
+        """Raises ValueError if the model's token ids mean something else than the target's."""
         super().check(target)
         check_token_mapping(target, self.model.card)
 
     def label(self, greedy: bool) -> str:
+        """Returns "model"."""
         return "model"
 
 
 def check_token_mapping(target: Card, draft: Card) -> None:
-    """p/q means something only if an id is the same token to both models."""
+    """Raises ValueError unless each id is the same token to both models, as p/q needs.
+
+    They must also both be decoders, or both be encoder-decoders with the same start token.
+    """
     if target.decoder_start_id != draft.decoder_start_id:
         raise ValueError(
             f"the draft {draft.name!r} and the target {target.name!r} must both be decoders, or "

@@ -1,4 +1,7 @@
-"""Texts between two tokenizers, on the host. Every answer is a function of its tokens alone."""
+"""This module translates token sequences between two tokenizers, on the host.
+
+Every result depends only on the tokens given, so a round can be replayed.
+"""
 
 import codecs
 import enum
@@ -11,29 +14,34 @@ from jaxtyping import Int
 
 from specjax_models import Card
 
-LOOK_BEHIND = 10  # target tokens that are encoded again with a draft, since tokens merge
+# How many published tokens are encoded again with a draft's text, which may merge with them.
+LOOK_BEHIND = 10
 UNMAPPED = -1
 
-_CHECKED = 16  # the draft must spell so many of the text's last bytes as they are
+_CHECKED = 16  # how many of the text's last bytes the draft's tokens must reproduce exactly
 
 Tokens = tuple[int, ...]
 
 
 class Fault(enum.IntEnum):
-    """Why a draft was withheld, or cut short."""
+    """A `Fault` is the reason why a draft was withheld or cut short."""
 
     NONE = 0
-    LOSSY = 1  # the other tokenizer cannot spell the text, or it is not UTF-8
-    NORMALISED = 2  # it spells another form of the text
-    UNMAPPED_SPECIAL = 3  # it has no such special token
+    LOSSY = 1  # the other tokenizer cannot represent the text, or the text is not UTF-8
+    NORMALISED = 2  # the other tokenizer changes the text's case, accents or spaces
+    UNMAPPED_SPECIAL = 3  # the other tokenizer has no such special token
     STALE_WINDOW = 4  # the draft would merge into a token that is already published
 
 
 class Bridge:
-    """`forward` holds the target's id for each of the draft's, and `backward` the reverse.
+    """A `Bridge` translates between the target's tokens and a draft model's.
 
-    Ids correspond if they spell the same bytes, or are special tokens of one name. Failing that,
-    the draft's EOS is the target's. Neither table gives one id twice.
+    Two ids correspond if they stand for the same bytes, or are special tokens of the same name. If
+    neither model's EOS has such a match, the two correspond. Neither table holds an id twice.
+
+    Attributes:
+        forward: The target's id for each of the draft's ids, or `UNMAPPED`.
+        backward: The draft's id for each of the target's ids, or `UNMAPPED`.
     """
 
     def __init__(self, target: Card, draft: Card) -> None:
@@ -54,11 +62,14 @@ class Bridge:
         self._opening = tuple(itertools.takewhile(is_special, self._draft.encode("a")))  # a BOS
 
     def to_draft(self, text: Tokens) -> tuple[Tokens, Fault]:
-        """The whole text in the draft's tokens, without the special ones that it lacks."""
+        """Returns the target's `text` in the draft's tokens, and any fault at its end.
+
+        Special tokens that the draft lacks are left out, and the draft's BOS is put in front.
+        """
         pieces = [self._target.spell(token) or self._special(token) for token in text]
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         tokens = self._draft.encode(decoder.decode(data := b"".join(pieces)), special=False)
-        # The text may end inside a character, whose first bytes then go singly.
+        # If the text ends inside a character, each of its first bytes becomes a token.
         singles = (self._by_bytes.get(bytes([byte])) for byte in decoder.getstate()[0])
         tokens += [token for token in singles if token is not None]
         spelled = b"".join(map(self._draft.token_bytes, tokens[-4 * _CHECKED :]))
@@ -67,10 +78,14 @@ class Bridge:
         return (*(() if has_opening else self._opening), *tokens), fault
 
     def to_target(self, recent: Tokens, drafts: Tokens) -> tuple[Tokens, Fault]:
-        """The target's tokens for what the drafts spell, as they would follow `recent`."""
+        """Returns the text of `drafts` in the target's tokens, and why any of it is left out.
+
+        It is encoded as it would follow `recent`, which are the target's last published tokens. The
+        result ends with the first special token, if there is one.
+        """
         pieces = list(itertools.takewhile(bool, map(self._draft.spell, drafts)))
         behind = list(itertools.takewhile(bool, map(self._target.spell, reversed(recent))))
-        before = b"".join(reversed(behind)).lstrip(bytes(range(0x80, 0xC0)))
+        before = _from_character(b"".join(reversed(behind)))
         whole, fault = _whole_characters(data := before + b"".join(pieces))
 
         tokens: list[int] = []
@@ -90,6 +105,7 @@ class Bridge:
         return tuple(tokens), fault
 
     def _special(self, token: int) -> bytes:
+        """Returns the draft's name for a special token of the target, or b"" if it lacks it."""
         known = 0 <= token < len(self.backward) and self.backward[token] != UNMAPPED
         return self._draft.token_bytes(int(self.backward[token])) if known else b""
 
@@ -98,12 +114,17 @@ bridge_between = functools.lru_cache(maxsize=8)(Bridge)
 
 
 def _by_bytes(card: Card) -> dict[bytes, int]:
-    """Where two ids spell the same, the later wins: byte fallbacks come first in a vocabulary."""
+    """Returns a map from the bytes of each ordinary token to its id.
+
+    Where two ids have the same bytes the later one wins, because byte fallbacks come first in a
+    vocabulary.
+    """
     spelled = ((card.tokenizer.spell(token), token) for token in range(card.vocab_size))
     return {text: token for text, token in spelled if text}
 
 
 def _whole_characters(data: bytes) -> tuple[bytes, Fault]:
+    """Returns the longest prefix of `data` that is whole UTF-8, and LOSSY if a bad byte ends it."""
     try:
         return codecs.getincrementaldecoder("utf-8")().decode(data).encode(), Fault.NONE
     except UnicodeDecodeError as error:
@@ -111,20 +132,25 @@ def _whole_characters(data: bytes) -> tuple[bytes, Fault]:
 
 
 def _compare(spelled: bytes, ending: bytes) -> Fault:
+    """Returns NONE if `spelled` ends with `ending`, and otherwise the kind of difference."""
     if spelled.endswith(ending):
         return Fault.NONE
     try:
-        found, wanted = _folded(spelled.decode(errors="ignore")), _folded(_from_character(ending))
+        found, wanted = (
+            _folded(spelled.decode(errors="ignore")),
+            _folded(_from_character(ending).decode()),
+        )
     except UnicodeDecodeError:
         return Fault.LOSSY
     return Fault.NORMALISED if found.endswith(wanted) else Fault.LOSSY
 
 
-def _from_character(data: bytes) -> str:
-    return data.lstrip(bytes(range(0x80, 0xC0))).decode()
+def _from_character(data: bytes) -> bytes:
+    """Returns UTF-8 bytes without any remains of a character that was cut at their start."""
+    return data.lstrip(bytes(range(0x80, 0xC0)))
 
 
 def _folded(text: str) -> str:
-    """Without the differences that normalisers make: case, accents, forms and spaces."""
+    """Returns the text without what normalisers change: case, accents, Unicode forms and spaces."""
     parts = unicodedata.normalize("NFKD", text).casefold()
     return "".join(c for c in parts if not c.isspace() and not unicodedata.combining(c))

@@ -1,4 +1,4 @@
-"""Drafters that give logits for one token after another, and so can grow chains and trees."""
+"""This module holds the base of drafters that give logits, and the loop that samples a chain."""
 
 import abc
 import functools
@@ -21,21 +21,33 @@ from specjax.trees.base import Shape
 from specjax_models import Card
 
 Logits = Float[Array, "batch vocab"]
-Read = Callable[[Any, History, Bool[Array, " batch"]], tuple[Logits, Any]]
+Live = Bool[Array, " batch"]
+Read = Callable[[Any, History, Live], tuple[Logits, Any]]
 
-_Carry = tuple[Draft, Any, Policy, Bool[Array, " batch"], Float[Array, " batch"]]
+_Chain = tuple[Draft, Any, Policy]
 
 
 class Stepwise(Drafter):
-    """Subclasses give raw logits over the target's ids. The draws and their q are seen to here."""
+    """`Stepwise` is the base of drafters that give the logits of one token after another.
+
+    A subclass gives `read` and `peek`, which return raw logits over the target's ids. This class
+    applies the draft's policy, samples a chain or a tree, and reports each token's distribution q.
+
+    Attributes:
+        tree: The shape of the tree to grow. None drafts a chain.
+    """
 
     tree: Shape | None = struct.field(default=None, kw_only=True)
 
     @abc.abstractmethod
     def read(
-        self, context: Context, state: Any, history: History, live: Bool[Array, " batch"]
+        self, context: Context, state: Any, history: History, live: Live
     ) -> tuple[Logits, Any]:
-        """The logits after `history`: the published text, and the drafts of a chain so far."""
+        """Returns the raw logits of the token after `history`, and the next state.
+
+        `history` is the published text, followed by the drafts of a chain so far. The logits of
+        rows that are not `live` are ignored.
+        """
 
     @abc.abstractmethod
     def peek(
@@ -46,9 +58,20 @@ class Stepwise(Drafter):
         wanted: Int[Array, "batch n"],
         live: Bool[Array, "batch n"],
     ) -> tuple[Float[Array, "batch n vocab"], Any]:
-        """The logits after some drafts of a tree, once the published text has been read."""
+        """Returns the raw logits after some nodes of a tree, and the next state.
+
+        It is called after `read` has seen the published text.
+
+        Args:
+            context: As in `propose`.
+            state: What `read` or the last call of `peek` returned.
+            draft: The tree so far.
+            wanted: The indices of the drafts to score.
+            live: Which entries of `wanted` matter.
+        """
 
     def propose(self, state: Any, context: Context, stream: Stream) -> tuple[Draft, Any]:
+        """Samples a chain, or grows `tree`, and returns the draft and the next state."""
         read, peek = (functools.partial(method, context) for method in (self.read, self.peek))
         if self.tree is None:
             return grow_chain(read, state, context, stream)
@@ -56,24 +79,31 @@ class Stepwise(Drafter):
         return self.tree.grow(first, peek, state, context, stream)
 
     def check(self, target: Card) -> None:
+        """Raises TypeError if `tree` is not a shape, and ValueError if it is out of range."""
         if not isinstance(self.tree, Shape | None):
             raise TypeError(f"tree must be a shape, such as Tree.of([3, 2]), not {self.tree!r:.60}")
         if self.tree is not None:
             self.tree.check()
 
     def extent(self, k: int | None) -> Extent:
+        """Returns the size of a chain of `k` drafts, or of `tree` cut at a depth of `k`."""
         return Extent.chain(k) if self.tree is None else self.tree.extent(k)
 
     def with_tree(self, tree: Shape) -> Self:
+        """Returns a copy of this drafter that grows `tree`."""
         return self.replace(tree=tree)
 
 
 def grow_chain(read: Read, state: Any, context: Context, stream: Stream) -> tuple[Draft, Any]:
-    """Samples under the draft's policy. A draft that the controller doubts is the last one."""
+    """Samples a chain of drafts from the logits that `read` gives, under the draft's policy.
+
+    Returns:
+        The draft, with each token's distribution q, and the drafter's next state.
+    """
     rows = jnp.arange(len(context.length))
 
-    def advance(carry: _Carry) -> _Carry:
-        draft, state, policy, going, path = carry
+    def sample(chain: _Chain, going: Live) -> tuple[_Chain, Float[Array, " batch"]]:
+        draft, state, policy = chain
         logits, state = read(state, policy.history, going)
         adjusted = policy.adjust(logits)
         q = temper(adjusted, policy.settings)
@@ -84,13 +114,41 @@ def grow_chain(read: Read, state: Any, context: Context, stream: Stream) -> tupl
             draft.count + going,
             draft.dense_logits.at[rows, slot].set(q, mode="drop"),
         )
-        latest = probability(soften(adjusted, policy.settings.temperature), token).astype(float)
-        sure = context.go_on(draft.count, latest, path := path * latest)
-        policy = policy.advance(token, going)
-        return draft, state, policy, going & sure & (draft.count < context.limit), path
+        latest = probability(soften(adjusted, policy.settings.temperature), token)
+        return (draft, state, policy.advance(token, going)), latest
 
-    shape = (len(rows), context.k)
-    q = jnp.zeros((*shape, context.vocab_size))
-    empty = Draft(jnp.zeros(shape, jnp.int32), jnp.zeros(len(rows), jnp.int32), q)
-    first = (empty, state, context.policy, context.limit > 0, jnp.ones(len(rows)))
-    return lax.while_loop(lambda carry: carry[3].any(), advance, first)[:2]
+    tokens = jnp.zeros((len(rows), context.k), jnp.int32)
+    q = jnp.zeros((*tokens.shape, context.vocab_size))
+    empty = Draft(tokens, jnp.zeros(len(rows), jnp.int32), q)
+    return draft_loop(sample, (empty, state, context.policy), context)[:2]
+
+
+def draft_loop(step: Callable[[Any, Live], tuple[Any, Array]], carry: Any, context: Context) -> Any:
+    """Calls `step` once for each draft, until every row is at its limit or told to stop.
+
+    The controller is asked after each draft. The draft after which it says to stop is kept.
+
+    Args:
+        step: It takes the carry and the rows that are still drafting, and adds one draft to those.
+            It returns the new carry and the drafter's probability of that draft.
+        carry: The first carry.
+        context: It gives the limits and the controller.
+
+    Returns:
+        The last carry.
+    """
+
+    def advance(loop: tuple[Live, Array, Array, Any]) -> tuple[Live, Array, Array, Any]:
+        going, count, path, carry = loop
+        carry, latest = step(carry, going)
+        count, path = count + going, path * (latest := latest.astype(float))
+        going &= context.go_on(count, latest, path) & (count < context.limit)
+        return going, count, path, carry
+
+    first = (
+        context.limit > 0,
+        jnp.zeros_like(context.length),
+        jnp.ones(len(context.length)),
+        carry,
+    )
+    return lax.while_loop(lambda loop: loop[0].any(), advance, first)[3]

@@ -1,4 +1,4 @@
-"""Drafting from all that has been seen (SuffixDecoding; Oliaro et al., 2024)."""
+"""This module drafts from the text and from earlier texts (SuffixDecoding; Oliaro et al., 2024)."""
 
 from typing import Any, Self
 
@@ -21,18 +21,25 @@ from specjax_models import Card, Model
 MAX_CAPACITY = 2**28
 
 _LONGEST = 32  # the most tokens that a match is compared over
-_VOTERS = 16  # the best matches that are taken from the text; twice as many come from the corpus
+_VOTERS = 16  # how many matches come from the text; twice as many come from the corpus
 
 _Matches = tuple[Int[Array, "batch voters"], Int[Array, "batch voters k"]]
 
 
 class Suffix(Drafter):
-    """Finds the text's ending in the text itself and in a corpus, and lets the matches vote.
+    """`Suffix` finds the text's ending in the text and in a corpus, and drafts what followed it.
 
-    For each length m, the matches of at least m tokens choose up to `factor * m` drafts. A draft's
-    score is the product of the shares of the vote so far, and must reach `floor`. The m with the
-    highest total wins. The corpus is a suffix array of a fixed `capacity`, so `extend` compiles
-    nothing.
+    The matches vote on each token. For each length m, those of at least m tokens choose a chain of
+    drafts. A draft's score is the product of the winning shares of the vote up to it. The m whose
+    drafts have the highest total score gives the draft.
+
+    The corpus starts empty, and `extend` adds to it. It is a suffix array of a fixed size, so a
+    larger corpus compiles nothing.
+
+    Attributes:
+        capacity: The most tokens that the corpus holds.
+        factor: Matches of m tokens may choose up to `factor * m` drafts.
+        floor: Drafts whose score is below this are left out.
     """
 
     capacity: int = struct.field(pytree_node=False, default=2**18, kw_only=True)
@@ -45,39 +52,53 @@ class Suffix(Drafter):
     def __post_init__(self) -> None:
         if self._corpus is None:
             capacity = integer("capacity", self.capacity, minimum=2, maximum=MAX_CAPACITY)
-            vars(self).update(_index(np.zeros(0, np.int32), capacity))
+            vars(self).update(_suffix_array(np.zeros(0, np.int32), capacity))
 
     @property
     def size(self) -> int:
-        """The tokens in the corpus, with one more for the end of each text."""
+        """Returns the number of tokens in the corpus, plus one for the end of each text."""
         return int(self._size)
 
     def extend(self, corpus: Corpus, target: Model | None = None) -> Self:
-        """This drafter with more texts. Past its capacity, it forgets the oldest of the earlier.
+        """Returns a copy of this drafter with more texts in its corpus.
 
-        Strings need the `target`, whose tokenizer encodes them.
+        If the capacity is passed, the oldest tokens are dropped.
+
+        Args:
+            corpus: Strings, lists of token ids, results or rollouts, or one of those.
+            target: Its tokenizer encodes the strings. It is not needed without any.
+
+        Raises:
+            ValueError: If the new texts alone are longer than the capacity.
         """
         if len(new := joined(corpus, target)) > self.capacity:
             raise ValueError(
                 f"these texts take {len(new):,} tokens, and the capacity is {self.capacity:,}"
             )
         ids = np.concatenate([np.asarray(self._corpus)[: self.size], new])
-        return self.replace(**_index(ids[-self.capacity :], self.capacity))
+        return self.replace(**_suffix_array(ids[-self.capacity :], self.capacity))
 
     def propose(self, state: Any, context: Context, stream: Stream) -> tuple[Draft, Any]:
+        """Returns the chain that the matches vote for, and the unchanged state."""
         pairs = zip(_in_text(context), self._in_corpus(context), strict=True)
         matched, following = (jnp.concatenate(pair, axis=1) for pair in pairs)
         return Draft(*jax.vmap(self._vote)(matched, following, context.settings.k)), state
 
     def check(self, target: Card) -> None:
+        """Raises ValueError if `factor` or `floor` is out of range."""
         real("factor", self.factor, maximum=1e6)
         real("floor", self.floor, maximum=1)
 
     def label(self, greedy: bool) -> str:
+        """Returns "suffix"."""
         return "suffix"
 
     def _in_corpus(self, context: Context) -> _Matches:
-        """Positions are sorted by what precedes them, so the best matches are neighbours."""
+        """Returns the lengths of the best matches in the corpus, and the tokens after each.
+
+        Positions are sorted by the tokens before them, so the best matches lie on either side of
+        the place that a binary search finds.
+        """
         back, order = jnp.arange(1, _LONGEST + 1), jnp.asarray(self._order)
 
         def in_row(text: Int[Array, " capacity"], length: Array) -> tuple[Array, Array]:
@@ -106,6 +127,7 @@ class Suffix(Drafter):
     def _vote(
         self, matched: Int[Array, " voters"], following: Int[Array, "voters k"], limit: Array
     ) -> tuple[Int[Array, " k"], Int[Array, ""]]:
+        """Returns the chain that one row's matches vote for, and its length."""
         least = jnp.arange(1, _LONGEST + 1)
 
         def choose(carry: tuple[Array, Array], tokens: Array) -> tuple[Any, Any]:
@@ -125,6 +147,7 @@ class Suffix(Drafter):
 
 
 def _in_text(context: Context) -> _Matches:
+    """Returns the lengths of the best matches in the text itself, and the tokens after each."""
     matched, starts = lax.top_k(
         match_lengths(context, _LONGEST), min(_VOTERS, context.tokens.shape[1])
     )
@@ -134,11 +157,16 @@ def _in_text(context: Context) -> _Matches:
 
 
 def _take(ids: Int[Array, " capacity"], positions: Array, end: Array, outside: int) -> Array:
+    """Returns `ids[positions]`, with `outside` for positions below 0 or from `end` on."""
     return jnp.where((positions >= 0) & (positions < end), jnp.asarray(ids)[positions], outside)
 
 
-def _index(ids: Int[np.ndarray, " size"], capacity: int) -> dict[str, Array]:
-    """Sorts the positions by the tokens before them, read backwards, by prefix doubling."""
+def _suffix_array(ids: Int[np.ndarray, " size"], capacity: int) -> dict[str, Array]:
+    """Returns the fields of a `Suffix` whose corpus is `ids`, padded to `capacity`.
+
+    The positions are sorted by the `_LONGEST` tokens before them, read backwards. The sort is by
+    prefix doubling.
+    """
     rank = np.append(0, ids[:-1].astype(np.int64) - SEPARATOR)[: len(ids)]
     for reach in 2 ** np.arange((_LONGEST - 1).bit_length()):
         further = np.append(np.zeros(reach, np.int64), rank)[: len(ids)]

@@ -1,4 +1,7 @@
-"""Unigram and bigram tables: drafters that cost nothing (Leviathan et al., 2022, §3.6)."""
+"""This module drafts from unigram and bigram counts (Leviathan et al., 2022, §3.6).
+
+Such drafts cost next to nothing.
+"""
 
 import abc
 from typing import Any, Self
@@ -17,14 +20,16 @@ from specjax_models import Card, Model
 
 
 class Table(Stepwise):
-    """Logits that depend on the last token at most."""
+    """`Table` is the base of drafters whose logits depend on the last token at most."""
 
     @abc.abstractmethod
-    def after(self, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows vocab"]: ...
+    def after(self, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows vocab"]:
+        """Returns the logits of the token that follows each of `tokens`."""
 
     def read(
         self, context: Context, state: Any, history: History, live: Bool[Array, " batch"]
     ) -> tuple[Logits, Any]:
+        """Returns the logits after the last token of `history`, and the unchanged state."""
         return self.after(history.last), state
 
     def peek(
@@ -35,35 +40,47 @@ class Table(Stepwise):
         wanted: Int[Array, "batch n"],
         live: Bool[Array, "batch n"],
     ) -> tuple[Float[Array, "batch n vocab"], Any]:
+        """Returns the logits after the `wanted` nodes of a tree, and the unchanged state."""
         return self.after(jnp.take_along_axis(draft.tokens, wanted, axis=1)), state
 
     def label(self, greedy: bool) -> str:
+        """Returns the name of the class in lower case."""
         return type(self).__name__.lower()
 
 
 class Unigram(Table):
-    """Each token in proportion to its count."""
+    """`Unigram` samples each token in proportion to its count in a corpus. Make one with `fit`.
+
+    Attributes:
+        logits: The log of each token's count.
+    """
 
     logits: Float[Array, " vocab"]
 
     @classmethod
     def fit(cls, corpus: Corpus, target: Model) -> Self:
+        """Returns the drafter for a corpus of strings, lists of token ids or results."""
         return cls(_unigram(joined(corpus, target), target))
 
     def after(self, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows vocab"]:
+        """Returns the same logits after every token."""
         return jnp.broadcast_to(self.logits.astype(float), (*tokens.shape, len(self.logits)))
 
     def check(self, target: Card) -> None:
+        """Raises ValueError if the table is not of the size of the target's vocabulary."""
         super().check(target)
         _check_size(self.logits, target)
 
 
 class Bigram(Table):
-    """Each token in proportion to how often it followed the last one.
+    """`Bigram` samples each token in proportion to how often it followed the last one.
+
+    Make one with `fit`.
 
     Attributes:
-        successors: Each token's most frequent ones, whose log counts are `logits`, and then -inf.
-        unigram: For after a token that nothing was seen to follow.
+        successors: For each token, the tokens that followed it most often.
+        logits: The log of how often each of those followed it, padded with -inf.
+        unigram: The logits after a token that nothing was seen to follow.
     """
 
     successors: Int[Array, "vocab keep"]
@@ -72,7 +89,11 @@ class Bigram(Table):
 
     @classmethod
     def fit(cls, corpus: Corpus, target: Model, *, keep: int = 32) -> Self:
-        """A whole table would not fit in memory, so each token has up to `keep` successors."""
+        """Returns the drafter for a corpus of strings, lists of token ids or results.
+
+        A whole table would not fit in memory, so each token keeps only its `keep` most frequent
+        successors.
+        """
         ids = joined(corpus, target)
         unigram, size = _unigram(ids, target), target.card.vocab_size
         keep = min(integer("keep", keep, minimum=1), size)
@@ -89,6 +110,7 @@ class Bigram(Table):
         return cls(jnp.asarray(successors), jnp.asarray(logits), unigram)
 
     def after(self, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows vocab"]:
+        """Returns the log counts of each token's successors, spread over the vocabulary."""
         ids, values = (jnp.asarray(x)[tokens.ravel()] for x in (self.successors, self.logits))
         none = jnp.full((len(ids), len(self.unigram)), -jnp.inf, float)
         logits = none.at[jnp.arange(len(ids))[:, None], ids].max(values)
@@ -96,11 +118,13 @@ class Bigram(Table):
         return logits.reshape(*tokens.shape, -1)
 
     def check(self, target: Card) -> None:
+        """Raises ValueError if the table is not of the size of the target's vocabulary."""
         super().check(target)
         _check_size(self.unigram, target)
 
 
 def _unigram(ids: Int[np.ndarray, " tokens"], target: Model) -> Float[Array, " vocab"]:
+    """Returns the log of each token's count in `ids`."""
     if target is None:
         raise TypeError("target must be a model, not None")
     if not len(ids):

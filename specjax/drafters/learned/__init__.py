@@ -1,4 +1,7 @@
-"""Drafters that are trained for one target."""
+"""This package holds the drafters that are small networks, trained for one target.
+
+`KINDS` maps each `kind` to its class. A drafter must be entered there to be saved and loaded.
+"""
 
 from specjax.drafters.learned.base import Learned
 from specjax.drafters.learned.eagle import Eagle, Eagle3

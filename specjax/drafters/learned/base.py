@@ -1,4 +1,4 @@
-"""What all learned drafters share: their weights, their vocabulary, and how they are trained."""
+"""This module defines `Learned`, the base class of the drafters that are trained for a target."""
 
 import abc
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from specjax.drafters.base import share_of, weight_bytes
-from specjax.drafters.learned.spec import FAMILY, Spec, facts_of
+from specjax.drafters.learned.spec import FAMILY, Spec, target_fields
 from specjax.drafters.stepwise import Stepwise
 from specjax.support.validation import MAX_K, integer, is_list, plain
 from specjax_models import LAST, Card, Model
@@ -27,13 +27,14 @@ MAX_LAYERS, MAX_WIDTH = 256, 2**17
 
 
 class Guess(struct.PyTreeNode):
-    """A drafter's logits at one depth, for many places in a text that it is shown.
+    """A `Guess` holds a drafter's logits at one draft depth, for many positions of a training text.
 
     Attributes:
-        logits: Over the drafter's own vocabulary.
-        positions: The token that each follows. One past the end of the text is left out.
-        weight: This depth's share of the loss.
-        penalty: Any loss of the drafter's own.
+        logits: They range over the drafter's own vocabulary.
+        positions: The position of the token that each row of logits follows. Those that would
+            predict a token past the end of the text are ignored.
+        weight: The weight of this depth in the loss.
+        penalty: A loss of the drafter's own at each position, which is added to the usual one.
     """
 
     logits: Float[Array, "batch n vocab"]
@@ -43,22 +44,27 @@ class Guess(struct.PyTreeNode):
 
 
 class Learned(Stepwise):
-    """A small network beside the target, whose embedding and head it shares unless it has its own.
+    """`Learned` is the base of drafters that are small networks trained for one target.
 
-    Make one with `create`, or with `specjax.load`. A subclass declares its weights as fields, and
-    gives `parts` to build them, `guesses` to train them, and a way to draft.
+    Make one with `create`, or with `specjax.load`. A subclass declares its weights as fields. It
+    gives `parts` to build them, `guesses` to train them, and `read` and `peek` to draft.
 
     Attributes:
-        token_ids: The target's id of each output of its own head, if that is reduced.
+        spec: Its config, which is static.
+        embedding: Its own embedding, or None if it uses the target's.
+        head: Its own output head, or None if it uses the target's.
+        token_ids: If its head covers only part of the vocabulary, the target's id of each output.
     """
 
+    #: Its name in `KINDS`, in a saved config and on the command line.
     kind: ClassVar[str]
-    #: Fields of a new one's config. "depth" is the number of drafts that it is trained for.
+    #: The config that `create` starts from. "depth" is the number of drafts it is trained for.
     defaults: ClassVar[Mapping[str, Any]]
-    #: The weight of each depth's loss against the one before.
+    #: The weight of each depth's loss, relative to that of the depth before.
     decay: ClassVar[float] = 0.8
+    #: Whether `create` accepts `mlp_width`.
     has_mlp: ClassVar[bool] = True
-    #: For `FreshWeights`.
+    #: Factors on the random initial weights, by the role of the matrix.
     gains: ClassVar[Mapping[str, float]] = {}
 
     spec: Spec = struct.field(pytree_node=False)
@@ -69,15 +75,22 @@ class Learned(Stepwise):
     @classmethod
     @abc.abstractmethod
     def parts(cls, spec: Spec, weights: Weights) -> dict[str, Any]:
-        """The subclass's own fields."""
+        """Returns the subclass's own fields by name, built from new or stored `weights`."""
 
     @abc.abstractmethod
     def guesses(
         self, target: Model, tokens: Tokens, states: States, key: PRNGKeyArray | None
     ) -> list[Guess]:
-        """For each depth, what it would draft if the drafts before had been the text's tokens.
+        """Returns the drafter's logits over whole texts, as one `Guess` for each depth.
 
-        `key` is for whatever is random in its training, and None when it is being measured.
+        At each depth they are what it would draft if the earlier drafts had been the text's own
+        tokens (teacher forcing).
+
+        Args:
+            target: The model that it drafts for.
+            tokens: The texts.
+            states: The target's hidden states on them, by layer.
+            key: For whatever is random in training. It is None during evaluation.
         """
 
     @classmethod
@@ -92,15 +105,23 @@ class Learned(Stepwise):
         vocabulary: Sequence[int] | None = None,
         seed: int = 0,
     ) -> Self:
-        """An untrained drafter for `target`.
+        """Returns an untrained drafter for `target`.
 
         Args:
-            depth: How many drafts it is trained for. Heads and masks draft no more than that.
-            layers: Its own, for Medusa, SpecDec and DFlash.
-            mlp_width: By default twice the target's width.
-            reads: For EAGLE-3 and DFlash, the target's layers to fuse; -1 is the final features.
-            vocabulary: The only ids that it may draft. It then has a head of its own, which starts
-                as the target's.
+            target: The model that it will draft for.
+            depth: How many drafts it is trained for. A kind that drafts all its tokens in one pass
+                gives no more than that.
+            layers: The number of its own layers, for Medusa, SpecDec and DFlash.
+            mlp_width: The width of its MLP. By default it is twice the target's width.
+            reads: For EAGLE-3 and DFlash, the target's layers whose inputs it fuses. -1 stands for
+                the final features.
+            vocabulary: The only token ids that it may draft. It then has a head of its own, which
+                starts as a copy of the target's rows for them.
+            seed: The seed of its random weights.
+
+        Raises:
+            ValueError: If an argument is out of range or does not apply to this kind, or if the
+                target does not share its features and embedding.
         """
         if not isinstance(target, Model):
             raise TypeError(f"target must be a model, not {target!r:.60}")
@@ -116,11 +137,13 @@ class Learned(Stepwise):
             if value is not None and most:
                 fields[name] = integer(name, value, minimum=1, maximum=most)
         if "reads" in fields:
-            fields["reads"] = _layers(cls.usual_reads(card) if reads is None else reads, card)
+            fields["reads"] = _checked_layers(
+                cls.usual_reads(card) if reads is None else reads, card
+            )
         inner = 2 * width if mlp_width is None else mlp_width
         inner = integer("mlp_width", inner, minimum=1, maximum=MAX_WIDTH)
         ids = None if vocabulary is None else checked_ids(vocabulary, card.vocab_size)
-        fields |= layer_config(width, cls.stacked(fields), inner) | facts_of(card)
+        fields |= layer_config(width, cls.stacked(fields), inner) | target_fields(card)
         spec = Spec.of(fields | {"head_size": None if ids is None else len(ids)}, xla)
         rng = np.random.default_rng(integer("seed", seed))
         drafter = cls.assemble(spec, FreshWeights(FAMILY, spec.architecture, rng, cls.gains), ids)
@@ -131,6 +154,7 @@ class Learned(Stepwise):
 
     @classmethod
     def assemble(cls, spec: Spec, weights: Weights, ids: Int[np.ndarray, " kept"] | None) -> Self:
+        """Returns the drafter that `spec` describes, with these weights and `token_ids`."""
         c, width = spec.config, spec.architecture.width
         embedding = head = None
         if c.flag("own_embedding", False):
@@ -143,32 +167,39 @@ class Learned(Stepwise):
 
     @classmethod
     def stacked(cls, fields: Mapping[str, Any]) -> int:
-        """How many of each layered part it has."""
+        """Returns the length of the layer axis of its weights, given the config's fields."""
         return fields.get("layers", 1)
 
     @classmethod
     def usual_reads(cls, target: Card) -> Sequence[int]:
-        """A low, a middle and a high layer. In a shallow target the last is its features."""
+        """Returns the target's layers to fuse by default: a low, a middle and a high one.
+
+        For a target of fewer than seven layers, the last of them is its final features.
+        """
         if (count := target.layers or 0) >= 7:
             return 2, count // 2, count - 3
         return (*sorted({count // 3, 2 * count // 3} - {0}), LAST)
 
     @property
     def depth(self) -> int:
+        """Returns the number of drafts that it is trained for."""
         return self.spec.config.size("depth")
 
     @property
     def params(self) -> dict[str, Array]:
-        """The weights by name."""
-        leaves = named_leaves(self.replace(tree=None, token_ids=None))
-        return dict(sorted(leaves.items()))
+        """Returns its weights by name."""
+        return dict(sorted(named_leaves(self.replace(tree=None, token_ids=None)).items()))
 
     def with_params(self, params: Mapping[str, Array]) -> Self:
-        """This drafter with other weights, laid out like `params`. It compiles nothing."""
+        """Returns a copy with other weights, which must have the names and shapes of `params`.
+
+        Using the copy compiles nothing.
+        """
         require_alike(self.params, params)
         return with_leaves(self, params)
 
     def embed(self, target: Model, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows features"]:
+        """Returns the tokens' embeddings in float32, from its own table or else the target's."""
         own = self.embedding
         found = cast(Inspectable, target).embed(tokens) if own is None else own.lookup(tokens)
         return found.astype(jnp.float32)
@@ -176,23 +207,29 @@ class Learned(Stepwise):
     def own_logits(
         self, target: Model, features: Array, live: Bool[Array, "*rows"], head: Layer = 0
     ) -> Float[Array, "*rows kept"]:
+        """Returns the logits over its own vocabulary, from its own head or else the target's.
+
+        If it has a head for each depth, `head` is the index of the one to use.
+        """
         if self.head is None:
             return target.logits(features, live)
         return self.head(features, live, head)
 
     def widened(self, logits: Float[Array, "*rows kept"], vocab_size: int) -> Array:
-        """Over the target's ids."""
+        """Returns its own logits spread over the target's ids, with -inf for those it lacks."""
         if self.token_ids is not None:
             nothing = jnp.full((*logits.shape[:-1], vocab_size), -jnp.inf, logits.dtype)
             logits = nothing.at[..., self.token_ids].set(logits, unique_indices=True)
         return logits.astype(float)
 
     def reads(self, target: Card) -> tuple[int, ...]:
+        """Returns the target's layers whose inputs it needs. -1 stands for the final features."""
         if "reads" not in self.defaults:
             return (LAST,)
         return tuple(self.spec.config.fields.get("reads") or self.usual_reads(target))
 
     def check(self, target: Card) -> None:
+        """Raises ValueError if it was made for a target of another shape or token mapping."""
         super().check(target)
         self.spec.require_fit(self.kind, target)
         fused = self.spec.config.fields.get("fused")
@@ -203,20 +240,30 @@ class Learned(Stepwise):
             )
 
     def cost(self, target: Model) -> float:
+        """Returns the bytes of weights that one draft reads, as a fraction of the target's.
+
+        A head that it shares with the target counts too, at two bytes a weight.
+        """
         shared = 0 if self.head else 2 * target.card.vocab_size * self.spec.architecture.width
         return share_of(target, weight_bytes(self.replace(embedding=None)) + shared)
 
     def label(self, greedy: bool) -> str:
+        """Returns its `kind`."""
         return self.kind
 
     def weights_description(self) -> str:
-        """For the manifest. Loaded weights are known by their checkpoint, however packed."""
+        """Returns its class name and a digest of its config and weights, for the manifest.
+
+        Loaded weights that are unchanged get the digest of their checkpoint, which is the same
+        however a back end packs them.
+        """
         notes, weights = self.spec.notes, tree_digest(self.replace(tree=None))
         weights = notes["revision"] if notes.get("loaded") == weights else weights
         return f"{type(self).__name__}#{text_digest([self.spec.text, weights])}"
 
 
 def checked_ids(ids: Any, vocab_size: int) -> Int[np.ndarray, " kept"]:
+    """Returns `ids` as an array, or raises ValueError unless they are distinct token ids."""
     array = np.asarray(plain(ids))
     if array.ndim != 1 or array.dtype.kind not in "iu" or len(set(array.tolist())) < len(array):
         raise ValueError(f"the vocabulary must be a list of different token ids, not {ids!r:.60}")
@@ -225,7 +272,8 @@ def checked_ids(ids: Any, vocab_size: int) -> Int[np.ndarray, " kept"]:
     return array.astype(np.int32)
 
 
-def _layers(given: Sequence[int], target: Card) -> list[int]:
+def _checked_layers(given: Sequence[int], target: Card) -> list[int]:
+    """Returns `reads` as a list, or raises ValueError unless each is a layer of the target."""
     if not is_list(given := plain(given)) or not given:
         raise ValueError(f"reads must be a list of layers, not {given!r:.60}")
     last = (target.layers or 0) - 1
@@ -234,7 +282,10 @@ def _layers(given: Sequence[int], target: Card) -> list[int]:
 
 @jax.jit
 def _head_of(target: Model) -> Float[Array, "vocab features"]:
-    """The head as a matrix, whatever form the target keeps it in."""
-    probes = jnp.eye((width := target.card.width or 0) + 1, width, dtype=jnp.float32)
-    logits = target.logits(probes, jnp.ones(width + 1, bool))
+    """Returns the target's output head as a matrix, whatever form the target keeps it in.
+
+    The matrix is recovered from the logits of the unit vectors, less those of the zero vector.
+    """
+    inputs = jnp.eye((width := target.card.width or 0) + 1, width, dtype=jnp.float32)
+    logits = target.logits(inputs, jnp.ones(width + 1, bool))
     return jnp.nan_to_num(logits[:-1] - logits[-1:], posinf=0, neginf=0).T.astype(jnp.float32)

@@ -1,8 +1,8 @@
-"""Learned drafters on disk: config.json and model.safetensors."""
+"""This module saves and loads learned drafters, as config.json and model.safetensors."""
 
 import dataclasses
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from specjax.drafters.learned import KINDS, published
 from specjax.drafters.learned.base import MAX_LAYERS, Learned, checked_ids
-from specjax.drafters.learned.published import Layout
+from specjax.drafters.learned.published import Reader, StoredDrafter
 from specjax.drafters.learned.spec import FAMILY, Spec
 from specjax.support.validation import MAX_K
 from specjax_models import CheckpointError
@@ -24,10 +24,9 @@ from specjax_models.devices.mesh import Placement
 from specjax_models.families.base import Config
 from specjax_models.files import Files
 
-Reader = Callable[[Config, Files], Layout]
-
 
 def require_kind(drafter: Learned) -> None:
+    """Raises ValueError if the drafter's class is not in `KINDS`, and so could not be loaded."""
     if KINDS.get(drafter.kind) is not type(drafter):
         raise ValueError(
             f"{type(drafter).__name__} could not be loaded again: give it a `kind` of its own, and "
@@ -36,6 +35,7 @@ def require_kind(drafter: Learned) -> None:
 
 
 def save(folder: Path, drafter: Learned, notes: Mapping[str, Any]) -> None:
+    """Writes the drafter to `folder`, with `notes` as further fields of its config.json."""
     tensors = dict(saving.stored_tensors(drafter, FAMILY))
     if drafter.token_ids is not None:
         tensors["token_ids"] = np.asarray(drafter.token_ids)
@@ -44,36 +44,50 @@ def save(folder: Path, drafter: Learned, notes: Mapping[str, Any]) -> None:
 
 
 def reader_for(files: Files) -> Reader | None:
-    """None if the checkpoint is no drafter."""
+    """Returns the function that reads this checkpoint as a drafter, or None if it is not one."""
     config = files.json("config.json", required=True)
     return (
-        _own
+        _read_own_format
         if config.get("model_type") == saving.DRAFTER_TYPE
         else published.reader_for(config, files)
     )
 
 
 def load(files: Files, read: Reader, how: Options) -> Learned:
-    config = Config(files.json("config.json"))
-    layout = read(config, files)
-    spec = Spec.of(layout.fields, backends.choose(how.backend, Placement.on(how.mesh)))
-    dtype, quantize = how.dtype, how.quantize
+    """Returns the drafter in `files`, whose format `read` understands.
+
+    Raises:
+        CheckpointError: If the checkpoint is damaged, or has a tensor that the drafter does not
+            use.
+    """
+    stored = read(Config(files.json("config.json")), files)
+    spec = Spec.of(stored.fields, backends.choose(how.backend, Placement.on(how.mesh)))
     for key, most in ("depth", MAX_K), ("num_hidden_layers", MAX_LAYERS):
         if spec.config.size(key) > most:
             raise CheckpointError(f"its {key} is {spec.config.size(key)}, and the most is {most}")
-    ids = _token_ids(layout, spec.config)
-    parts = (layout.tensors, FAMILY, spec.architecture, spec.backend, dtype, quantize is not None)
-    weights = StoredWeights(*parts, on_read=lambda _: None)
-    drafter = KINDS[layout.kind].assemble(spec, weights, ids)
-    for name in sorted(set(layout.tensors) - weights.digests.keys()):
-        if not name.startswith(layout.spare) and not name.endswith(".inv_freq"):
-            raise CheckpointError(f"tensor {name} has no place in the {layout.kind} of specjax")
-    revision = text_digest([weights.digests, ids is None or array_digest(ids), dtype, quantize])
+    ids = _token_ids(stored, spec.config)
+    weights = StoredWeights(
+        stored.tensors,
+        FAMILY,
+        spec.architecture,
+        spec.backend,
+        how.dtype,
+        how.quantize is not None,
+        on_read=lambda _: None,
+    )
+    drafter = KINDS[stored.kind].assemble(spec, weights, ids)
+    for name in sorted(set(stored.tensors) - weights.digests.keys()):
+        if not name.startswith(stored.spare) and not name.endswith(".inv_freq"):
+            raise CheckpointError(f"tensor {name} has no place in the {stored.kind} of specjax")
+    revision = text_digest(
+        [weights.digests, ids is None or array_digest(ids), how.dtype, how.quantize]
+    )
     notes = {"revision": revision, "loaded": tree_digest(drafter)}
     return drafter.replace(spec=dataclasses.replace(spec, notes=notes))
 
 
-def _own(c: Config, files: Files) -> Layout:
+def _read_own_format(c: Config, files: Files) -> StoredDrafter:
+    """Reads a drafter that specjax saved."""
     saving.require_format(c.fields)
     kind, tensors = c.choice("kind", None, KINDS), Tensors(files)
     ids = tensors.integers("token_ids") if "token_ids" in tensors else None
@@ -81,13 +95,14 @@ def _own(c: Config, files: Files) -> Layout:
     if not isinstance(reads := own.fields.get("reads", []), list) or {*map(type, reads)} - {int}:
         raise CheckpointError(f"config.json has reads = {reads!r:.60}, which is no list of layers")
     own.index("mask_token_id", 0)
-    return Layout(kind, own.fields, tensors, ids, ("token_ids",))
+    return StoredDrafter(kind, own.fields, tensors, ids, ("token_ids",))
 
 
-def _token_ids(layout: Layout, c: Config) -> np.ndarray | None:
+def _token_ids(stored: StoredDrafter, c: Config) -> np.ndarray | None:
+    """Returns the target's id for each output of a reduced head, or None if there is none."""
     if c.fields.get("head_size") is None:
         return None
-    ids, size = layout.token_ids, c.size("head_size")
+    ids, size = stored.token_ids, c.size("head_size")
     if size != (c.size("vocab_size") if ids is None else len(ids)):
         raise CheckpointError(f"its map of tokens does not match the {size} outputs of its head")
     try:

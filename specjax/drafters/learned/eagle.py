@@ -1,4 +1,4 @@
-"""EAGLE (Li et al., 2024) and EAGLE-3 (Li et al., 2025)."""
+"""This module implements EAGLE (Li et al., 2024) and EAGLE-3 (Li et al., 2025)."""
 
 from typing import Any, ClassVar
 
@@ -8,7 +8,7 @@ import optax
 from jaxtyping import PRNGKeyArray
 
 from specjax.drafters.learned.base import Guess
-from specjax.drafters.learned.features import FeatureLevel
+from specjax.drafters.learned.features import FeatureLevel, Joined, Outputs
 from specjax.drafters.learned.layers import Fusion
 from specjax.drafters.learned.spec import Spec
 from specjax_models import LAST
@@ -16,12 +16,15 @@ from specjax_models.contract.model import States
 from specjax_models.nn.decoder_layer import Features, Live, Stack
 from specjax_models.nn.layers import Linear, Norm, Weights
 
-_NOISE = 0.1  # on the features that EAGLE trains on, to either side
-_TOKEN_LOSS = 0.1  # its weight against the regression
+_NOISE = 0.1  # EAGLE trains on features with uniform noise of up to this size
+_TOKEN_LOSS = 0.1  # the weight of the loss on tokens, if the regression on features has 1
 
 
 class Eagle(FeatureLevel):
-    """Predicts the target's next final features, and is trained by regression on them too."""
+    """`Eagle` predicts the target's next final features with one decoder layer.
+
+    It is trained by regression on those features, as well as on the tokens.
+    """
 
     kind = "eagle"
     defaults: ClassVar = {"depth": 1}
@@ -30,27 +33,32 @@ class Eagle(FeatureLevel):
 
     @classmethod
     def parts(cls, spec: Spec, weights: Weights) -> dict[str, Any]:
+        """Returns the decoder layer, and the linear map that joins a token with a state."""
         a, bias = spec.architecture, spec.config.flag("bias", True)
         fc = weights.linear("fc", 2 * a.width, a.width, bias=bias)
         return {"stack": Stack(a, weights), "fc": fc}
 
-    def join(self, state: Features, embedded: Features, live: Live) -> tuple[Features, Features]:
+    def join(self, state: Features, embedded: Features, live: Live) -> Joined:
+        """Returns a projection of the embedding and the state, as both inputs of the layer."""
         x = self.fc(jnp.concatenate([embedded, state], axis=-1), live)
         return x, x
 
     def noised(self, states: States, key: PRNGKeyArray) -> States:
+        """Returns the target's final features with uniform noise added."""
         clean = states[LAST]
         return {LAST: clean + jax.random.uniform(key, clean.shape, clean.dtype, -_NOISE, _NOISE)}
 
     def penalised(self, guess: Guess, output: Features, features: Features) -> Guess:
+        """Returns the guess with a Huber loss between its output and the target's features."""
         error = optax.huber_loss(output, features[:, guess.positions]).mean(axis=2)
         return guess.replace(weight=guess.weight * _TOKEN_LOSS, penalty=error / _TOKEN_LOSS)
 
 
 class Eagle3(FeatureLevel):
-    """Reads several of the target's layers, and is trained on its own drafts.
+    """`Eagle3` drafts with one decoder layer from several of the target's layers, fused.
 
-    A new one norms each layer before fusing them, as EAGLE 3.1 does.
+    For its later drafts it is trained on its own outputs. A newly created one normalises each of
+    the target's layers before fusing them, as EAGLE 3.1 does.
     """
 
     kind = "eagle3"
@@ -63,6 +71,7 @@ class Eagle3(FeatureLevel):
 
     @classmethod
     def parts(cls, spec: Spec, weights: Weights) -> dict[str, Any]:
+        """Returns the decoder layer, the fusion of the target's layers, and the norms."""
         a = spec.architecture
         return {
             "stack": Stack(a, weights, inputs=2 * a.width),
@@ -73,15 +82,19 @@ class Eagle3(FeatureLevel):
         }
 
     def seed(self, states: list[Features], live: Live) -> Features:
+        """Returns the target's layers fused into one state."""
         return self.fusion(states, live)
 
-    def join(self, state: Features, embedded: Features, live: Live) -> tuple[Features, Features]:
+    def join(self, state: Features, embedded: Features, live: Live) -> Joined:
+        """Returns the state as the residual, and the normed embedding and state for attention."""
         normed = self.hidden_norm(state)
         x = normed if self.spec.config.flag("norm_before_residual", False) else state
         return x, jnp.concatenate([self.embedding_norm(embedded), normed], axis=-1)
 
     def carry(self, output: Features) -> Features:
+        """Returns the output as the next state, after the final norm if the config says so."""
         return self.finish(output) if self.spec.config.flag("norm_output", False) else output
 
-    def finish(self, output: Features) -> Features:
+    def finish(self, output: Outputs) -> Outputs:
+        """Returns the output after the final norm."""
         return self.final_norm(output)

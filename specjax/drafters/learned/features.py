@@ -1,11 +1,12 @@
-"""Drafting at the level of features, with one decoder layer that has a cache of its own.
+"""This module holds the base of EAGLE and MTP, which draft from the target's hidden states.
 
-Slot t takes the target's state at token t and the embedding of token t + 1, and gives the logits of
-token t + 2. Past the published text, the layer's own output stands in for the target's state.
+Such a drafter has one decoder layer, with a cache of its own. Slot t of that cache takes the
+target's hidden state at token t and the embedding of token t + 1, and gives the logits of token t +
+2. Past the published text there are no hidden states of the target, so the layer's own output
+stands in for them.
 """
 
 import abc
-from typing import Any
 
 import jax.numpy as jnp
 from flax import struct
@@ -24,12 +25,20 @@ from specjax_models.contract.model import States
 from specjax_models.nn.decoder_layer import Features, Live, Stack
 from specjax_models.nn.kv_cache import KVCache
 
+Outputs = Float[Array, "*rows features"]
+#: What the residual stream starts as, and what attention reads, which may be wider.
+Joined = tuple[Features, Float[Array, "batch width inputs"]]
+
 
 class Memory(struct.PyTreeNode):
-    """`last` is the output of the newest committed slot.
+    """`Memory` is the state of a `FeatureLevel` drafter.
 
-    While a tree grows, `outputs` are those of its nodes. A growing tree may move its nodes, so they
-    are known by `paths`: a hash of the tokens on the way to each.
+    Attributes:
+        cache: The keys and values of its decoder layer.
+        last: The layer's output at the newest committed slot.
+        paths: While a tree grows, a hash of the tokens on the way to each node. A growing tree may
+            move its nodes, so they are found again by this hash and not by their index.
+        outputs: While a tree grows, the layer's output at each node.
     """
 
     cache: KVCache
@@ -39,30 +48,42 @@ class Memory(struct.PyTreeNode):
 
 
 class FeatureLevel(Learned):
+    """`FeatureLevel` is the base of drafters that run one decoder layer on hidden states.
+
+    A subclass gives `parts` and `join`. It may also override `seed`, `carry` and `finish`, which
+    transform the layer's inputs and outputs, and `noised` and `penalised`, for training.
+    """
+
     stack: Stack
 
     @abc.abstractmethod
-    def join(self, state: Features, embedded: Features, live: Live) -> tuple[Features, Features]:
-        """The start of the residual stream, and what attention reads."""
+    def join(self, state: Features, embedded: Features, live: Live) -> Joined:
+        """Combines a slot's hidden state with the next token's embedding, as the layer's input.
+
+        Returns:
+            The start of the residual stream, and the input of attention.
+        """
 
     def seed(self, states: list[Features], live: Live) -> Features:
-        """A slot's state, from the layers that it reads."""
+        """Returns a slot's hidden state, given the target's states at the layers that it reads."""
         return states[0]
 
     def carry(self, output: Features) -> Features:
-        """A slot's state, from the output of the slot before."""
+        """Returns a drafted slot's hidden state, given the layer's output at the slot before."""
         return output
 
-    def finish(self, output: Features) -> Features:
-        """What the head reads."""
+    def finish(self, output: Outputs) -> Outputs:
+        """Returns the input of the head, given the layer's output."""
         return output
 
     def init(self, context: Context) -> Memory:
+        """Returns an empty cache. The prompts arrive afterwards, through `absorb`."""
         batch, capacity = context.tokens.shape
         last = jnp.zeros((batch, self.spec.architecture.width), jnp.float32)
         return Memory(empty_cache(self.spec, batch, capacity), last)
 
     def absorb(self, state: Memory, context: Context, hidden: Hidden) -> Memory:
+        """Runs the layer on the target's new hidden states, and commits those slots."""
         end = hidden.start + hidden.count
         block = Block.window(context.tokens, hidden.start + 1, end + 1, hidden.width)
         seeds = self._seed(context.target, hidden.states, block.live)
@@ -70,6 +91,7 @@ class FeatureLevel(Learned):
         return Memory(cache.replace(length=end), hidden.newest(outputs, state.last))
 
     def propose(self, state: Memory, context: Context, stream: Stream) -> tuple[Draft, Memory]:
+        """Returns a draft, and the state with the drafted slots rolled back."""
         shape, growing = (len(state.last), context.k), state
         if self.tree is not None:
             outputs = jnp.zeros((*shape, state.last.shape[1]), jnp.float32)
@@ -80,10 +102,14 @@ class FeatureLevel(Learned):
     def read(
         self, context: Context, state: Memory, history: History, live: Bool[Array, " batch"]
     ) -> tuple[Logits, Memory]:
+        """Returns the next logits and state, after running the layer on a chain's last draft.
+
+        For the first draft of a round, `absorb` has run the layer already.
+        """
         behind = live & (state.cache.length < history.length - 1)
 
         def advance(state: Memory) -> Memory:
-            block = Block.chain(history.last[:, None], behind)
+            block = Block.chain(history.last[:, None], behind.astype(jnp.int32))
             carried = self.carry(state.last[:, None])
             output, cache = self._extend(context.target, state.cache, carried, block)
             last = jnp.where(behind[:, None], output[:, 0], state.last)
@@ -100,9 +126,10 @@ class FeatureLevel(Learned):
         wanted: Int[Array, "batch n"],
         live: Bool[Array, "batch n"],
     ) -> tuple[Float[Array, "batch n vocab"], Memory]:
+        """Runs the layer on a tree's `wanted` nodes, and returns their logits and the state."""
         assert state.paths is not None and state.outputs is not None
         rows, block = jnp.arange(len(wanted))[:, None], draft.ancestors_of(wanted, live)
-        paths = _paths(block)
+        paths = _path_hashes(block)
         parent = paths[rows, draft.parent_nodes - 1]
         before = state.outputs[rows, (parent[:, :, None] == state.paths[:, None, :]).argmax(axis=2)]
         before = jnp.where((block.depth == 0)[:, :, None], state.last[:, None], before)
@@ -113,7 +140,11 @@ class FeatureLevel(Learned):
     def guesses(
         self, target: Model, tokens: Tokens, states: States, key: PRNGKeyArray | None
     ) -> list[Guess]:
-        """As in drafting, step j at slot t sees step 0 up to t, and slot t of later steps."""
+        """Returns the logits of each depth, from running the layer `depth` times over the texts.
+
+        As in drafting, pass j at slot t attends to the first pass up to slot t, and to slot t alone
+        of each later pass.
+        """
         order, live = jnp.arange(tokens.shape[1]), jnp.ones(tokens.shape, bool)
         state = self._seed(target, states if key is None else self.noised(states, key), live)
         mask, attend, found = order[None, :] <= order[:, None], None, []
@@ -128,17 +159,21 @@ class FeatureLevel(Learned):
         return found
 
     def noised(self, states: States, key: PRNGKeyArray) -> States:
-        """The target's states as it trains on them."""
+        """Returns the target's states as training should see them, by default unchanged."""
         return states
 
     def penalised(self, guess: Guess, output: Features, features: Features) -> Guess:
-        """With any loss on the output itself. `features` are the target's final ones."""
+        """Returns the guess with any loss on the layer's `output` added. By default none is.
+
+        `features` are the target's final features.
+        """
         return guess
 
     def _seed(self, target: Model, states: States, live: Live) -> Features:
         return self.seed([states[i].astype(jnp.float32) for i in self.reads(target.card)], live)
 
     def _layer(self, target: Model, state: Features, tokens: Tokens, attend: Attention) -> Features:
+        """Returns the decoder layer's output for these hidden states and the tokens after them."""
         x, normed = self.join(state, self.embed(target, tokens), attend.live)
         heads = self.stack.project(normed, attend.live, self.stack.rotation(attend.positions), 0)
         return self.stack.finish(x, attend(*heads, 0), attend.live, 0)
@@ -146,16 +181,20 @@ class FeatureLevel(Learned):
     def _extend(
         self, target: Model, cache: KVCache, state: Features, block: Block
     ) -> tuple[Features, KVCache]:
+        """Runs the layer on a block, and returns its output and the cache, not yet committed."""
         attend = CachedAttention(self.spec.backend, cache, block)
         return self._layer(target, state, block.tokens, attend), attend.cache
 
-    def _logits(self, context: Context, output: Any, live: Bool[Array, "*rows"]) -> Array:
+    def _logits(self, context: Context, output: Outputs, live: Bool[Array, "*rows"]) -> Array:
         logits = self.own_logits(context.target, self.finish(output), live)
         return self.widened(logits, context.vocab_size)
 
 
-def _paths(block: Block) -> UInt32[Array, "batch k"]:
-    """Padding gets 0. A collision would cost a good draft, and never exactness."""
+def _path_hashes(block: Block) -> UInt32[Array, "batch k"]:
+    """Returns a hash of the tokens on the path to each node, or 0 for padding.
+
+    A collision would only cost a good draft. It cannot affect exactness.
+    """
     word = ((block.tokens + 1) * 257 + block.depth).astype(jnp.uint32)
     for factor in 0x2C1B3C6D, 0x297A2D39:
         word = (word ^ (word >> 15)) * factor

@@ -1,4 +1,4 @@
-"""Pieces that several learned drafters are made of."""
+"""This module holds the layers that several learned drafters share."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,10 @@ from specjax_models.nn.layers import Weights
 
 
 class Fusion(nnx.Module):
-    """Several of the target's layers as one state. They may be normed first, apart or together."""
+    """A `Fusion` projects the hidden states of several of the target's layers to one state.
+
+    If the config says so, they are normalised first, each apart or all together.
+    """
 
     def __init__(self, spec: Spec, weights: Weights) -> None:
         c, width = spec.config, spec.architecture.width
@@ -33,7 +36,15 @@ class Fusion(nnx.Module):
 
 
 class CachedAttention:
-    """One block's attention while drafting. `cache` gains its provisional slots layer by layer."""
+    """A `CachedAttention` computes one block's attention over a K/V cache, while drafting.
+
+    It is called once for each layer, and writes that layer's keys and values to the cache.
+
+    Attributes:
+        cache: The cache with what has been written so far. Those slots are not committed.
+        positions: The position of each of the block's tokens.
+        live: Which of them are not padding.
+    """
 
     def __init__(self, backend: Backend, cache: KVCache, block: Block) -> None:
         self._backend, self.cache, self._block = backend, cache, block
@@ -46,7 +57,15 @@ class CachedAttention:
 
 
 class DenseAttention:
-    """One pass's attention while training, over the keys of an `earlier` pass and then its own."""
+    """A `DenseAttention` computes one pass's attention under a mask, while training.
+
+    It is called once for each layer. The keys are those of an `earlier` pass, if one is given,
+    followed by its own.
+
+    Attributes:
+        positions: The position of each query.
+        live: True for every query.
+    """
 
     def __init__(
         self,
@@ -71,5 +90,6 @@ Attention = CachedAttention | DenseAttention
 
 
 def empty_cache(spec: Spec, batch: int, capacity: int) -> KVCache:
+    """Returns an empty float32 cache for the drafter's layers."""
     a = spec.architecture
     return KVCache.empty((batch, a.layers, a.kv_heads, capacity, a.head_dim), jnp.float32)

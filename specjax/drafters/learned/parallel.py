@@ -1,4 +1,4 @@
-"""Drafters that give the logits of every depth in one pass. No draft sees the ones before it."""
+"""This module holds the base of drafters that give the logits of every depth in one pass."""
 
 import abc
 from typing import Any
@@ -18,15 +18,23 @@ Ahead = Float[Array, "batch depth vocab"]
 
 
 class AtOnce(Learned):
-    """The state of `read` and `peek` is the table that `ahead` gave."""
+    """`AtOnce` is the base of drafters that give the logits of every depth in one pass.
+
+    No draft depends on the drafts before it. A subclass gives `ahead`, which returns a table of
+    logits by depth. `read` and `peek` get that table as their state, and only look in it.
+    """
 
     @abc.abstractmethod
     def ahead(
         self, state: Any, context: Context, live: Bool[Array, "batch depth"]
     ) -> tuple[Float[Array, "batch depth kept"], Any]:
-        """The logits of the first drafts, over its own vocabulary."""
+        """Returns the logits of each depth over its own vocabulary, and the next state.
+
+        `live` says which depths each row needs.
+        """
 
     def propose(self, state: Any, context: Context, stream: Stream) -> tuple[Draft, Any]:
+        """Computes the logits of all depths, and samples a chain or a tree from them."""
         live = jnp.arange(context.extent.depth)[None, :] < context.limit[:, None]
         logits, state = self.ahead(state, context, live)
         table = self.widened(logits, context.vocab_size)
@@ -35,6 +43,7 @@ class AtOnce(Learned):
     def read(
         self, context: Context, state: Ahead, history: History, live: Bool[Array, " batch"]
     ) -> tuple[Logits, Ahead]:
+        """Returns the table's logits for a chain's next depth, and the table."""
         return state[jnp.arange(len(live)), history.length - context.length], state
 
     def peek(
@@ -45,11 +54,14 @@ class AtOnce(Learned):
         wanted: Int[Array, "batch n"],
         live: Bool[Array, "batch n"],
     ) -> tuple[Float[Array, "batch n vocab"], Ahead]:
+        """Returns the table's logits for the depth below each `wanted` node, and the table."""
         rows, depth = jnp.arange(len(live))[:, None], draft.ancestry[:, 1:, 1:].sum(axis=2)
         return state[rows, depth[rows, wanted]], state
 
     def extent(self, k: int | None) -> Extent:
+        """Returns the size of its drafts, which are no deeper than it was trained for."""
         return super().extent(self.depth if k is None else min(k, self.depth))
 
     def cost(self, target: Model) -> float:
+        """Returns the cost of its one pass, divided among the drafts that it gives."""
         return super().cost(target) / self.depth

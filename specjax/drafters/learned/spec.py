@@ -1,4 +1,4 @@
-"""What is static about a learned drafter: its config, and the target that it is for."""
+"""This module defines `Spec`, the static config of a learned drafter."""
 
 import dataclasses
 import functools
@@ -14,19 +14,24 @@ from specjax_models.nn.architecture import Architecture
 
 
 class _Names(dict[str, tuple[str, ...]]):
+    """A `_Names` maps roles to tensor names. A role that is not listed is its own name."""
+
     def __missing__(self, role: str) -> tuple[str, ...]:
         return (role,)
 
 
-#: Layers are stored under Llama's names, and any other part under its role.
+#: How tensors are named on disk: decoder layers as in Llama, and any other part by its role.
 FAMILY = Family(llama.architecture, {}, _Names(llama.FAMILY.modules))
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Spec:
-    """`text` is the config as JSON: Llama's fields for the layers, and the drafter's own.
+    """A `Spec` holds a learned drafter's config, and what is known of the target that it is for.
 
-    `notes` say where the weights came from. They take no part in comparisons.
+    Attributes:
+        text: The config as JSON. It has Llama's fields for the layers, and the drafter's own.
+        backend: The back end that runs the drafter's layers.
+        notes: Digests that say where the weights came from. They take no part in comparisons.
     """
 
     text: str
@@ -34,15 +39,18 @@ class Spec:
     notes: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
 
     @classmethod
-    def of(cls, fields: Mapping[str, Any], backend: Backend, **notes: Any) -> Self:
-        return cls(json.dumps(fields, sort_keys=True), backend, notes)
+    def of(cls, fields: Mapping[str, Any], backend: Backend) -> Self:
+        """Returns the spec whose config has these fields."""
+        return cls(json.dumps(fields, sort_keys=True), backend)
 
     @functools.cached_property
     def config(self) -> Config:
+        """Returns the parsed config."""
         return Config(json.loads(self.text))
 
     @functools.cached_property
     def architecture(self) -> Architecture:
+        """Returns the architecture of the drafter's decoder layers."""
         c, unused = self.config, {"vocab_size": 1, "max_position_embeddings": 2**31 - 1}
         a = llama.architecture(Config(unused | {k: v for k, v in c.fields.items() if v}))
         bias = a.qkv_bias or c.flag("qkv_bias", False)
@@ -50,15 +58,23 @@ class Spec:
         return dataclasses.replace(a, qkv_bias=bias, head_norms=norms, tied_head=False)
 
     def require_fit(self, name: str, target: Card) -> None:
-        """A published checkpoint states only some of these facts."""
+        """Raises ValueError if a drafter of this config, called `name`, cannot serve the target.
+
+        It compares the width, the vocabulary size, the number of layers and the token mapping. A
+        published checkpoint states only some of these, and the others go unchecked.
+        """
         if target.width is None:
             raise ValueError(
                 f"{name} needs the target's features and embedding, and {target.name!r} shares "
                 "none: it is an encoder-decoder, or came from from_function without head and embed"
             )
-        labels = {"hidden_size": "width", "vocab_size": "vocabulary size"}
-        labels |= {"target_layers": "number of layers", "token_mapping": "token mapping"}
-        for field, found in facts_of(target).items():
+        labels = {
+            "hidden_size": "width",
+            "vocab_size": "vocabulary size",
+            "target_layers": "number of layers",
+            "token_mapping": "token mapping",
+        }
+        for field, found in target_fields(target).items():
             made_for = self.config.fields.get(field)
             fits = made_for == found or (
                 field == "token_mapping" and target.tokenizer.has_mapping(str(made_for))
@@ -73,7 +89,8 @@ class Spec:
         return self.text
 
 
-def facts_of(target: Card) -> dict[str, Any]:
+def target_fields(target: Card) -> dict[str, Any]:
+    """Returns the config fields that record which targets a drafter can serve."""
     return {
         "hidden_size": target.width,
         "vocab_size": target.vocab_size,
