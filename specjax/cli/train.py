@@ -1,4 +1,4 @@
-"""`specjax train`."""
+"""This module implements `specjax train`."""
 
 import argparse
 import functools
@@ -18,23 +18,24 @@ from specjax.inputs.files import read_prompts
 from specjax.inputs.files.corpus import read_corpus
 from specjax.loading import load
 from specjax.support.validation import integer
-from specjax.training import Texts, run_folder, trainees
-from specjax.training.api import checked_settings, placement_for
+from specjax.training.api import Run
 from specjax.training.losses import loss_for
-from specjax.training.texts import DEFAULT_LENGTH, checked_length
-from specjax_models import CheckpointError, Model, storage
+from specjax.training.texts import DEFAULT_LENGTH, Texts
+from specjax.training.trainees import adapt
+from specjax_models import CheckpointError, Model
 from specjax_models.checkpoints import loading
 
 LANGUAGE_MODEL = "lm"
 
-_NEW = ", ".join([LANGUAGE_MODEL, *KINDS])
-_OPENING = 4  # with --sample, the target continues a quarter of each row
+_NEW_KINDS = ", ".join([LANGUAGE_MODEL, *KINDS])
+_OPENING = 4  # with --sample, the first quarter of each row is the target's prompt
 _SETTINGS = ("steps", "batch_size", "learning_rate", "seed", "save_every")
-_OF_MODELS = ("layers", "width", "mlp_width", "context_length")
-_OF_DRAFTERS = ("layers", "mlp_width", "depth", "vocabulary")
+_MODEL_FLAGS = ("layers", "width", "mlp_width", "context_length")
+_DRAFTER_FLAGS = ("layers", "mlp_width", "depth", "vocabulary")
 
 
 def add_command(commands: Any) -> None:
+    """Adds the `train` command and its flags to argparse's subparsers."""
     summary = "train a drafter for a frozen target, or a small language model"
     parser = commands.add_parser(
         "train",
@@ -85,43 +86,42 @@ def add_command(commands: Any) -> None:
 
 
 def run(a: argparse.Namespace) -> int:
-    settings = {name: getattr(a, name) for name in _SETTINGS}
-    recorded = checked_settings(**settings) | {"length": a.length}
+    """Trains as the parsed arguments say, prints the first and last scores, and returns 0."""
     shape, mesh = _check_flags(a), devices.mesh(a.mesh)
-    placement_for(mesh, None, a.batch_size)
-    storage.locate(a.out)  # which refuses a URL that cannot be used
+    settings = {name: getattr(a, name) for name in _SETTINGS} | {"folder": a.out, "mesh": mesh}
+    Run(None, **settings)  # refuses bad settings before anything is downloaded
     template = ChatOptions(**chat_flags.keywords(a))
     given: list[Any] = [text for file in a.corpus or () for text in read_corpus(file)]
     given = read_prompts(a.prompts, a.prompt_key) if a.prompts else given
     target = None if a.target is None else loading.load(a.target, mesh=mesh)
     trainee = _trainee(a, target, shape | {"seed": a.seed})
-    trainees.require_fit(trainees.prepared(trainee), target)
-    for model in trainee, target:  # all that can be refused before hours of sampling
-        if isinstance(model, Model):
-            checked_length(a.length, model.card)
-    known = {"kind": a.what} if a.vocabulary else trainees.shape(trainee)
-    run_folder.require_same(
-        run_folder.claim(a.out), known | recorded, trainees.tokenizer(trainee, target)
-    )
+    job = Run(target, loss=a.loss, **settings)
+    job.claim_folder(trainee, a.length, is_final=not a.vocabulary)  # before hours of sampling
     texts = _texts(a, given, target or trainee, template)
     if a.vocabulary:
         reduced = {"vocabulary": texts.commonest(a.vocabulary), "seed": a.seed}
         trainee = _trainee(a, target, shape | reduced)
-    count = sum(leaf.size for leaf in trainees.prepared(trainee).params.values())
+    count = sum(leaf.size for leaf in adapt(trainee).prepared().params.values())
     tokens = int((texts.length - texts.start).sum())
     print(f"training {count:,} weights, with {tokens:,} tokens of text", file=sys.stderr)
-    done = training.train(trainee, target, texts, a.out, loss=a.loss, mesh=mesh, **settings)
+    done = job.complete(trainee, texts)
     terminal.write(f"{done.scores[0]}\n{done.scores[-1]}\nsaved in {a.out}\n")
     return 0
 
 
 def _check_flags(a: argparse.Namespace) -> dict[str, Any]:
-    """Refuses what would be ignored, and gives the keywords for the shape."""
+    """Returns the keywords for the shape of a new drafter or model.
+
+    Raises:
+        ValueError: If a flag would be ignored, or lacks another that it needs.
+    """
     is_model, samples = a.what == LANGUAGE_MODEL, a.prompts or a.sample
-    allowed = (*_OF_MODELS, "tokenizer") if is_model else _OF_DRAFTERS if a.what in KINDS else ()
-    for name in (*_OF_MODELS, *_OF_DRAFTERS, "tokenizer"):
+    allowed = (
+        (*_MODEL_FLAGS, "tokenizer") if is_model else _DRAFTER_FLAGS if a.what in KINDS else ()
+    )
+    for name in (*_MODEL_FLAGS, *_DRAFTER_FLAGS, "tokenizer"):
         if getattr(a, name) is not None and name not in allowed:
-            what = a.what if allowed else f"{a.what}, which is not one of {_NEW}"
+            what = a.what if allowed else f"{a.what}, which is not one of {_NEW_KINDS}"
             raise ValueError(f"--{name.replace('_', '-')} does not apply to {what}")
     if a.target is None and (samples or a.what in KINDS):
         raise ValueError(f"{'sampling' if samples else a.what} needs a --target")
@@ -137,6 +137,7 @@ def _check_flags(a: argparse.Namespace) -> dict[str, Any]:
 
 
 def _trainee(a: argparse.Namespace, target: Any, shape: dict[str, Any]) -> Any:
+    """Returns what is to be trained: a new drafter, a new language model or a loaded one."""
     if a.what in KINDS:
         return KINDS[a.what].create(target, **shape)
     if a.what == LANGUAGE_MODEL:
@@ -147,17 +148,18 @@ def _trainee(a: argparse.Namespace, target: Any, shape: dict[str, Any]) -> Any:
     except CheckpointError as error:
         if "/" in a.what:
             raise
-        raise CheckpointError(f"{error} (WHAT may also be {_NEW})") from error
+        raise CheckpointError(f"{error} (WHAT may also be {_NEW_KINDS})") from error
 
 
 def _texts(a: argparse.Namespace, given: list[Any], model: Model, template: ChatOptions) -> Texts:
+    """Returns the texts to train on: the corpus itself, or the target's samples."""
     if a.prompts is None:
         chat = functools.partial(template.encode, tokenizer=model.card.tokenizer, finished=True)
         corpus = [text if isinstance(text, str) else chat(text) for text in given]
         texts = training.read(corpus, model, length=a.length)
         if not a.sample:
             return texts
-        texts.split()  # which refuses too little text
+        texts.split()  # raises if there is too little text
         rows = np.random.default_rng(a.seed).permutation(len(texts))[: a.steps * a.batch_size + 1]
         given = texts.tokens[rows, : max(1, a.length // _OPENING)].tolist()
     chosen = {name: getattr(a, name) for name in ("n", "temperature", "length", "seed")}

@@ -1,4 +1,7 @@
-"""Training learned drafters, distilling draft models, and small language models from scratch."""
+"""This package trains learned drafters, distils draft models, and trains small language models.
+
+`train` runs a whole job in a folder. `init` and `train_step` are its pure core.
+"""
 
 from specjax.drafters.learned.base import Guess
 from specjax.training.api import Score, Trained, train

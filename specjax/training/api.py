@@ -1,10 +1,10 @@
-"""`train`: steps in a loop, with held-out acceptance, checkpoints and a saved result."""
+"""This module defines `train`, which runs training steps with evaluation and checkpoints."""
 
 import dataclasses
 import functools
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,22 +20,30 @@ from specjax.support.console import bar, say
 from specjax.support.descriptions import describe
 from specjax.support.hosts import on_first_host
 from specjax.support.validation import integer, real
-from specjax.training import run_folder, trainees
+from specjax.training import run_folder
 from specjax.training.losses import Loss, loss_for
 from specjax.training.steps import TrainState, annotate, evaluate, init, train_step
 from specjax.training.texts import Texts, checked_length
-from specjax.training.trainees import Trainee
-from specjax_models import Model, storage
+from specjax.training.trainees import Trainee, adapt, save
+from specjax_models import Card, Model, storage
 from specjax_models.contract.digests import identify, text_digest, tree_digest
 from specjax_models.devices.mesh import Placement, to_host
 
-_KEPT_BYTES = 2**32  # of the target's states, which are then computed once and not once an epoch
+# Up to this many bytes of the target's hidden states are kept, so later epochs need not run it.
+_KEPT_BYTES = 2**32
 _HELD_OUT_BATCHES = 8
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Score:
-    """`Metrics` on the held-out texts, after so many steps."""
+    """A `Score` holds the `Metrics` on the held-out texts at one step of training.
+
+    Attributes:
+        step: The number of updates so far.
+        loss: The mean loss.
+        acceptance: The acceptance rate at temperature 1, for each draft depth.
+        agreement: The acceptance rate in greedy decoding, for each draft depth.
+    """
 
     step: int
     loss: float
@@ -51,7 +59,12 @@ class Score:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Trained:
-    """`drafter` is what `specjax.load` gives for the folder. `scores` begin at step 0."""
+    """A `Trained` is the result of `train`.
+
+    Attributes:
+        drafter: The trained drafter or model, as `specjax.load` reads it from the folder.
+        scores: The held-out scores at step 0 and at each checkpoint.
+    """
 
     drafter: Trainee
     scores: list[Score]
@@ -74,112 +87,169 @@ def train(
 ) -> Trained:
     """Trains a learned drafter or a language model, and saves it in `folder`.
 
-    A run that was stopped goes on from its last checkpoint when it is called again, and ends with
-    the weights of an unbroken run on the same machine.
+    If a run was stopped, the same call resumes it from its last checkpoint. On the same machine it
+    then ends with the same weights as a run that was never stopped.
 
     Args:
-        target: It stays frozen. None trains a language model on the text alone.
-        texts: From `read` or `sample`, or token ids. The last 5% of the rows are held out.
-        folder: A local one, or a URL such as "gs://bucket/run".
-        learning_rate: AdamW's peak, between a short warm-up and a cosine decay.
+        drafter: The learned drafter or the language model to start from.
+        target: The model to imitate, which stays frozen. None trains a language model on the text
+            alone.
+        texts: The result of `read` or `sample`, or an array of token ids. The last 5% of the rows
+            are held out.
+        folder: A local folder, or a URL such as "gs://bucket/run".
+        steps: The number of updates.
+        batch_size: The number of rows in each update.
+        learning_rate: AdamW's peak rate, between a short warm-up and a cosine decay.
         loss: As in `train_step`.
-        save_every: The steps between checkpoints, at each of which it is scored.
-        mesh: Each batch is spread over its data axis. By default it is the target's.
+        seed: The seed of the order of the rows, and of any noise in training.
+        save_every: The steps between checkpoints. The held-out rows are scored at each.
+        mesh: Each batch is split over its data axis. By default it is the target's mesh.
+        progress: Whether to show progress and scores on standard error.
+
+    Raises:
+        ValueError: If the folder holds other files, or a run with other settings.
+        FloatingPointError: If the loss stops being finite.
     """
-    settings = checked_settings(steps, batch_size, learning_rate, seed, save_every)
-    on = placement_for(mesh, target, settings["batch_size"])
-    loss = loss_for(loss, has_target=target is not None)
-    run = _Run(settings, loss, target, on, save_every, progress)
-    folder = storage.absolute(folder)
-    with on.entered():
-        scores = run.complete(drafter, texts, folder)
-    saved = load(folder, mesh=on.mesh, replicate=True, progress=False)
-    return Trained(drafter=saved, scores=scores)
+    run = Run(target, folder, steps, batch_size, learning_rate, seed, save_every, loss, mesh)
+    return run.complete(drafter, texts, progress=progress)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Run:
-    settings: Mapping[str, Any]  # from `checked_settings`
-    loss: Loss
-    target: Model | None
-    on: Placement
-    save_every: int
-    progress: bool
+class Run:
+    """A `Run` is one training job, with the arguments of `train` checked.
 
-    @property
-    def optimizer(self) -> optax.GradientTransformation:
-        return _optimizer(self.settings["learning_rate"], self.settings["steps"])
+    Making one reads and writes nothing. `claim_folder` can then refuse a job before its texts
+    exist, which may take hours of sampling, and `complete` carries it out.
+    """
 
-    def complete(self, drafter: Trainee, given: Any, path: str | os.PathLike[str]) -> list[Score]:
-        """Does whatever the folder still lacks."""
-        state = init(drafter, self.optimizer, jax.random.key(self.settings["seed"]))
-        trainees.require_storable(drafter)
-        trainees.require_fit(drafter, self.target)
-        texts = _checked(given, [m for m in (drafter, self.target) if isinstance(m, Model)])
-        own, held_out = texts.split()
-        made_for = None if self.target is None else _provenance(self.target)
-        record = {
-            **self.settings,
-            "loss": describe(self.loss),
-            "length": texts.tokens.shape[1],
-            **trainees.shape(state.drafter),
-            "target_digest": made_for and text_digest({**made_for, "name": None}),
-            "start_digest": tree_digest(state.drafter.params),
-            "text_digest": tree_digest(texts),
+    def __init__(
+        self,
+        target: Model | None,
+        folder: str | os.PathLike[str],
+        steps: int,
+        batch_size: int,
+        learning_rate: float,
+        seed: int,
+        save_every: int,
+        loss: str | Loss | None = None,
+        mesh: Mesh | None = None,
+    ) -> None:
+        self._save_every = integer("save_every", save_every, minimum=1)
+        # These affect the weights, so a resumed run must repeat them.
+        self._settings: dict[str, Any] = {
+            "steps": integer("steps", steps, minimum=1, maximum=2**31 - 1),
+            "batch_size": integer("batch_size", batch_size, minimum=1, maximum=2**20),
+            "learning_rate": real("learning_rate", learning_rate, minimum=1e-12, maximum=10),
+            "seed": integer("seed", seed, maximum=2**32 - 1),
         }
-        folder = run_folder.claim(path)
-        run_folder.require_same(folder, record, trainees.tokenizer(drafter, self.target))
-        if history := run_folder.final_scores(folder):
-            say(f"{folder} is finished already", show=self.progress)
-            return [Score(**each) for each in history]
-        run_folder.record(folder, record)
-        state, scores = self._fit(state, own, held_out, folder)
-        save = functools.partial(trainees.save, folder, state.drafter, {"trained_for": made_for})
-        if storage.is_url(folder):  # a file that is replaced there fails those who are reading it
-            on_first_host(save)
-        else:  # on a network disk, a host may be slow to see the files of another
-            save()
-        run_folder.record(folder, record, list(map(vars, scores)))
-        return scores
+        self._on = _placement(mesh, target, self._settings["batch_size"])
+        self._target, self._loss = target, loss_for(loss, has_target=target is not None)
+        self._optimizer = _optimizer(self._settings["learning_rate"], self._settings["steps"])
+        self._folder = storage.absolute(folder)
+
+    def claim_folder(
+        self, drafter: Trainee, length: int, *, is_final: bool = True, **digests: str
+    ) -> dict[str, Any]:
+        """Checks that `drafter` can be trained and saved, and that the folder is for this run.
+
+        Args:
+            drafter: What is to be trained.
+            length: The number of tokens in a row of the texts.
+            is_final: False if a learned drafter's vocabulary is still to be chosen. Only its kind
+                is then compared with the folder's.
+            **digests: Digests of further inputs that the folder's run must share.
+
+        Returns:
+            The settings that identify the run, for `run_folder.record`.
+        """
+        adapter, target = adapt(drafter), self._target
+        adapter.writer()  # raises if the result could not be saved
+        adapter.require_fit(target)
+        for card in (cards := _cards(drafter, target)):
+            checked_length(length, card)
+        record = {
+            **self._settings,
+            "loss": describe(self._loss),
+            "length": length,
+            **(adapter.description() if is_final else {"kind": drafter.kind}),
+            "target_digest": None
+            if target is None
+            else text_digest(_provenance(target) | {"name": None}),
+            **digests,
+        }
+        run_folder.require_same(run_folder.claim(self._folder), record, cards[0].tokenizer)
+        return record
+
+    def complete(self, drafter: Trainee, given: Any, *, progress: bool = True) -> Trained:
+        """Trains `drafter` on the `given` texts, or does what the folder's run still lacks."""
+        folder = self._folder
+        with self._on.entered():
+            state = init(drafter, self._optimizer, jax.random.key(self._settings["seed"]))
+            texts = _checked_texts(given, _cards(drafter, self._target))
+            own, held_out = texts.split()
+            record = self.claim_folder(
+                state.drafter,
+                texts.tokens.shape[1],
+                start_digest=tree_digest(state.drafter.params),
+                text_digest=tree_digest(texts),
+            )
+            if scores := [Score(**each) for each in run_folder.final_scores(folder) or ()]:
+                say(f"{folder} is finished already", show=progress)
+            else:
+                run_folder.record(folder, record)
+                state, scores = self._fit(state, own, held_out, progress)
+                self._save(state.drafter)
+                run_folder.record(folder, record, list(map(vars, scores)))
+        saved = load(folder, mesh=self._on.mesh, replicate=True, progress=False)
+        return Trained(drafter=saved, scores=scores)
 
     def _fit(
-        self, state: TrainState, own: Texts, held_out: Texts, folder: Path
+        self, state: TrainState, own: Texts, held_out: Texts, progress: bool
     ) -> tuple[TrainState, list[Score]]:
-        """The steps from the folder's last checkpoint, or else from `state`."""
-        steps, size, seed = (self.settings[name] for name in ("steps", "batch_size", "seed"))
-        target, loss, on = self.target, self.loss, self.on
+        """Runs the steps after the folder's last checkpoint, or all of them from `state`."""
+        steps, size, seed = (self._settings[name] for name in ("steps", "batch_size", "seed"))
+        target, loss, on = self._target, self._loss, self._on
 
-        def spread(batch: Texts) -> Texts:
+        def shard(batch: Texts) -> Texts:
             return on.put(batch, on.rows(size))
 
         def with_states(batch: Texts) -> Texts:
-            return spread(annotate(state.drafter, target, spread(batch)))
+            return shard(annotate(state.drafter, target, shard(batch)))
 
         batches = _Batches(own, size, steps, seed, with_states)
-        tests = [with_states(some) for some in _cut(held_out, size)[:_HELD_OUT_BATCHES]]
-        state, history = run_folder.restore(folder, state) or (state, [])
+        tests = [with_states(some) for some in _padded_batches(held_out, size)[:_HELD_OUT_BATCHES]]
+        state, history = run_folder.restore(self._folder, state) or (state, [])
         state = on.put(state)
         scores = [Score(**each) for each in history] or [_score(state, target, tests, loss)]
-        say(f"resuming after {scores[-1]}" if history else str(scores[-1]), show=self.progress)
-        with bar("training", steps, show=self.progress) as advance:
+        say(f"resuming after {scores[-1]}" if history else str(scores[-1]), show=progress)
+        with bar("training", steps, show=progress) as advance:
             for step in range(int(state.step) + 1, steps + 1):
-                batch = spread(batches[step - 1])
+                batch = shard(batches[step - 1])
                 state, metrics = on.put(
-                    train_step(state, target, batch, optimizer=self.optimizer, loss=loss)
+                    train_step(state, target, batch, optimizer=self._optimizer, loss=loss)
                 )
                 if not math.isfinite(metrics.loss):
                     raise FloatingPointError(
                         f"the loss is {metrics.loss} at step {step}; try a lower learning rate"
                     )
                 advance(step, f"loss {metrics.loss:.3f}")
-                if step % self.save_every == 0 or step == steps:
+                if step % self._save_every == 0 or step == steps:
                     scores.append(_score(state, target, tests, loss))
-                    run_folder.save(folder, step, state, list(map(vars, scores)))
-                    say(str(scores[-1]), show=self.progress)
+                    run_folder.save(self._folder, step, state, list(map(vars, scores)))
+                    say(str(scores[-1]), show=progress)
         return state, scores
 
+    def _save(self, drafter: Trainee) -> None:
+        """Writes the trained weights to the folder, with a note of their target."""
+        notes = {"trained_for": None if self._target is None else _provenance(self._target)}
+        write = functools.partial(save, self._folder, drafter, notes)
+        if storage.is_url(self._folder):  # replacing a file there would fail the hosts reading it
+            on_first_host(write)
+        else:  # each host writes, since on a network disk it may be slow to see another's files
+            write()
 
-def placement_for(mesh: Mesh | None, target: Model | None, batch_size: int) -> Placement:
+
+def _placement(mesh: Mesh | None, target: Model | None, batch_size: int) -> Placement:
+    """Returns the devices to train on, after checking that the target and the batch fit them."""
     own = None if target is None else checked_target(target).backend.placement.mesh
     on = Placement.on(own if mesh is None else mesh)
     if target is not None and on.mesh != own:
@@ -191,21 +261,12 @@ def placement_for(mesh: Mesh | None, target: Model | None, batch_size: int) -> P
     return on
 
 
-def checked_settings(
-    steps: int, batch_size: int, learning_rate: float, seed: int, save_every: int
-) -> dict[str, Any]:
-    """Those that have a say in the weights."""
-    integer("save_every", save_every, minimum=1)
-    return {
-        "steps": integer("steps", steps, minimum=1, maximum=2**31 - 1),
-        "batch_size": integer("batch_size", batch_size, minimum=1, maximum=2**20),
-        "learning_rate": real("learning_rate", learning_rate, minimum=1e-12, maximum=10),
-        "seed": integer("seed", seed, maximum=2**32 - 1),
-    }
-
-
 class _Batches:
-    """The rows are dealt into batches once. Each epoch takes those in an order of its own."""
+    """A `_Batches` gives the batch of any step, so a resumed run sees what a whole one would.
+
+    The rows are shuffled into batches once, and each epoch takes those batches in a new order.
+    Batches that a later epoch needs are kept after `prepare`, up to `_KEPT_BYTES` in all.
+    """
 
     def __init__(
         self, texts: Texts, size: int, steps: int, seed: int, prepare: Callable[[Texts], Texts]
@@ -227,37 +288,43 @@ class _Batches:
         return batch
 
 
-@functools.lru_cache(maxsize=16)  # the same optimizer again compiles nothing
+@functools.lru_cache(maxsize=16)  # it is static under jit, so a new object would compile again
 def _optimizer(peak: float, steps: int) -> optax.GradientTransformation:
+    """Returns AdamW with gradient clipping, a warm-up and a cosine decay over `steps` steps."""
     warm_up = steps // 20
     rate = optax.warmup_cosine_decay_schedule(peak / 10, peak, warm_up, steps, peak / 20)
-
-    def is_matrix(params: Any) -> Any:
-        return jax.tree.map(lambda leaf: leaf.ndim == 3, params)
-
+    is_matrix = functools.partial(jax.tree.map, lambda leaf: leaf.ndim == 3)  # [layers, out, in]
     adamw = optax.adamw(rate, b2=0.95, weight_decay=0.1, mask=is_matrix)
     return optax.chain(optax.clip_by_global_norm(1.0), adamw)
 
 
 def _provenance(target: Model) -> dict[str, Any]:
-    """Of a folder only the last part of its path, since the result may be published."""
+    """Returns the target's name, digests and dtype, to be saved with what was trained for it.
+
+    A folder is named by the last part of its path alone, since the result may be published.
+    """
     name = target.card.name
     if storage.is_url(name) or Path(name).expanduser().is_dir():
         name = Path(name).resolve().name
     return {"name": name, **vars(identify(target)), "dtype": target.card.dtype}
 
 
-def _checked(given: Any, models: Sequence[Model]) -> Texts:
+def _cards(drafter: Trainee, target: Model | None) -> list[Card]:
+    """Returns the cards of the trainee, if it is a language model, and of the target, if any."""
+    return [model.card for model in (drafter, target) if isinstance(model, Model)]
+
+
+def _checked_texts(given: Any, cards: Sequence[Card]) -> Texts:
+    """Returns the texts on the host, or raises ValueError if a model lacks one of their ids."""
     texts = to_host(Texts.of(given)).replace(states=None, stamp=None)
-    for card in (model.card for model in models):
-        checked_length(texts.tokens.shape[1], card)
+    for card in cards:
         if len(texts) and not 0 <= texts.tokens.min() <= texts.tokens.max() < card.vocab_size:
             raise ValueError(f"the texts have an id outside the vocabulary of {card.name!r}")
     return texts
 
 
-def _cut(texts: Texts, size: int) -> list[Texts]:
-    """Batches of one size. The rows that fill the last one count for nothing."""
+def _padded_batches(texts: Texts, size: int) -> list[Texts]:
+    """Returns the texts in batches of `size` rows. Empty rows fill up the last batch."""
     rows = np.arange(math.ceil(len(texts) / size) * size)
     filled = texts[rows % len(texts)]
     filled = filled.replace(length=filled.length * (rows < len(texts)))
@@ -265,6 +332,7 @@ def _cut(texts: Texts, size: int) -> list[Texts]:
 
 
 def _score(state: TrainState, target: Model | None, tests: Sequence[Texts], loss: Loss) -> Score:
+    """Returns the metrics on the held-out batches, averaged over all their predicted tokens."""
     each = to_host([evaluate(state.drafter, target, some, loss=loss) for some in tests])
     counts = np.array([metrics.count for metrics in each])
     shares = counts / np.maximum(counts.sum(axis=0), 1)

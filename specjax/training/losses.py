@@ -1,7 +1,7 @@
-"""How far the drafter's q is from the target's p at one position (DistillSpec; Zhou et al., 2024).
+"""This module holds the losses between the drafter's q and the target's p at one position.
 
-A loss takes the log-probabilities of p and of q, and the index of the text's next token. Without a
-target, p is None.
+They are those of DistillSpec (Zhou et al., 2024). A loss takes the log-probabilities of p and of q,
+and the index of the text's next token. Without a target, p is None.
 """
 
 from collections.abc import Callable
@@ -15,20 +15,22 @@ Loss = Callable[[Any, Logs, Int[Array, "*rows"]], Float[Array, "*rows"]]
 
 
 def forward_kl(p: Logs, q: Logs, token: Int[Array, "*rows"]) -> Float[Array, "*rows"]:
+    """Returns KL(p || q), which is large where p has mass on a token that q has little on."""
     return (jnp.exp(p) * (p - q)).sum(axis=-1)
 
 
 def reverse_kl(p: Logs, q: Logs, token: Int[Array, "*rows"]) -> Float[Array, "*rows"]:
+    """Returns KL(q || p), which is large where q has mass on a token that p has little on."""
     return forward_kl(q, p, token)
 
 
 def total_variation(p: Logs, q: Logs, token: Int[Array, "*rows"]) -> Float[Array, "*rows"]:
-    """One minus the acceptance rate."""
+    """Returns the total variation distance of p and q, which is one minus the acceptance rate."""
     return jnp.abs(jnp.exp(p) - jnp.exp(q)).sum(axis=-1) / 2
 
 
 def cross_entropy(p: Logs | None, q: Logs, token: Int[Array, "*rows"]) -> Float[Array, "*rows"]:
-    """On the text's own tokens. It is the one loss that needs no target."""
+    """Returns -log q of the text's own token. It is the one loss here that needs no target."""
     return -jnp.take_along_axis(q, token[..., None], axis=-1)[..., 0]
 
 
@@ -41,6 +43,13 @@ LOSSES: dict[str, Loss] = {
 
 
 def loss_for(loss: str | Loss | None, *, has_target: bool) -> Loss:
+    """Returns the loss function for a name, a function or None.
+
+    None means the forward KL, or without a target the cross-entropy.
+
+    Raises:
+        ValueError: If the name is unknown, or the loss needs a target and there is none.
+    """
     if loss is None:
         return forward_kl if has_target else cross_entropy
     if not callable(loss) and not (isinstance(loss, str) and loss in LOSSES):

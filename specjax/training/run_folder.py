@@ -1,4 +1,4 @@
-"""The folder of a training run: its settings, its checkpoints, and in the end the weights."""
+"""This module manages the folder of a training run: its settings, checkpoints and result."""
 
 import json
 import os
@@ -24,7 +24,12 @@ _PREFIX = "specjax-training"
 
 
 def claim(path: str | os.PathLike[str]) -> Path:
-    """The folder must be new, empty or a run's, so that nothing of a user's is overwritten."""
+    """Returns the absolute path of a run's folder, and marks a new or empty folder as a run's.
+
+    Raises:
+        ValueError: If the folder holds other files, which a run might overwrite.
+        SaveError: If the run's record is damaged or of another format version.
+    """
     folder = storage.absolute(path)
     if storage.is_file(folder):
         raise ValueError(f"{folder} is a file, and a run needs a folder")
@@ -37,7 +42,10 @@ def claim(path: str | os.PathLike[str]) -> Path:
 
 
 def require_same(folder: Path, settings: Mapping[str, Any], tokenizer: Tokenizer) -> None:
-    """Refuses settings that differ from those of the folder's checkpoints or of its result."""
+    """Raises ValueError if the folder's checkpoints or result were made with other settings.
+
+    Only the given `settings` are compared. `tokenizer` is the one whose mapping they record.
+    """
     if not has_result(folder) and checkpoints.newest(folder / CHECKPOINTS, _PREFIX) is None:
         return
     saved = _upgraded_settings(folder, settings, tokenizer)
@@ -56,7 +64,8 @@ def _upgraded_settings(
 ) -> dict[str, Any]:
     """Returns a run's settings, without the differences that come from how text is now encoded.
 
-    Runs that do not name what encoded their text are from specjax 0.1, which did that itself.
+    A run whose record lacks "encoded_by" is from specjax 0.1, which encoded text without
+    transformers. If such a run is unfinished, it may go on with other tokens, after a warning.
     """
     stored = _read(folder)
     saved = dict(stored.get("settings") or {})
@@ -76,31 +85,40 @@ def _upgraded_settings(
 
 
 def _as_stored(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings as they would be read back from JSON."""
     return json.loads(json.dumps(settings))
 
 
 def record(folder: Path, settings: Mapping[str, Any], scores: Any = None) -> None:
-    """Notes the settings, and the `scores` of a run that has finished. Every host must call it."""
+    """Writes the settings, and the `scores` if the run has finished. Every host must call it."""
     fields = {"settings": settings, "scores": scores, "encoded_by": "transformers"}
     on_first_host(lambda: _write(folder, fields))
 
 
 def final_scores(folder: Path) -> Any:
+    """Returns the scores of a finished run, or None if it has not finished."""
     return _read(folder).get("scores") if has_result(folder) else None
 
 
 def has_result(folder: Path) -> bool:
+    """Returns whether the folder holds a config or weights."""
     return not {"config.json", "model.safetensors"}.isdisjoint(storage.names(folder))
 
 
 def save(folder: Path, step: int, state: Any, history: Any) -> None:
-    """An interrupted save leaves the one before it whole."""
+    """Writes a checkpoint of the state and the scores so far.
+
+    If it is interrupted, the checkpoint before it stays whole.
+    """
     arrays = {name: np.asarray(leaf) for name, leaf in named_leaves(state).items()}
     checkpoints.write(folder / CHECKPOINTS, _PREFIX, {"history": history}, arrays, step)
 
 
 def restore(folder: Path, like: Any) -> tuple[Any, Any] | None:
-    """The newest state and its history, if there is one."""
+    """Returns the state and the scores of the newest checkpoint, or None if there is none.
+
+    `like` is a state with the same structure.
+    """
     if (step := checkpoints.newest(folder / CHECKPOINTS, _PREFIX)) is None:
         return None
     with (
@@ -114,6 +132,7 @@ def restore(folder: Path, like: Any) -> tuple[Any, Any] | None:
 
 
 def _read(folder: Path) -> dict[str, Any]:
+    """Returns the run's record, or raises SaveError if it is damaged or of another format."""
     content = storage.read(folder / RECORD)
     with checkpoints.reporting_damage(folder):
         record = json.loads(content)

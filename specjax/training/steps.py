@@ -1,4 +1,4 @@
-"""One step of training, and the measure of acceptance, as pure functions."""
+"""This module holds one step of training and of evaluation, as pure functions."""
 
 import functools
 from collections.abc import Sequence
@@ -10,18 +10,24 @@ import optax
 from flax import struct
 from jaxtyping import Array, Int, PRNGKeyArray, UInt32
 
-from specjax.training import trainees
 from specjax.training.losses import Loss, loss_for
-from specjax.training.metrics import Metrics, measure
+from specjax.training.metrics import Metrics, compute_metrics
 from specjax.training.texts import Texts
-from specjax.training.trainees import Trainee
+from specjax.training.trainees import Trainee, adapt
 from specjax_models import Block, Model
 from specjax_models.contract.model import tap
 from specjax_models.contract.versions import stamp_of
 
 
 class TrainState(struct.PyTreeNode):
-    """`drafter` is ready to draft at any step. `key` is Threefry key data, and never changes."""
+    """A `TrainState` is what one training step hands to the next.
+
+    Attributes:
+        drafter: The drafter or model with its current weights. It can draft at any step.
+        opt_state: The optimizer's state.
+        step: The number of updates so far.
+        key: Threefry key data. It never changes, and each step folds its own number into it.
+    """
 
     drafter: Trainee
     opt_state: optax.OptState
@@ -32,8 +38,8 @@ class TrainState(struct.PyTreeNode):
 def init(
     drafter: Trainee, optimizer: optax.GradientTransformation, key: PRNGKeyArray
 ) -> TrainState:
-    """The state before the first step, with the weights in plain float32."""
-    drafter, step = trainees.prepared(drafter), jnp.zeros((), jnp.int32)
+    """Returns the state before the first step, with the weights unpacked to plain float32."""
+    drafter, step = adapt(drafter).prepared(), jnp.zeros((), jnp.int32)
     return TrainState(drafter, optimizer.init(drafter.params), step, jax.random.key_data(key))
 
 
@@ -46,26 +52,30 @@ def train_step(
     optimizer: optax.GradientTransformation,
     loss: str | Loss | None = None,
 ) -> tuple[TrainState, Metrics]:
-    """One update of the drafter against a frozen target. It is pure, and donates nothing.
+    """Updates the drafter once against a frozen target, and returns the new state and metrics.
+
+    It is pure and jitted, and donates no buffers. The metrics are those before the update.
 
     Args:
-        target: None trains a language model on the text alone.
+        state: The result of `init`, or of the step before.
+        target: The model to imitate. None trains a language model on the text alone.
         texts: `Texts`, `Rollouts` or an array of token ids.
-        loss: A name from `LOSSES` or a function like those. By default it is the forward KL, or
+        optimizer: The one that was given to `init`. Another object compiles the step again.
+        loss: A name from `LOSSES`, or a function like those. By default it is the forward KL, or
             without a target the cross-entropy.
     """
     texts, step = _with_states(state.drafter, target, texts), state.step + 1
     key = jax.random.fold_in(jax.random.wrap_key_data(state.key, impl="threefry2x32"), state.step)
 
     def objective(params: Any) -> tuple[Array, Metrics]:
-        drafter = trainees.with_params(state.drafter, params, step)
+        drafter = adapt(state.drafter).with_params(params, step)
         metrics = _measure(drafter, target, texts, loss, key)
         return metrics.loss, metrics
 
     params = state.drafter.params
     gradients, metrics = jax.grad(objective, has_aux=True)(params)
     updates, moments = optimizer.update(gradients, state.opt_state, params)
-    drafter = trainees.with_params(state.drafter, optax.apply_updates(params, updates), step)
+    drafter = adapt(state.drafter).with_params(optax.apply_updates(params, updates), step)
     return state.replace(drafter=drafter, opt_state=moments, step=step), metrics
 
 
@@ -73,25 +83,25 @@ def train_step(
 def evaluate(
     drafter: Trainee, target: Model | None, texts: Any, *, loss: str | Loss | None = None
 ) -> Metrics:
-    """What `train_step` reports, without its noise and without an update."""
-    drafter = trainees.prepared(drafter)
+    """Returns the metrics that `train_step` would, without training's noise and with no update."""
+    drafter = adapt(drafter).prepared()
     return _measure(drafter, target, _with_states(drafter, target, texts), loss, None)
 
 
 @jax.jit
 def annotate(drafter: Trainee, target: Model | None, texts: Any) -> Texts:
-    """The texts with the target's hidden states, which spares the steps on them its pass.
+    """Returns the texts with the target's hidden states, so that steps on them need not run it.
 
-    A step runs the target again if it has another version, or the drafter reads other layers.
+    A step still runs the target if its weights have another version by then, or if the drafter
+    reads other layers.
     """
-    trainees.require_fit(drafter, target)
+    adapt(drafter).require_fit(target)
     texts = Texts.of(texts)
-    if target is None:
-        return texts
-    return _annotated(target, texts, trainees.reads(drafter, target))
+    return texts if target is None else _run_target(target, texts, adapt(drafter).reads(target))
 
 
-def _annotated(target: Model, texts: Texts, layers: Sequence[int]) -> Texts:
+def _run_target(target: Model, texts: Texts, layers: Sequence[int]) -> Texts:
+    """Returns the texts with the target's states at `layers`, and the version of its weights."""
     cache, block = target.empty_cache(*texts.tokens.shape), Block.chain(texts.tokens, texts.length)
     states = tap(target, cache, block, layers)[1]
     return texts.replace(
@@ -101,14 +111,13 @@ def _annotated(target: Model, texts: Texts, layers: Sequence[int]) -> Texts:
 
 
 def _with_states(drafter: Trainee, target: Model | None, given: Any) -> Texts:
-    trainees.require_fit(drafter, target)
+    """Returns the texts with current states of the target, computing them only if necessary."""
+    adapt(drafter).require_fit(target)
     texts = Texts.of(given)
-    if target is None:
-        return texts
-    if texts.states is None or not {*trainees.reads(drafter, target)} <= texts.states.keys():
+    if target is None or not {*adapt(drafter).reads(target)} <= {*(texts.states or ())}:
         return annotate(drafter, target, texts)
-    layers, is_stale = list(texts.states), jnp.any(texts.stamp != stamp_of(target))
-    return jax.lax.cond(is_stale, lambda: _annotated(target, texts, layers), lambda: texts)
+    layers, is_stale = list(texts.states or ()), jnp.any(texts.stamp != stamp_of(target))
+    return jax.lax.cond(is_stale, lambda: _run_target(target, texts, layers), lambda: texts)
 
 
 def _measure(
@@ -118,6 +127,9 @@ def _measure(
     loss: str | Loss | None,
     key: PRNGKeyArray | None,
 ) -> Metrics:
-    guesses = trainees.guesses(drafter, target, texts, key)
+    """Runs the drafter on texts that have the target's states, and returns its metrics."""
+    guesses = adapt(drafter).guesses(target, texts, key)
     ids, size = getattr(drafter, "token_ids", None), (target or drafter).card.vocab_size
-    return measure(guesses, ids, size, target, texts, loss_for(loss, has_target=target is not None))
+    return compute_metrics(
+        guesses, ids, size, target, texts, loss_for(loss, has_target=target is not None)
+    )

@@ -1,4 +1,4 @@
-"""The target's own samples as training texts."""
+"""This module samples training texts from the target itself."""
 
 import os
 import warnings
@@ -20,7 +20,7 @@ from specjax.training.texts import DEFAULT_LENGTH, Texts, checked_length
 from specjax_models import Model, storage
 from specjax_models.contract.digests import identify, text_digest
 
-_LOT, _ROWS = 128, 16  # the samples in one file, and those in flight
+_SAMPLES_PER_FILE, _BATCH_SIZE = 128, 16
 
 
 def sample(
@@ -37,11 +37,24 @@ def sample(
     folder: str | os.PathLike[str] | None = None,
     progress: bool = True,
 ) -> Texts:
-    """The target's `n` continuations of each prompt, up to `length` tokens with the prompt.
+    """Returns the target's continuations of the prompts, as texts to train on.
 
-    The prompts are shuffled by `seed`, and a prompt's samples stay together. Prompts that leave no
-    room are skipped with a warning. Given the `folder` of a run, the samples are kept there, and a
-    second call reads whatever the first one finished.
+    The prompts are shuffled, and the samples of one prompt stay together. A prompt that leaves no
+    room for a continuation is skipped with a warning.
+
+    Args:
+        target: The model to sample from.
+        prompts: As in `generate`.
+        length: The most tokens in a row, with the prompt included.
+        n: The number of samples of each prompt.
+        temperature: The temperature to sample at.
+        seed: The seed of the shuffle and of the samples.
+        chat: As in `generate`.
+        chat_template_kwargs: As in `generate`.
+        tools: As in `generate`.
+        folder: The folder of a training run. The samples are kept there, and a second call reads
+            whatever the first one finished.
+        progress: Whether to show progress on standard error.
     """
     card, n = checked_target(target).card, integer("n", n, minimum=1)
     length, seed = checked_length(length, card), integer("seed", seed, maximum=2**32 - 1)
@@ -50,21 +63,24 @@ def sample(
     if not fitting:
         raise ValueError(f"no prompt is shorter than the {length} tokens of a row")
     if skipped := len(encoded) - len(fitting):
-        message = f"{skipped} of {len(encoded)} prompts fill a row of {length}, and are skipped"
-        warnings.warn(message, stacklevel=2)
+        warnings.warn(
+            f"{skipped} of {len(encoded)} prompts fill a row of {length}, and are skipped",
+            stacklevel=2,
+        )
     fitting = [fitting[i] for i in np.random.default_rng(seed).permutation(len(fitting))]
     store = None if folder is None else run_folder.claim(folder) / run_folder.SAMPLES
-    source, size = vars(identify(target)), max(1, _LOT // n)
+    source, size = vars(identify(target)), max(1, _SAMPLES_PER_FILE // n)
 
-    def lot(first: int) -> Texts:
+    def sample_chunk(first: int) -> Texts:
+        """Returns the samples of `size` prompts from `first` on, from their file if it exists."""
         some = fitting[first : first + size]
         seeds = [seed * 2**32 + first + i for i in range(len(some))]
         name = text_digest([source, card.dtype, some, seeds, n, temperature, length])
         path = None if store is None else store / f"{name}.safetensors"
-        if path and (found := _stored(path)):
+        if path and (found := _read_samples(path)):
             return found
         budgets = [length - len(tokens) for tokens in some]
-        options = {"temperature": temperature, "n": n, "batch_size": _ROWS, "progress": False}
+        options = {"temperature": temperature, "n": n, "batch_size": _BATCH_SIZE, "progress": False}
         results = generate(target, some, max_new_tokens=budgets, seed=seeds, **options)  # type: ignore[arg-type]
         texts = Texts.padded(((some[i // n], r.tokens) for i, r in enumerate(results)), length)
         if path:
@@ -72,16 +88,16 @@ def sample(
             storage.write(path.parent, {path.name: safetensors.numpy.save(arrays)})
         return texts
 
-    lots = []
+    chunks = []
     with bar("sampling", n * len(fitting), show=progress) as advance:
         for first in range(0, len(fitting), size):
-            lots.append(lot(first))
-            advance(sum(map(len, lots)), "")
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *lots)
+            chunks.append(sample_chunk(first))
+            advance(sum(map(len, chunks)), "")
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *chunks)
 
 
-def _stored(path: Path) -> Texts | None:
-    """What is missing or damaged is sampled again."""
+def _read_samples(path: Path) -> Texts | None:
+    """Returns the samples in a file, or None if it is missing or damaged."""
     try:
         return Texts(**safetensors.numpy.load(storage.read(path)))  # type: ignore[arg-type]
     except (FileNotFoundError, TypeError, safetensors.SafetensorError):

@@ -1,4 +1,4 @@
-"""What a drafter is trained on: rows of tokens, of one length."""
+"""This module defines `Texts`, the rows of tokens that training runs on, and reads a corpus."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
@@ -20,11 +20,16 @@ HELD_OUT = 0.05
 
 
 class Texts(struct.PyTreeNode):
-    """Right-padded rows. The tokens from `start` up to `length` are the ones to be predicted.
+    """`Texts` holds rows of tokens to train on, padded on the right to one width.
+
+    `len` gives the number of rows, and indexing selects rows.
 
     Attributes:
+        tokens: The token ids.
+        start: The index of each row's first token that is to be predicted.
+        length: The number of tokens in each row, without padding.
         states: The target's hidden states, once `annotate` has added them.
-        stamp: The version of the target that gave those.
+        stamp: The version of the target's weights that gave those states.
     """
 
     tokens: Int[Array, "rows width"]
@@ -35,7 +40,7 @@ class Texts(struct.PyTreeNode):
 
     @classmethod
     def of(cls, given: Any) -> Self:
-        """From `Texts`, `Rollouts`, or an array of token ids without padding."""
+        """Returns `Texts`, `Rollouts` or a 2-D array of token ids without padding as `Texts`."""
         if isinstance(given, cls):
             return given
         tokens: Any = getattr(given, "tokens", given)
@@ -52,7 +57,10 @@ class Texts(struct.PyTreeNode):
 
     @classmethod
     def padded(cls, rows: Iterable[tuple[Sequence[int], Sequence[int]]], width: int) -> Self:
-        """From pairs of a prompt and its continuation."""
+        """Returns pairs of a prompt and its continuation as rows of `width` tokens.
+
+        Only the continuations are to be predicted.
+        """
         texts = [(len(prompt), [*prompt, *rest]) for prompt, rest in rows]
         columns: list[Any] = [
             [text + [0] * (width - len(text)) for _, text in texts],
@@ -68,12 +76,18 @@ class Texts(struct.PyTreeNode):
         return jax.tree.map(lambda leaf: leaf[rows], self)
 
     def predicts(self, positions: Int[Array, " n"]) -> Bool[Array, "rows n"]:
-        """Whether the token after each position is to be predicted."""
+        """Returns, for each row, whether the token after each position is to be predicted."""
         following = jnp.asarray(positions)[None, :] + 1
         return (following >= self.start[:, None]) & (following < self.length[:, None])
 
     def split(self) -> tuple[Self, Self]:
-        """The rows to train on, and the last 5%, which are held out. No prompt is in both."""
+        """Returns the rows to train on, and the last 5% of the rows, which are held out.
+
+        The cut is moved so that it does not fall among the samples of one prompt.
+
+        Raises:
+            ValueError: If that leaves no row to train on.
+        """
         cut = len(self) - max(1, round(HELD_OUT * len(self)))
 
         def prompt(row: int) -> list[int]:
@@ -89,7 +103,10 @@ class Texts(struct.PyTreeNode):
         return self[:cut], self[cut:]
 
     def commonest(self, count: int) -> Int[np.ndarray, " kept"]:
-        """Up to so many of the ids that are predicted most often, outside the held-out rows."""
+        """Returns up to `count` of the most frequent ids among the tokens to be predicted.
+
+        The held-out rows are not counted, and the ids come in ascending order.
+        """
         own = jax.device_get(self.split()[0])
         position = np.arange(own.tokens.shape[1])[None, :]
         kept = (position >= own.start[:, None]) & (position < own.length[:, None])
@@ -98,9 +115,10 @@ class Texts(struct.PyTreeNode):
 
 
 def read(corpus: Corpus, model: Model, *, length: int = DEFAULT_LENGTH) -> Texts:
-    """A corpus in the model's tokens, cut into rows.
+    """Returns a corpus encoded with the model's tokenizer and cut into rows of `length` tokens.
 
-    Where the model has them, its EOS ends each text and its BOS begins each row.
+    If the model has an EOS token it ends each text, and if it has a BOS token it begins each row.
+    Tokens that do not fill a last row are dropped.
     """
     card = checked_target(model).card
     length, ids = checked_length(length, card), joined(corpus, model)
@@ -108,7 +126,8 @@ def read(corpus: Corpus, model: Model, *, length: int = DEFAULT_LENGTH) -> Texts
     ids = np.where(ids == SEPARATOR, ends[0], ids) if ends else ids[ids != SEPARATOR]
     opening, at = card.tokenizer.opening[: length - 1], 0
     rows: list[np.ndarray] = []
-    while True:  # a rendered chat has its own BOS, and gets no second one
+    while True:
+        # A rendered chat begins with its own BOS, and gets no second one.
         added = [] if ids[at : at + len(opening)].tolist() == opening else opening
         if (end := at + length - len(added)) > len(ids):
             return Texts.of(np.array(rows, np.int32).reshape(-1, length))
@@ -117,5 +136,6 @@ def read(corpus: Corpus, model: Model, *, length: int = DEFAULT_LENGTH) -> Texts
 
 
 def checked_length(length: int, card: Card) -> int:
+    """Returns the length of a row, or raises ValueError if the model's context cannot hold it."""
     name = f"the length of a row for {card.name!r}"
     return integer(name, length, minimum=2, maximum=card.context_length)

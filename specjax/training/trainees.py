@@ -1,6 +1,10 @@
-"""What can be trained, a learned drafter or a language model, behind one set of functions."""
+"""This module gives training one interface to learned drafters and language models.
 
-from collections.abc import Mapping
+It also makes new language models.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -20,11 +24,12 @@ from specjax_models.checkpoints import saving, trainable_weights
 from specjax_models.contract.digests import tree_digest
 from specjax_models.devices import backends
 from specjax_models.text.sources import byte_tokenizer
-from specjax_models.text.tokenizer import Tokenizer
 from specjax_models.transformer import Transformer
 
-#: A model needs `params`, `with_params` and `forward`, as those of `load` and `from_function` have.
+#: A learned drafter, or a language model that has `params`, `with_params` and `forward`, as those
+#: from `load` and `from_function` do.
 Trainee: TypeAlias = Any
+_Writer = Callable[[Path, Trainee, Mapping[str, Any]], None]
 
 
 def language_model(
@@ -36,101 +41,140 @@ def language_model(
     context_length: int = 1024,
     seed: int = 0,
 ) -> Transformer:
-    """An untrained Llama, with the tokens and EOS ids of `like`, or else a token for each byte."""
+    """Returns a small untrained Llama, to train as a target or as a draft model.
+
+    Args:
+        like: The model, or its card, whose tokenizer and EOS ids to take. By default there is one
+            token for each byte.
+        layers: The number of decoder layers.
+        width: The width of the residual stream.
+        mlp_width: The width of the MLP. By default it is three times `width`.
+        context_length: The most tokens in a text.
+        seed: The seed of the random weights.
+    """
     width = integer("width", width, minimum=2, maximum=MAX_WIDTH)
     inner = 3 * width if mlp_width is None else mlp_width
     inner = integer("mlp_width", inner, minimum=1, maximum=MAX_WIDTH)
-    config = trainable_weights.layer_config(
-        width, integer("layers", layers, minimum=1, maximum=MAX_LAYERS), inner
-    )
-    config["max_position_embeddings"] = integer("context_length", context_length, minimum=2)
-    config["architectures"], seed = ["LlamaForCausalLM"], integer("seed", seed)
-    if like is None:
-        return trainable_weights.fresh_llama(
-            config | {"vocab_size": 256}, byte_tokenizer(), (), seed
-        )
-    card = like if isinstance(like, Card) else checked_target(like).card
-    config["vocab_size"] = card.vocab_size
-    return trainable_weights.fresh_llama(config, card.tokenizer, card.eos_ids, seed)
-
-
-def prepared(trainee: Trainee) -> Trainee:
-    """With its weights in plain float32, if specjax holds them otherwise."""
-    if isinstance(trainee, Learned):
-        spec = Spec(trainee.spec.text, backends.choose("xla"))
-        return trainable_weights.unpacked(trainee).replace(spec=spec)
-    if isinstance(trainee, Transformer):
-        return trainable_weights.trainable(trainee)
-    if all(hasattr(trainee, name) for name in ("params", "with_params", "forward")):
-        return trainee
-    raise (ValueError if isinstance(trainee, Model) else TypeError)(
-        f"{type(trainee).__name__} cannot be trained: give a learned drafter, or a decoder from "
-        "specjax.load, from_function or language_model"
-    )
-
-
-def require_fit(trainee: Trainee, target: Model | None) -> None:
-    if isinstance(trainee, Learned):
-        if target is None:
-            raise ValueError(f"{trainee.kind} needs a target to be trained for")
-        trainee.check(checked_target(target).card)
-        require_layers(trainee, target.card)
-    elif target is not None:
-        check_token_mapping(checked_target(target).card, trainee.card)
-
-
-def reads(trainee: Trainee, target: Model) -> tuple[int, ...]:
-    """The target's layers that its training needs."""
-    own = trainee.reads(target.card) if isinstance(trainee, Learned) else ()
-    return tuple(sorted({*own, LAST}))
-
-
-def guesses(
-    trainee: Trainee, target: Model | None, texts: Texts, key: PRNGKeyArray | None
-) -> list[Guess]:
-    if isinstance(trainee, Learned) and target is not None:
-        return trainee.guesses(target, texts.tokens, texts.states or {}, key)
-    logits = trainee.forward(texts.tokens)
-    size = logits.shape[2] if target is None else target.card.vocab_size
-    return [Guess(logits[..., :size], jnp.arange(logits.shape[1]))]
-
-
-def shape(trainee: Trainee) -> dict[str, Any]:
-    """All that defines it apart from its weights."""
-    if isinstance(trainee, Learned):
-        own = {"kind": trainee.kind, **trainee.spec.config.fields}
-        return own | {"vocabulary_digest": tree_digest(trainee.token_ids)}
-    return {
-        "kind": "lm",
-        **trainee.card.config,
-        "token_mapping": trainee.card.tokenizer.mapping_digest,
+    layers = integer("layers", layers, minimum=1, maximum=MAX_LAYERS)
+    card = like if isinstance(like, Card | None) else checked_target(like).card
+    config = trainable_weights.layer_config(width, layers, inner) | {
+        "max_position_embeddings": integer("context_length", context_length, minimum=2),
+        "architectures": ["LlamaForCausalLM"],
+        "vocab_size": 256 if card is None else card.vocab_size,
     }
+    tokenizer, eos_ids = (byte_tokenizer(), ()) if card is None else (card.tokenizer, card.eos_ids)
+    return trainable_weights.fresh_llama(config, tokenizer, eos_ids, integer("seed", seed))
 
 
-def tokenizer(trainee: Trainee, target: Model | None) -> Tokenizer:
-    """Returns the tokenizer whose mapping `shape` records. A learned drafter has its target's."""
-    model: Any = target if isinstance(trainee, Learned) else trainee
-    return model.card.tokenizer
+@dataclasses.dataclass(frozen=True)
+class Adapter:
+    """An `Adapter` does for training whatever depends on the type of what is trained.
 
+    This class serves a user's own language model. Its subclasses serve the others, and `adapt`
+    chooses among them.
+    """
 
-def with_params(trainee: Trainee, params: Any, step: Array) -> Trainee:
-    """A model's version is the step."""
-    version = {} if isinstance(trainee, Learned) else {"version": step}
-    return trainee.with_params(params, **version)
+    trainee: Trainee
 
+    def prepared(self) -> Trainee:
+        """Returns the trainee with its weights in a form that can be differentiated."""
+        return self.trainee
 
-def require_storable(trainee: Trainee) -> None:
-    if isinstance(trainee, Learned):
-        checkpoint.require_kind(trainee)
-    elif isinstance(trainee, Transformer):
-        trainee.card.tokenizer.require("saving a language model")
-    else:
+    def require_fit(self, target: Model | None) -> None:
+        """Raises ValueError if the trainee cannot be trained for this target, or without one."""
+        if target is not None:
+            check_token_mapping(checked_target(target).card, self.trainee.card)
+
+    def reads(self, target: Model) -> tuple[int, ...]:
+        """Returns the target's layers whose hidden states training needs."""
+        return (LAST,)
+
+    def guesses(self, target: Model | None, texts: Texts, key: PRNGKeyArray | None) -> list[Guess]:
+        """Returns the trainee's logits on the texts, for each depth. A language model has one."""
+        logits = self.trainee.forward(texts.tokens)
+        size = logits.shape[2] if target is None else target.card.vocab_size
+        return [Guess(logits[..., :size], jnp.arange(logits.shape[1]))]
+
+    def with_params(self, params: Any, step: Array) -> Trainee:
+        """Returns the trainee with new weights. A model gets `step` as their version."""
+        return self.trainee.with_params(params, version=step)
+
+    def description(self) -> dict[str, Any]:
+        """Returns the JSON fields that define the trainee, apart from its weights."""
+        card = self.trainee.card
+        return {"kind": "lm", **card.config, "token_mapping": card.tokenizer.mapping_digest}
+
+    def writer(self) -> _Writer:
+        """Returns the function that saves the trainee, or raises if it cannot be saved."""
         raise TypeError(
             "train saves a checkpoint that specjax.load reads, which a model of your own is not: "
             "loop over train_step, and save its params yourself"
         )
 
 
+class _TransformerAdapter(Adapter):
+    """This adapter serves a decoder from `load` or `language_model`."""
+
+    def prepared(self) -> Trainee:
+        return trainable_weights.trainable(self.trainee)
+
+    def writer(self) -> _Writer:
+        self.trainee.card.tokenizer.require("saving a language model")
+        return saving.save_model
+
+
+class _LearnedAdapter(Adapter):
+    """This adapter serves a learned drafter."""
+
+    def prepared(self) -> Trainee:
+        spec = Spec(self.trainee.spec.text, backends.choose("xla"))
+        return trainable_weights.unpacked(self.trainee).replace(spec=spec)
+
+    def require_fit(self, target: Model | None) -> None:
+        if target is None:
+            raise ValueError(f"{self.trainee.kind} needs a target to be trained for")
+        self.trainee.check(checked_target(target).card)
+        require_layers(self.trainee, target.card)
+
+    def reads(self, target: Model) -> tuple[int, ...]:
+        return tuple(sorted({*self.trainee.reads(target.card), LAST}))
+
+    def guesses(self, target: Model | None, texts: Texts, key: PRNGKeyArray | None) -> list[Guess]:
+        return self.trainee.guesses(target, texts.tokens, texts.states, key)
+
+    def with_params(self, params: Any, step: Array) -> Trainee:
+        return self.trainee.with_params(params)
+
+    def description(self) -> dict[str, Any]:
+        return {
+            "kind": self.trainee.kind,
+            **self.trainee.spec.config.fields,
+            "vocabulary_digest": tree_digest(self.trainee.token_ids),
+        }
+
+    def writer(self) -> _Writer:
+        checkpoint.require_kind(self.trainee)
+        return checkpoint.save
+
+
+def adapt(trainee: Trainee) -> Adapter:
+    """Returns the adapter for a trainee.
+
+    Raises:
+        ValueError: If it is a model that cannot be trained, such as an encoder-decoder.
+        TypeError: If it is neither a model nor a learned drafter.
+    """
+    for kind, adapter in (Learned, _LearnedAdapter), (Transformer, _TransformerAdapter):
+        if isinstance(trainee, kind):
+            return adapter(trainee)
+    if all(hasattr(trainee, name) for name in ("params", "with_params", "forward")):
+        return Adapter(trainee)
+    raise (ValueError if isinstance(trainee, Model) else TypeError)(
+        f"{type(trainee).__name__} cannot be trained: give a learned drafter, or a decoder from "
+        "specjax.load, from_function or language_model"
+    )
+
+
 def save(folder: Path, trainee: Trainee, notes: Mapping[str, Any]) -> None:
-    write: Any = checkpoint.save if isinstance(trainee, Learned) else saving.save_model
-    write(folder, trainee, notes)
+    """Writes a trainee to `folder` for `specjax.load`, with `notes` in its config.json."""
+    adapt(trainee).writer()(folder, trainee, notes)
