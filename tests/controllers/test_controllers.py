@@ -1,5 +1,6 @@
 """The closed forms, and the draft lengths that the controllers choose."""
 
+import doctest
 from types import SimpleNamespace
 
 import jax
@@ -9,12 +10,16 @@ import pytest
 
 import specjax as sj
 from specjax import ledger
-from specjax.controllers import Confidence, CostAware, Heuristic, Outlook, Price
+from specjax.controllers import Confidence, CostAware, Heuristic, Outlook, Price, closed_forms
 from specjax_models.devices.backends import Backend
 from specjax_models.devices.native.build import VARIANTS
 from tests.support.one_round import constant
 
 ALPHAS = [0.5, 0.6, 0.7, 0.8, 0.9]
+
+
+def test_the_example_in_the_docstring_is_right():
+    assert doctest.testmod(closed_forms) == (0, 1)
 
 
 def test_the_ledger_gives_leviathans_table_and_figure():
@@ -95,13 +100,17 @@ def test_the_cost_aware_controller_gives_up_tries_again_and_recovers():
     assert found[-4:-1] == [8, 8, 8]
 
 
-def test_a_chain_is_cost_aware_by_default_and_a_given_k_or_tree_is_kept():
-    wrong, right, model = RightBetween(0, 0), RightBetween(0, 999), constant([0.7, 0.3])
+def test_a_chain_is_cost_aware_by_default():
+    wrong, right = RightBetween(0, 0), RightBetween(0, 999)
     useless = lengths(wrong, None, budget=200)
     assert useless[0] == 4 and sum(useless[100:]) <= 100 / 12
     assert lengths(right, None)[:3] == [4, 8, 8]
-    assert set(lengths(wrong, 4)[:-4]) == {4}
-    assert set(lengths(model, None, tree=[2, 1], budget=21)[:-1]) == {4}
+
+
+@pytest.mark.thorough
+def test_a_given_k_or_tree_is_kept():
+    assert set(lengths(RightBetween(0, 0), 4)[:-4]) == {4}
+    assert set(lengths(constant([0.7, 0.3]), None, tree=[2, 1], budget=21)[:-1]) == {4}
 
 
 def test_a_greedy_row_drafts_until_the_whole_path_is_in_doubt():
@@ -127,6 +136,7 @@ def test_a_round_stops_short_of_a_cliff_in_the_price_unless_the_row_cost_is_give
     assert (longest(wide), longest(narrow), longest(narrow, row_cost=0.04)) == (8, 5, 8)
 
 
+@pytest.mark.thorough
 def test_a_modest_drafter_that_keeps_being_right_is_believed():
     found = lengths(constant([0.51, 0.49]), CostAware(draft_cost=0.06), budget=30)
     assert found[0] == 4 and found[1] < 4 < max(found[2:])
@@ -138,11 +148,20 @@ class Above(sj.Controller):
         return fits & outlook.greedy & (outlook.path > 0.4)
 
 
-@pytest.mark.parametrize("tree", [None, [1] * 6, sj.trees.Dynamic(6, depth=6, width=1)])
+@pytest.mark.long(keep=1)
+@pytest.mark.parametrize(
+    "tree",
+    [
+        None,
+        pytest.param([1] * 6, marks=pytest.mark.thorough),
+        pytest.param(sj.trees.Dynamic(6, depth=6, width=1), marks=pytest.mark.thorough),
+    ],
+)
 def test_the_outlook_holds_the_product_of_the_confidences(tree):
     assert lengths(constant([0.7, 0.3]), Above(6), tree=tree)[0] == 3
 
 
+@pytest.mark.thorough
 def test_a_target_without_weights_has_a_price():
     target = sj.from_function(lambda _, x: jax.nn.one_hot(x, 4), (), vocab_size=4)
     assert sj.generate(target, [1, 1], draft="lookup", max_new_tokens=9)[0].tokens == [1] * 9
@@ -155,10 +174,13 @@ class WhileCheap(sj.Controller):
         return outlook.greedy & (price.draft == 1)
 
 
-def test_a_member_of_a_list_goes_on_at_its_own_price():
+@pytest.mark.thorough
+@pytest.mark.long(keep=1)
+@pytest.mark.parametrize("is_nested", [True, False])
+def test_a_member_of_a_list_goes_on_at_its_own_price(is_nested):
     model = constant([0.7, 0.3])
     nested = sj.drafters.FirstOf([sj.drafters.FirstOf([sj.drafters.ModelDrafter(model)] * 2)])
-    assert [lengths(draft, WhileCheap(5))[0] for draft in ([model, model], nested)] == [5, 5]
+    assert lengths(nested if is_nested else [model, model], WhileCheap(5))[0] == 5
 
 
 def test_default_prices_come_from_the_weights_and_the_shape(tiny):
@@ -172,6 +194,10 @@ def test_default_prices_come_from_the_weights_and_the_shape(tiny):
 
 def test_a_model_that_is_priced_out_leaves_lookup_on():
     assert lengths([RightBetween(0, 999), constant([0.7, 0.3])], "cost-aware")[2:5] == [8, 8, 8]
+
+
+@pytest.mark.thorough
+def test_a_model_as_dear_as_the_target_is_priced_out():
     assert lengths(constant([0.7, 0.3]), "cost-aware")[2:5] == [0, 0, 0]
 
 

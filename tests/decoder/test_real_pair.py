@@ -13,6 +13,7 @@ PROMPTS = [
     "Повтори: привет, мир! 你好，世界。 مرحبا بالعالم",  # noqa: RUF001
 ]
 OPTIONS = {"max_new_tokens": 32, "batch_size": 3}
+SAMPLED = {"temperature": 0.9, "seed": 7, **OPTIONS}
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +27,7 @@ def plain(models):
     return sj.generate(models[0], PROMPTS, **OPTIONS)
 
 
-@pytest.mark.long(keep=4)
+@pytest.mark.long(keep=1)
 @pytest.mark.parametrize("combination", EACH_ONCE, ids=name)
 def test_greedy_tokens_equal_those_of_plain_decoding(models, plain, combination):
     model = models[0 if combination[0] in sj.drafters.KINDS else 1]  # those are made for a target
@@ -35,6 +36,7 @@ def test_greedy_tokens_equal_those_of_plain_decoding(models, plain, combination)
     assert sum(r.stats.proposed for r in results) > 0
 
 
+@pytest.mark.long(keep=1)
 @pytest.mark.parametrize("method", ["auto", "vocabulary-intersection"])
 def test_gpt2_drafts_for_smollm2(models, plain, method):
     target, _, gpt2 = models
@@ -46,10 +48,15 @@ def test_gpt2_drafts_for_smollm2(models, plain, method):
     assert not any(r.text.isascii() for r in results[1:])
 
 
-def test_gumbel_gives_one_text_across_drafters(models):
-    target, *drafts = models
-    options = {"temperature": 0.9, "seed": 7, **OPTIONS}
-    expected = [r.text for r in sj.generate(target, PROMPTS, **options)]
-    for draft in (None, *drafts, "lookup"):
-        results = sj.generate(target, PROMPTS, draft=draft, k=4, rule="gumbel", **options)
-        assert [r.text for r in results] == expected
+@pytest.fixture(scope="module")
+def sampled(models):
+    return sj.generate(models[0], PROMPTS, **SAMPLED)
+
+
+@pytest.mark.long(keep=1)
+@pytest.mark.parametrize("drafter", ["small", "gpt2", "lookup", "none"])
+def test_gumbel_gives_one_text_across_drafters(models, sampled, drafter):
+    target, small, gpt2 = models
+    draft = {"small": small, "gpt2": gpt2, "lookup": "lookup", "none": None}[drafter]
+    results = sj.generate(target, PROMPTS, draft=draft, k=4, rule="gumbel", **SAMPLED)
+    assert [r.text for r in results] == [r.text for r in sampled]

@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 import specjax as sj
 from specjax.drafters.retokenize import UNMAPPED, Bridge, Fault
 from specjax_models import Card
-from specjax_models.text.tokenizer import Tokenizer
+from specjax_models.text.sources import from_definition
 from tests.support.checkpoints import BOS, EOS, byte_tokenizer, llama, random_tensors, write
 
 AB = 258
 
 
 def card(definition, eos_ids=(EOS,)):
-    tokenizer = Tokenizer(definition)
+    tokenizer = from_definition(definition)
     return Card("card", max(tokenizer.pieces) + 1, 100, eos_ids, tokenizer)
 
 

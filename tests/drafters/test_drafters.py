@@ -10,6 +10,7 @@ import pytest
 import specjax as sj
 from specjax import round as stages
 from specjax.drafters import Bigram, Lookahead, Lookup, Suffix, Unigram
+from specjax_models.devices import forking
 from tests.support.checkpoints import counting, llama, random_tensors, write
 from tests.support.one_round import constant
 
@@ -102,6 +103,15 @@ def test_a_corpus_grows_without_compiling_and_forgets_the_oldest(tiny, compilati
     assert forgotten.stats.rounds == first.stats.rounds
 
 
+def test_a_corpus_is_refused_in_a_forked_process(monkeypatch):
+    """Building the tables would hang there, since a fork loses JAX's threads."""
+    suffix = Suffix(capacity=8)
+    monkeypatch.setattr(forking, "_lost_threads", True)
+    for build in suffix.extend, Unigram.fit, Bigram.fit:
+        with pytest.raises(RuntimeError, match='"spawn"'):
+            build([0, 1], TOY)
+
+
 def test_tables_hold_the_counts_of_their_corpus():
     corpus = [[0, 1, 0, 1, 0, 2], [3], [0, 1, 0, 0, 0, 0]]
     unigram = np.array([8, 3, 1, 1, 0]) / 13
@@ -179,7 +189,8 @@ class SometimesSilent(sj.Drafter):
 
 
 @pytest.mark.thorough
-def test_a_drafter_that_passes_by_chance_does_not_bias_the_next():
+@pytest.mark.long(keep=1)
+@pytest.mark.parametrize("between", [[], ["lookup"]], ids=str)
+def test_a_drafter_that_passes_by_chance_does_not_bias_the_next(between):
     options = {"k": 2, "vocab_size": 3, "samples": 4000, "layout": "replay_frontier"}
-    assert sj.check(lambda model: [SometimesSilent(), "lookup", model], strict=True, **options)
-    assert sj.check(lambda model: [SometimesSilent(), model], strict=True, **options)
+    assert sj.check(lambda model: [SometimesSilent(), *between, model], strict=True, **options)

@@ -6,17 +6,10 @@ import pytest
 
 import specjax as sj
 from specjax.drafters import KINDS
-from tests.drafters.inspection import drafted_logits
+from tests.support.learned import drafted_logits, shaken
 
 PROMPT = list(range(3, 70))  # longer than a chunk of prefill
 WIDTH = 96
-
-
-def shaken(drafter):
-    """No weight is left at zero or one, where a fault in the wiring would not show."""
-    rng = np.random.default_rng(0)
-    noise = {name: rng.normal(0, 0.1, x.shape) for name, x in drafter.params.items()}
-    return drafter.with_params({n: x + noise[n].astype("f") for n, x in drafter.params.items()})
 
 
 @jax.jit
@@ -31,12 +24,12 @@ def cases():
         slow = pytest.mark.thorough
         chain = {"k": 3, "layout": "retained_frontier"}
         yield pytest.param(kind, None, chain, marks=() if kind == "specdec" else slow, id=kind)
-        marks = () if kind == "mtp" else slow
         yield pytest.param(
-            kind, range(0, 258, 2), {"tree": [1, 1, 1]}, marks=marks, id=f"{kind}-tree"
+            kind, range(0, 258, 2), {"tree": [1, 1, 1]}, marks=slow, id=f"{kind}-tree"
         )
 
 
+@pytest.mark.long(keep=4)
 @pytest.mark.parametrize(("kind", "vocabulary", "options"), list(cases()))
 def test_drafting_gives_the_logits_of_training(tiny, kind, vocabulary, options):
     target = tiny()

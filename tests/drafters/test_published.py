@@ -8,9 +8,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import specjax as sj
-from tests.drafters.inspection import drafted_logits
 from tests.drafters.published_layouts import LAYOUTS
 from tests.support import checkpoints
+from tests.support.learned import drafted_logits
 
 SIZES = {"width": 36, "vocab": 258, "layers": 8}
 CONFIG = checkpoints.llama(num_hidden_layers=8, tie_word_embeddings=False)
@@ -37,6 +37,7 @@ def hidden_states(target, tokens):
     return jax.numpy.concatenate([*states.values(), last])
 
 
+@pytest.mark.long(keep=5)
 @pytest.mark.parametrize(
     "name",
     [

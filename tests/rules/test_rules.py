@@ -27,6 +27,7 @@ class IndependentTraversal(sj.rules.BlockRule):
     draw = sj.rules.SpecInfer.draw
 
 
+@pytest.mark.long(keep=3)
 @pytest.mark.parametrize(
     ("method", "expected"),
     [
@@ -66,7 +67,11 @@ def test_the_unsure_draft_is_still_verified():
     assert {tokens[0] for tokens in found if len(tokens) == 2} == {0, 1, 2}
 
 
-def test_gumbel_gives_the_text_of_plain_decoding_whatever_drafts(tiny):
+@pytest.mark.long(keep=1)
+@pytest.mark.parametrize(
+    "name", ["model", *(pytest.param(name, marks=thorough) for name in ("tree", "suffix"))]
+)
+def test_gumbel_gives_the_text_of_plain_decoding_whatever_drafts(tiny, name):
     options = {"temperature": [0.3, 1.0], "top_p": 0.95, "seed": 4, "max_new_tokens": 40}
 
     def run(**method):
@@ -74,24 +79,25 @@ def test_gumbel_gives_the_text_of_plain_decoding_whatever_drafts(tiny):
         return [r.tokens for r in results], sum(r.stats.accepted for r in results)
 
     plain, _ = run()
-    for method in [
-        {"draft": tiny(noise=0.05), "k": 3},
-        {"draft": "early-exit:1", "tree": [2, 1]},
-        {"draft": sj.drafters.Suffix(capacity=128).extend(plain), "k": 6},
-    ]:
-        tokens, kept = run(rule="gumbel", **method)
-        assert tokens == plain and kept > 10
+    method = {
+        "model": {"draft": tiny(noise=0.05), "k": 3},
+        "tree": {"draft": "early-exit:1", "tree": [2, 1]},
+        "suffix": {"draft": sj.drafters.Suffix(capacity=128).extend(plain), "k": 6},
+    }[name]
+    tokens, kept = run(rule="gumbel", **method)
+    assert tokens == plain and kept > 10
 
 
 @thorough
 def test_gumbel_drafts_match_as_often_as_the_closed_form_says():
     target, draft = map(constant, TOY_A)
     options = {"temperature": 1.0, "max_new_tokens": 1, "n": 2**15, "batch_size": 2**12}
-    results = sj.generate(target, [0], draft=draft, k=1, rule="gumbel", **options)
-    assert np.mean([r.stats.accepted for r in results]) == pytest.approx(111 / 160, abs=0.01)
+    rollouts = sj.rollout(target, [0], draft=draft, k=1, rule="gumbel", **options)
+    assert np.mean(rollouts.accepted) == pytest.approx(111 / 160, abs=0.01)
 
 
 @thorough
+@pytest.mark.long(keep=2)
 @pytest.mark.parametrize(
     "method",
     [
@@ -151,6 +157,7 @@ def test_a_threshold_keeps_the_drafts_that_its_paper_says(rule, temperature, kep
 
 
 @thorough
+@pytest.mark.long(keep=1)
 @pytest.mark.parametrize("rule", ["lenient", "relaxed", "typical"])
 def test_an_inexact_rule_is_labelled_and_the_checker_measures_it(rule, tiny):
     (result,) = sj.generate(tiny(), "hi", draft="lookup", k=4, rule=rule, max_new_tokens=3)

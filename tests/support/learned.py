@@ -1,4 +1,4 @@
-"""What a drafter really proposes in the round."""
+"""This module helps to test learned drafters: it perturbs their weights and reads their drafts."""
 
 import jax
 import numpy as np
@@ -9,8 +9,15 @@ from specjax.round import propose
 _propose = jax.jit(propose)
 
 
+def shaken(drafter):
+    """Returns the drafter with noise on its weights, since zeros and ones hide wrong wiring."""
+    rng = np.random.default_rng(0)
+    noise = {name: rng.normal(0, 0.1, x.shape) for name, x in drafter.params.items()}
+    return drafter.with_params({n: x + noise[n].astype("f") for n, x in drafter.params.items()})
+
+
 def drafted_logits(target, drafter, prompt, *, rounds, **options):
-    """Before each round: the text, the drafts that each draft follows, and the log of each q.
+    """Yields, before each round, the text, the path to each draft and the log of each q.
 
     The rule keeps about half of the drafts whatever they are, so that caches move and roll back.
     """

@@ -17,9 +17,9 @@ from specjax import cli, training
 from specjax.drafters import KINDS
 from specjax.inputs.chat import ChatPrompt
 from specjax.inputs.files.corpus import read_corpus
-from specjax.training import trainees
-from tests.drafters.test_learned import shaken
+from specjax.training import run_folder, trainees
 from tests.golden import drafters
+from tests.support.learned import shaken
 
 TEXT = "the quick brown fox jumps over the lazy dog. " * 30
 USER = {"role": "user", "content": "a"}
@@ -37,8 +37,13 @@ def run(*arguments):
 
 
 @pytest.mark.thorough
-def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(folder, corpus, tmp_path):
+def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(
+    folder, corpus, tmp_path, monkeypatch
+):
     """DFlash draws its anchors, and the run spans epochs and is on the target's samples."""
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "programs"))  # for all three
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
     def start(name):
         command = [sys.executable, "-m", "specjax", "train", "dflash", "--corpus", corpus, *SMALL]
@@ -71,7 +76,7 @@ def test_a_language_model_learns_a_text_resumes_and_loads(tmp_path, monkeypatch)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         step = training.train_step
         failing = lambda state, *a, **k: step(state, *a, **k) if state.step < 70 else 1 / 0  # noqa: E731
-        patch.setattr(training.running, "train_step", failing)
+        patch.setattr(training.api, "train_step", failing)
         training.train(model, None, texts, tmp_path / "broken", save_every=50, **options)
     for changed, name in ({"seed": 1}, "seed"), ({"steps": 99}, "steps"):
         with pytest.raises(ValueError, match=f"other settings: its {name} is"):
@@ -96,7 +101,7 @@ def test_a_language_model_learns_a_text_resumes_and_loads(tmp_path, monkeypatch)
 def test_a_saved_drafter_loads_whole(tiny, kind, tmp_path):
     drafter = shaken(KINDS[kind].create(tiny(), vocabulary=[9, 4, 7]))
     trainees.save(tmp_path, drafter, {})
-    loaded = trainees.prepared(sj.load(tmp_path))
+    loaded = trainees.adapt(sj.load(tmp_path)).prepared()
     assert type(loaded) is type(drafter) and loaded.spec == drafter.spec
     np.testing.assert_equal(*jax.device_get((loaded.params, drafter.params)))
     np.testing.assert_array_equal(loaded.token_ids, [9, 4, 7])
@@ -116,7 +121,8 @@ def test_a_newer_format_is_refused(tiny, what, tmp_path):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("what", ["eagle3", "lm", "a model"])
+@pytest.mark.long(keep=2)
+@pytest.mark.parametrize("what", ["eagle3", "a model", "lm"])
 def test_what_the_command_saves_drafts(folder, corpus, what, tmp_path, capsys):
     target, out = folder("llama"), tmp_path / "out"
     flags = {
@@ -160,6 +166,16 @@ def test_bad_flags_are_named(flags, message, corpus, tmp_path, capsys):
     assert message in capsys.readouterr().err
 
 
+def test_the_command_refuses_another_run_before_it_samples(folder, corpus, tmp_path, capsys):
+    out, target = tmp_path / "out", folder("llama")
+    trainees.save(run_folder.claim(out), KINDS["medusa"].create(sj.load(target)), {})
+    run_folder.record(out, {"steps": 7})
+    flags = ["--corpus", corpus, "--sample", "--target", target, "--out", out, *SMALL]
+    assert run("train", "medusa", *flags) == 1
+    assert "its steps is 7, not 1000" in capsys.readouterr().err
+    assert not (out / "samples").exists()
+
+
 def test_a_folder_with_other_files_is_left_alone(corpus, tmp_path, capsys):
     assert run("train", "lm", "--corpus", corpus, "--out", tmp_path) == 1
     assert "holds 'corpus.txt' and no training run" in capsys.readouterr().err
@@ -175,7 +191,8 @@ def test_a_drafter_of_format_1_gives_the_logits_that_it_did(tiny, kind, tmp_path
 
 
 @pytest.mark.thorough
-def test_the_changing_policy_compiles_nothing_after_its_first_update(corpus, tmp_path):
+def test_the_changing_policy_compiles_nothing_after_its_first_update(corpus, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     script = Path(__file__).parents[2] / "experiments" / "changing_policy.py"
     command = [sys.executable, script, corpus, tmp_path / "out", "--steps", "5", "--updates", "2"]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()

@@ -47,7 +47,7 @@ def test_the_metrics_count_the_predicted_tokens_alone(tiny):
     assert found.agreement[0] == pytest.approx((p.argmax(axis=1) == q.argmax(axis=1)).mean())
 
 
-@pytest.mark.long(keep=3)
+@pytest.mark.long(keep=2)
 @pytest.mark.parametrize(
     "kind", [pytest.param(k, marks=() if k == "eagle" else pytest.mark.thorough) for k in KINDS]
 )
@@ -79,6 +79,7 @@ def test_a_gradient_passes_through_a_packed_head(tiny):
         np.testing.assert_allclose(gradient(native, x), gradient(plain, x), atol=1e-4)
 
 
+@pytest.mark.long(keep=3)
 @pytest.mark.parametrize(
     "family",
     [
@@ -167,7 +168,7 @@ def test_samples_are_the_targets_and_are_kept(tiny, tmp_path, monkeypatch):
     assert sorted(
         row[s:].tolist() for row, s in zip(texts.tokens, texts.start, strict=True)
     ) == sorted(r.tokens for r in expected)
-    monkeypatch.setattr(training.sampling, "generate", None)
+    monkeypatch.setattr(training.target_samples, "generate", None)
     again = training.sample(tiny(), prompts[:2], temperature=0, **options)
     np.testing.assert_array_equal(again.tokens, texts.tokens)
     with pytest.raises(TypeError, match="not callable"):  # another target's are not these

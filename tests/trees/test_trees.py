@@ -116,10 +116,9 @@ def test_a_dynamic_tree_holds_the_likeliest_paths(table, floor):
     assert (draft.count[0] < 7) == (floor > 0)
 
 
-@pytest.mark.long(keep=4)
-@pytest.mark.parametrize(
-    "family", ["llama", *(pytest.param(name, marks=pytest.mark.thorough) for name in FAMILIES)]
-)
+@pytest.mark.thorough
+@pytest.mark.long(keep=2)
+@pytest.mark.parametrize("family", ["llama", *FAMILIES])
 def test_greedy_trees_give_plain_tokens_with_batches_processors_and_stops(tiny, family):
     target, draft = tiny(family), tiny(family, noise=0.05)
     prompts = ["one", "a longer one", "x"]
