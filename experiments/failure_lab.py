@@ -332,7 +332,7 @@ def advance_on_rejected(decoder: sj.Decoder, state: sj.State) -> Round:
     state, info = sj.step(decoder, state)
     index = jnp.arange(decoder.k)[None, :]
     rejected = (info.accepted[:, None] <= index) & (index < info.proposed[:, None])
-    return decoder.advance_processors(state, jnp.where(rejected, info.log.tokens, -1)), info
+    return stages.advance_processors(decoder, state, jnp.where(rejected, info.log.tokens, -1)), info
 
 
 class SharedNoise(Chance):

@@ -1,4 +1,7 @@
-"""Exact speculative decoding in JAX. `p` is the target's distribution and `q` the draft's."""
+"""specjax does exact speculative decoding in JAX.
+
+Throughout, `p` is the target's distribution and `q` the draft's.
+"""
 
 from specjax import (
     benchmark,
@@ -50,6 +53,8 @@ from specjax_models import (
     random_model,
     visibility,
 )
+
+__version__ = "0.1.0"
 
 __all__ = [
     "AcceptanceRule",

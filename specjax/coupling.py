@@ -1,4 +1,4 @@
-"""The maximal coupling of a draft's q with the target's p, as functions of probabilities.
+"""This module has the maximal coupling of a draft's q and the target's p, as plain functions.
 
 The last axis is the vocabulary. JAX arrays give JAX arrays, under `jit` too; anything else is
 computed by NumPy in float64.
@@ -23,7 +23,9 @@ _SLACK = 1e-2  # on a sum: enough for figures typed to two places, or rounded to
 
 
 def acceptance_probability(p: Any, q: Any) -> Probabilities:
-    """min(1, p/q) for each token, or for single probabilities. A draft is kept if u is below it.
+    """Returns min(1, p/q), the chance that a drafted token is kept.
+
+    It takes whole distributions or single probabilities. A draft is kept if a uniform is below it.
 
     It is 0 wherever p is 0. Where only q is 0 it is 1, although that token is never proposed.
     """
@@ -31,13 +33,13 @@ def acceptance_probability(p: Any, q: Any) -> Probabilities:
 
 
 def acceptance_rate(p: Any, q: Any) -> Float[Array | np.ndarray, "*batch"]:
-    """The chance that a draft from q is kept: the shared mass, 1 - TV(p, q)."""
+    """Returns the chance that a draft from q is kept: the mass that both share, 1 - TV(p, q)."""
     p, q = _checked(p, q)
     return _namespace(p).minimum(p, q).sum(axis=-1)
 
 
 def residual(p: Any, q: Any) -> Probabilities:
-    """The law of the correction: max(p - q, 0), normalised.
+    """Returns the distribution of the token after a rejection: max(p - q, 0), normalised.
 
     Where p and q agree to within rounding no draft is rejected, and this is p.
     """
@@ -49,7 +51,10 @@ def residual(p: Any, q: Any) -> Probabilities:
 
 
 def matrix(p: Any, q: Any) -> Float[Array | np.ndarray, "*batch proposed emitted"]:
-    """The joint law of the proposed and the emitted token. Rows sum to q and columns to p."""
+    """Returns the joint distribution of the proposed and the emitted token.
+
+    Its rows sum to q, and its columns to p.
+    """
     p, q = _checked(p, q)
     xp = _namespace(p)
     kept = xp.minimum(p, q)[..., None]
@@ -58,7 +63,7 @@ def matrix(p: Any, q: Any) -> Float[Array | np.ndarray, "*batch proposed emitted
 
 
 def greedy(logits: Any) -> Probabilities:
-    """The law at temperature 0: a point mass on the first of the highest logits."""
+    """Returns the distribution at temperature 0: a point mass on the first highest logit."""
     xp = _namespace(logits)
     logits = _floats(logits, xp)
     if not isinstance(logits, jax.core.Tracer) and xp.isnan(logits).any():
@@ -68,7 +73,7 @@ def greedy(logits: Any) -> Probabilities:
 
 
 def capped_ratio(p: Probabilities, q: Probabilities) -> Probabilities:
-    """`acceptance_probability` without the checks. It never divides by zero."""
+    """Returns min(1, p/q) without checking its inputs. It never divides by zero."""
     xp = _namespace(p, q)
     return xp.where(p >= q, p > 0, p / xp.where(p < q, q, 1))
 
@@ -83,6 +88,10 @@ def _floats(value: Any, xp: Any) -> Any:
 
 
 def _checked(p: Any, q: Any, *, whole: bool = True) -> tuple[Any, Any]:
+    """Returns p and q as float arrays of one shape, or raises ValueError.
+
+    With `whole`, each must sum to 1 within rounding, and is normalised.
+    """
     xp = _namespace(p, q)
     p, q = _floats(p, xp), _floats(q, xp)
     if p.shape[-1:] != q.shape[-1:] or (whole and p.ndim == 0):

@@ -1,4 +1,4 @@
-"""`load`, for models and learned drafters alike."""
+"""This module defines `load`, which reads models and learned drafters alike."""
 
 import os
 from typing import Any
@@ -55,7 +55,7 @@ def load(
 def find(
     source: str | os.PathLike[str], revision: str | None, how: Options
 ) -> Checkpoint | Learned:
-    """A drafter is small, and is read at once. A model's weights wait."""
+    """Returns a learned drafter already loaded, or a model's checkpoint with its weights unread."""
     with errors_naming(os.fspath(source)):
         refuse_adapter(files := Files(source, revision))
         if reader := checkpoint.reader_for(files):

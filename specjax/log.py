@@ -1,4 +1,4 @@
-"""The acceptance log of one round, as arrays. It is an output: no later round reads it."""
+"""This module builds the acceptance log of one round, as arrays. No later round reads it."""
 
 import enum
 
@@ -16,6 +16,8 @@ from specjax.rules import Decision
 
 
 class Verdict(enum.IntEnum):
+    """A `Verdict` says what became of one draft."""
+
     ABSENT = 0  # not drafted, or past a stop
     ACCEPTED = 1
     REJECTED = 2
@@ -23,19 +25,23 @@ class Verdict(enum.IntEnum):
 
 
 class Terminal(enum.IntEnum):
+    """A `Terminal` says how a round's last published token came about."""
+
     STOP = 0  # an accepted draft ended the text
     CORRECTION = 1
     BONUS = 2
 
 
 class Source(enum.IntEnum):
+    """A `Source` says which distribution a correction or bonus token was drawn from."""
+
     UNSTATED = 0
     TARGET = 1
     RESIDUAL = 2
 
 
 class Log(struct.PyTreeNode):
-    """Every draft of a round, and the token that closed it.
+    """A `Log` describes every draft of one round, and the token that ended the round.
 
     Attributes:
         parents: The draft that each one follows, or -1 for the frontier.
@@ -63,7 +69,7 @@ class Log(struct.PyTreeNode):
 
 
 class RoundInfo(Outcome):
-    """What a round did in each row. Nothing after a stop is counted.
+    """A `RoundInfo` says what one round did in each row. Nothing after a stop is counted.
 
     Attributes:
         tokens: The `count` tokens that were published, and then -1.
@@ -71,7 +77,7 @@ class RoundInfo(Outcome):
         probes: The tokens that were scored for the drafter alone.
         accepted: The drafts that were published. Any further token is a correction or a bonus.
         status: The row's `Status` after the round.
-        logprobs: Of each published token under the target's raw logits, and then 0.
+        logprobs: Each published token's log-probability under the raw logits, and then 0.
         sampling_logprobs: The same under the distribution that it was drawn from.
         log: The acceptance log.
     """
@@ -82,7 +88,7 @@ class RoundInfo(Outcome):
 
     @property
     def rejected(self) -> Bool[Array, "*batch"]:
-        """Whether a draft failed after the accepted ones."""
+        """Returns whether each row rejected a draft after its accepted ones."""
         return self.log.terminal == Terminal.CORRECTION
 
 
@@ -93,6 +99,10 @@ def record(
     decision: Decision,
     uniforms: Float[Array, "batch k"],
 ) -> RoundInfo:
+    """Returns a round's `RoundInfo`: its outcome, its log-probabilities and its acceptance log.
+
+    `uniforms` are the round's acceptance draws, of which the log shows those that were used.
+    """
     block, p = scores.block, scores.p
     rows, index = jnp.arange(len(p)), jnp.arange(p.shape[1])[None, :]
     steps = jnp.where(index <= outcome.accepted[:, None], decision.nodes, 0)

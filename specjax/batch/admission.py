@@ -1,31 +1,31 @@
-"""Putting prompts that have been read into the finished rows of a state."""
+"""This module puts prefilled prompts into the rows of a state, and grows its capacity."""
 
-from collections.abc import Sequence
 from typing import Any, Self, Unpack
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Int, PRNGKeyArray
+from numpy.typing import ArrayLike
 
-from specjax.batch.compatibility import require_origin
-from specjax.batch.prefill import Rows, keyed_start, lay_out, start
+from specjax.batch.prefill import keyed_start, lay_out, start
 from specjax.core import randomness
 from specjax.core.state import State, Status
+from specjax.decoder.compatibility import require_same_weights
 from specjax.decoder.decoder import Decoder
-from specjax.inputs.chat import ChatOptions, TemplateKwargs, Tools
-from specjax.inputs.keywords import Sampling, checked_keywords
+from specjax.decoder.plug_ins import advance_processors, start_processors
+from specjax.inputs.chat import TemplateKwargs, Tools
+from specjax.inputs.keywords import Sampling
 from specjax.inputs.prompts import Prompt
-from specjax.inputs.requests import make_requests
-from specjax.sampling.settings import keyword, shapes_for
+from specjax.inputs.requests import requests_of_call
+from specjax.sampling.settings import OPTIONAL, Request, shapes_for
+from specjax.support.pytrees import pad_like
 from specjax.support.validation import integer
 from specjax_models.devices.mesh import to_host
 from specjax_models.nn.per_device import per_device, pinned
 
 _SAMPLES = 2**31  # sample j > 0 folds this plus j into its prompt's key, far from the streams
-
-_Numbers = Int[Array, " n"] | Int[np.ndarray, " n"]
 
 
 def admit(
@@ -47,27 +47,27 @@ def admit(
     The other rows go on unchanged, and `state` is left intact. It grows if it lacks the room. An
     optional setting needs a state that `init` made with that setting in some row.
     """
-    require_origin(decoder, state)
+    arguments = locals()
+    require_same_weights(decoder, state)
     if to_host(state.running)[row := integer("row", row, maximum=len(state.length) - 1)]:
         raise ValueError(f"row {row} is still running")
-    options = {"k": decoder.k, "max_new_tokens": max_new_tokens, "temperature": temperature}
-    options |= checked_keywords("admit", sampling)
-    template = ChatOptions(chat, chat_template_kwargs, tools)
-    (request,) = make_requests(decoder.target.card, [prompt], options, chat=template)
+    requests = requests_of_call("admit", decoder.target.card, [prompt], arguments)
     shapes = state.settings.shapes
-    for name, shape in shapes_for([request]).items():
+    for name, shape in shapes_for(requests).items():
         if name not in shapes or any(map(int.__gt__, shape, shapes[name])):
-            raise ValueError(f"the state has no room for this {keyword(name)}: give init one too")
+            keyword = OPTIONAL[name].keyword or name
+            raise ValueError(f"the state has no room for this {keyword}: give init one too")
 
-    fresh = keyed_start(decoder, [request], key, shapes, least=state.tokens.shape[1])
-    larger = lay_out(decoder, [request] * len(state.length), fresh.tokens.shape[1], shapes)
-    return _place(
-        decoder, grow(decoder, state, larger), fresh, Places.padded([row], [0], [0], 1, 0)
-    )
+    fresh = keyed_start(decoder, requests, key, shapes, least=state.tokens.shape[1])
+    state = grow(decoder, state, fresh.tokens.shape[1])
+    return _place_in_copy(decoder, state, fresh, Places.padded([row], [0], [0], 1, 0))
 
 
 class Places(struct.PyTreeNode):
-    """Row `source[i]` of a fresh state goes to `row[i]`, as that sample of its prompt."""
+    """`Places` say where prefilled prompts go: row `source[i]` of their state goes to `row[i]`.
+
+    There it becomes that prompt's sample number `sample[i]`.
+    """
 
     row: Int[np.ndarray, " n"]
     source: Int[np.ndarray, " n"]
@@ -75,52 +75,54 @@ class Places(struct.PyTreeNode):
 
     @classmethod
     def padded(
-        cls, rows: Sequence[int], sources: Sequence[int], samples: Sequence[int], n: int, batch: int
+        cls, rows: ArrayLike, sources: ArrayLike, samples: ArrayLike, n: int, batch: int
     ) -> Self:
-        columns = (rows, batch), (sources, 0), (samples, 0)
-        return cls(*(np.array([*x, *[pad] * (n - len(x))], np.int32) for x, pad in columns))
+        """Returns n places. Those that only pad point past the end of the batch, and do nothing."""
+        given = np.array([rows, sources, samples], np.int32)
+        padding = np.tile(np.array([[batch], [0], [0]], np.int32), n - given.shape[1])
+        return cls(*np.concatenate([given, padding], axis=1))
 
 
-def samples_of(fresh: State, source: _Numbers, sample: _Numbers) -> State:
-    """Row i is that `sample` of the prompt in row `source[i]`, with a key of its own."""
-    new = jax.tree.map(lambda leaf: leaf[source], fresh)
-    number = sample.astype(jnp.uint32) + np.uint32(_SAMPLES)
+def _samples(fresh: State, places: Places) -> State:
+    """Returns a state with one row for each place. Each later sample of a prompt has a new key."""
+    new = jax.tree.map(lambda leaf: leaf[places.source], fresh)
+    number = places.sample.astype(jnp.uint32) + np.uint32(_SAMPLES)
     own = jax.random.key_data(randomness.fold_in(randomness.wrap(new.key), number))
-    return new.replace(key=jnp.where(sample[:, None] > 0, own, new.key))
+    return new.replace(key=jnp.where(places.sample[:, None] > 0, own, new.key))
 
 
 def place_rows(decoder: Decoder, state: State, fresh: State, places: Places) -> State:
-    new = samples_of(fresh, places.source, places.sample)
+    """Returns `state` with some rows replaced by samples of the prompts in `fresh`."""
+    new = _samples(fresh, places)
     state = jax.tree.map(lambda old, rows: old.at[places.row].set(rows, mode="drop"), state, new)
     return pinned(state, decoder.backend.placement)
 
 
-_place, place = jax.jit(place_rows), jax.jit(place_rows, donate_argnames="state")
+_place_in_copy, place = jax.jit(place_rows), jax.jit(place_rows, donate_argnames="state")
 
 
 @jax.jit
-def vacant(decoder: Decoder, fresh: State, batch: Array) -> State:
-    """A state with as many finished rows as `batch` is long."""
-    state = jax.tree.map(lambda leaf: jnp.repeat(leaf[:1], len(batch), axis=0), fresh)
-    state = state.replace(status=jnp.full_like(state.status, Status.LENGTH))
-    return pinned(state, decoder.backend.placement)
+def first_rows(decoder: Decoder, fresh: State, places: Places) -> State:
+    """Returns a new state with one row for each place. The rows that only pad are finished."""
+    state = _samples(fresh, places)
+    status = jnp.where(places.row < len(places.row), state.status, jnp.int32(Status.LENGTH))
+    return pinned(state.replace(status=status), decoder.backend.placement)
 
 
-def grow(decoder: Decoder, state: State, larger: Rows) -> State:
-    """Pads every leaf with zeros, to the shape it would have if the state had begun as `larger`.
+def grow(decoder: Decoder, state: State, capacity: int) -> State:
+    """Returns the state with at least `capacity` slots in each row.
 
-    Processors decide the output, so where their state grows it is built again instead.
+    Leaves are padded with zeros, and the drafter grows its own state. Processors decide the output,
+    so if their state's shape follows the capacity, it is built again from the text.
     """
-
-    def pad(leaf: Array, like: jax.ShapeDtypeStruct) -> Array:
-        widths = [(0, new - old) for old, new in zip(leaf.shape, like.shape, strict=True)]
-        return leaf if leaf.shape == like.shape else jnp.pad(leaf, widths)
-
-    def shapes(of: State) -> list[tuple[int, ...]]:
-        return [leaf.shape for leaf in jax.tree.leaves((of.processors, of.draft_processors))]
-
-    grown = jax.tree.map(pad, state, jax.eval_shape(start, decoder, larger))
-    if shapes(grown) == shapes(state):
+    if state.tokens.shape[1] >= capacity:
+        return state
+    empty = lay_out(decoder, [Request([0])] * len(state.length), capacity, state.settings.shapes)
+    like = jax.eval_shape(start, decoder, empty)
+    grown = pad_like(state.replace(drafter=None), like.replace(drafter=None))
+    grown = grown.replace(drafter=decoder.drafter.grow(state.drafter, like.drafter))
+    old, new = (jax.tree.map(np.shape, (s.processors, s.draft_processors)) for s in (state, grown))
+    if jax.tree.leaves(old) == jax.tree.leaves(new):
         return grown
     processors, draft_processors = _replayed(decoder, grown)
     return grown.replace(processors=processors, draft_processors=draft_processors)
@@ -129,10 +131,11 @@ def grow(decoder: Decoder, state: State, larger: Rows) -> State:
 @jax.jit
 @per_device
 def _replayed(decoder: Decoder, state: State) -> tuple[Any, Any]:
+    """Returns the target's and the draft's processor states, built anew from each row's text."""
     is_output = state.history.since(state.prompt_length)
     prompts = state.replace(
         tokens=jnp.where(is_output, 0, state.tokens), length=state.prompt_length
     )
     output = jnp.where(is_output, state.tokens, -1)
-    replayed = decoder.advance_processors(decoder.start_processors(prompts), output)
+    replayed = advance_processors(decoder, start_processors(decoder, prompts), output)
     return replayed.processors, replayed.draft_processors

@@ -1,4 +1,4 @@
-"""The first state: prompts laid out in rows, and read into the caches."""
+"""This module makes the first state: it lays prompts out in rows and reads them into the caches."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Unpack
@@ -9,15 +9,16 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Int, PRNGKeyArray, UInt32
 
-from specjax.batch.compatibility import checked_state, origin_of
 from specjax.core import randomness
 from specjax.core.context import Hidden
 from specjax.core.state import State, Status, Tally
+from specjax.decoder.compatibility import fingerprint, require_fit
 from specjax.decoder.decoder import Decoder, checked_decoder
-from specjax.inputs.chat import ChatOptions, TemplateKwargs, Tools
-from specjax.inputs.keywords import Sampling, checked_keywords
+from specjax.decoder.plug_ins import context_for, start_processors
+from specjax.inputs.chat import TemplateKwargs, Tools
+from specjax.inputs.keywords import Sampling
 from specjax.inputs.prompts import Prompt
-from specjax.inputs.requests import make_requests
+from specjax.inputs.requests import requests_of_call
 from specjax.sampling.settings import Request, Settings, Shapes, shapes_for
 from specjax.support.validation import check_rows
 from specjax_models.contract.model import States, first_cache, read_in_chunks
@@ -38,17 +39,16 @@ def init(
     tools: Tools = None,
     **sampling: Unpack[Sampling],
 ) -> State:
-    """Reads the prompts into a state with one row each and room for its budget. Emits no token.
+    """Prefills the prompts, and returns a state with one row for each and room for its budget.
+
+    No token is emitted yet.
 
     The prompts and keywords are those of `generate`. With `jax.random.key(s)` for an s under
     2**32, stepping the state gives the tokens of `generate(..., seed=s)`. `key` may also hold one
     key per prompt.
     """
-    card = checked_decoder(decoder).target.card
-    options = {"k": decoder.k, "max_new_tokens": max_new_tokens, "temperature": temperature}
-    options |= checked_keywords("init", sampling)
-    template = ChatOptions(chat, chat_template_kwargs, tools)
-    if not (requests := make_requests(card, prompts, options, chat=template)):
+    arguments, card = locals(), checked_decoder(decoder).target.card
+    if not (requests := requests_of_call("init", card, prompts, arguments)):
         raise ValueError("init needs at least one prompt")
     return keyed_start(decoder, requests, key, shapes_for(requests, reserve=True))
 
@@ -56,14 +56,17 @@ def init(
 def keyed_start(
     decoder: Decoder, requests: Sequence[Request], key: PRNGKeyArray, shapes: Shapes, least: int = 0
 ) -> State:
-    """A state with room for the whole budgets, and a capacity of at `least` so much."""
+    """Returns a first state that draws from `key` and has room for the requests' whole budgets.
+
+    Its capacity is at least `least`.
+    """
     longest = max(len(request.tokens) + request.max_new_tokens for request in requests)
     rows = lay_out(decoder, requests, max(least, capacity_for(decoder, longest)), shapes)
-    return _with_origin(decoder, start(decoder, _with_key(rows, key)))
+    return _with_fingerprint(decoder, start(decoder, _with_key(rows, key)))
 
 
 class Rows(struct.PyTreeNode):
-    """Requests as arrays. Row i draws from `fold_in(seed[i], index[i])`."""
+    """`Rows` holds requests as arrays, before the prefill. A key is `fold_in(seed, index)`."""
 
     tokens: Int[Array, "batch capacity"]
     length: Int[Array, " batch"]
@@ -73,9 +76,9 @@ class Rows(struct.PyTreeNode):
 
 
 def capacity_for(decoder: Decoder, tokens: int) -> int:
-    """The bucket that holds so many tokens: a power of two, or the whole context.
+    """Returns the capacity that holds so many tokens: a power of two, or the whole context.
 
-    A tree's nodes need slots beyond the end of the text, however near that is.
+    It includes the slots that a tree's nodes need beyond the end of the text.
     """
     spare = decoder.extent.spare
     bucket = max(MIN_CAPACITY, 1 << (tokens + spare - 1).bit_length())
@@ -83,6 +86,8 @@ def capacity_for(decoder: Decoder, tokens: int) -> int:
 
 
 def lay_out(decoder: Decoder, requests: Sequence[Request], capacity: int, shapes: Shapes) -> Rows:
+    """Returns requests as NumPy arrays, with the tokens padded to `capacity`."""
+
     def column(values: Iterable[Any], dtype: type = np.int32) -> Any:
         return np.array(list(values), dtype)
 
@@ -99,6 +104,7 @@ def lay_out(decoder: Decoder, requests: Sequence[Request], capacity: int, shapes
 @jax.jit
 @per_device
 def start(decoder: Decoder, rows: Rows) -> State:
+    """Returns the first state of some rows, with their prompts read into all caches."""
     batch = len(rows.length)
 
     def zeros(*shape: int) -> Int[Array, "batch ..."]:
@@ -118,30 +124,30 @@ def start(decoder: Decoder, rows: Rows) -> State:
         settings=rows.settings,
         key=jax.random.key_data(randomness.fold_in(randomness.wrap(rows.seed), rows.index)),
         counters=zeros(len(randomness.Purpose)),
-        origin=zeros(3).astype(jnp.uint32),
-        stamps=jnp.tile(decoder.stamps[None, :], (batch, 1)),
+        fingerprint=jnp.tile(fingerprint(decoder)[None, :], (batch, 1)),
         generation=zeros(),
         status=jnp.where(rows.settings.max_new_tokens > 0, zeros() + Status.RUNNING, Status.LENGTH),
         tally=Tally(zeros(), zeros(), zeros(decoder.k), zeros(decoder.k)),
     )
     check_rows("the controller", state.controller, batch)
-    state = decoder.start_processors(state)
+    state = start_processors(decoder, state)
     check_rows("a processor", (state.processors, state.draft_processors), batch)
     return _read(decoder, state)
 
 
 def refresh(decoder: Decoder, state: State) -> State:
-    """Reads each row's text again, so that it can go on under the decoder's new weights.
+    """Returns the state with each row's text read again, so that it can go on under new weights.
 
     The caches and the drafter's state are made anew, and all else is kept.
     """
-    checked_decoder(decoder).require_fit(checked_state(state))
-    return _with_origin(decoder, _refresh(decoder, state))
+    require_fit(decoder, state)
+    return _with_fingerprint(decoder, _refresh(decoder, state))
 
 
-def _with_origin(decoder: Decoder, state: State) -> State:
-    origin = jnp.asarray(np.tile(origin_of(decoder.target), (len(state.length), 1)))
-    return state.replace(origin=pinned(origin, decoder.backend.placement))
+def _with_fingerprint(decoder: Decoder, state: State) -> State:
+    """Returns the state with the decoder's fingerprint, of which more is known outside `jit`."""
+    own = fingerprint(decoder)[None, :].repeat(len(state.length), axis=0)
+    return state.replace(fingerprint=pinned(jnp.asarray(own), decoder.backend.placement))
 
 
 @jax.jit
@@ -149,15 +155,14 @@ def _with_origin(decoder: Decoder, state: State) -> State:
 def _refresh(decoder: Decoder, state: State) -> State:
     state = state.replace(
         cache=first_cache(decoder.target, state.tokens, state.prompt_length - 1),
-        stamps=jnp.broadcast_to(decoder.stamps, state.stamps.shape),
         status=jnp.where(state.status == Status.STALE, jnp.int32(Status.RUNNING), state.status),
     )
     return _read(decoder, state)
 
 
 def _read(decoder: Decoder, state: State) -> State:
-    """The drafter and the target read the text."""
-    target, drafter, context = decoder.target, decoder.drafter, decoder.context(state)
+    """Returns the state once the drafter and the target have read each row's text."""
+    target, drafter, context = decoder.target, decoder.drafter, context_for(decoder, state)
     width = min(target.backend.prefill_width, state.tokens.shape[1])
 
     def absorb(own: Any, first: Int[Array, " batch"], count: Array, states: States) -> Any:
@@ -170,6 +175,7 @@ def _read(decoder: Decoder, state: State) -> State:
 
 
 def _with_key(rows: Rows, key: PRNGKeyArray) -> Rows:
+    """Returns the rows with a user's key, or one key for each row, in place of their seeds."""
     if not isinstance(key, jax.Array):
         raise TypeError(f"key must be a JAX key, such as jax.random.key(0), not {key!r:.60}")
     data = jax.random.key_data(key)

@@ -1,20 +1,25 @@
-"""Where a round's time goes, found by waiting for each of its stages in turn."""
+"""This module finds where a round's time goes, by waiting for each of its stages in turn."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
-from typing import Self
+from typing import Any, Self
 
-from specjax import round as stages
-from specjax.batch.programs import Programs, decide, in_place
+from specjax.batch.programs import Programs, program_of
 from specjax.core.state import State
 from specjax.log import RoundInfo
+from specjax.round import STAGES
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Profile:
-    """Seconds spent on all the rows in flight. Each includes the host's dispatch of its stages.
+    """A `Profile` gives the seconds that each part of decoding took, for all rows in flight.
+
+    Each includes the host's dispatch of its stages.
 
     Attributes:
+        prefill: Reading the prompts.
+        draft: The drafter's proposals.
         verify: The target's pass, its head and the processors.
         state: Accepting, stopping and publishing, and the retained layout's extra pass.
     """
@@ -26,36 +31,15 @@ class Profile:
 
     @classmethod
     def of(cls, seconds: Mapping[str, float]) -> Self:
+        """Returns the profile for the seconds of each jitted function, given by its name."""
         named = {"prefill": "start", "draft": "propose", "verify": "verify"}
         rest = sum(value for name, value in seconds.items() if name not in named.values())
         return cls(**{field: seconds.get(name, 0.0) for field, name in named.items()}, state=rest)
 
 
-@dataclasses.dataclass(frozen=True)
-class Clock:
-    """A reading of a run's clocks, or the difference of two. `stages` is None without a profile."""
-
-    seconds: float
-    compile_seconds: float
-    stages: Mapping[str, float] | None
-
-    def __sub__(self, earlier: "Clock") -> "Clock":
-        before = earlier.stages or {}
-        stages = self.stages and {name: t - before.get(name, 0) for name, t in self.stages.items()}
-        return Clock(
-            self.seconds - earlier.seconds, self.compile_seconds - earlier.compile_seconds, stages
-        )
-
-    @property
-    def profile(self) -> Profile | None:
-        return None if self.stages is None else Profile.of(self.stages)
-
-
 def timed_step(programs: Programs, state: State) -> tuple[State, RoundInfo]:
-    """`step`, with each stage as a program of its own. It uses `state` up."""
-    state, draft = programs.call(in_place(stages.propose), state)
-    state, scores = programs.call(in_place(stages.verify), state, draft)
-    decision, info = programs.call(decide, state, draft, scores)
-    for stage in stages.commit_cache, stages.commit_output:
-        state = programs.call(in_place(stage), state, decision, info)
-    return programs.call(in_place(stages.prepare), state, scores, decision, info), info
+    """Runs one round with each stage as a timed program of its own. It donates `state`."""
+    values: dict[str, Any] = {"state": state}
+    for stage in STAGES:
+        values = stage.run(functools.partial(programs.call, program_of(stage)), values)
+    return values["state"], values["info"]

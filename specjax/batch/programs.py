@@ -1,41 +1,69 @@
-"""Running jitted functions from the host, with their compilation and their run timed apart."""
+"""This module runs jitted functions from the host, and times their compilation and their runs."""
 
 import collections
+import dataclasses
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 
-from specjax import round as stages
 from specjax.batch.prefill import Rows
 from specjax.core.state import State
 from specjax.decoder.decoder import Decoder
+from specjax.round import Stage
 from specjax.support.jit_memory import make_room
 from specjax_models.nn.per_device import per_device
 
 _REALLY_COMPILED = 0.1  # seconds; a program from the cache takes far less, and no more room
 
-decide = jax.jit(per_device(stages.decide))  # the one stage that hands on no state
-
 
 @functools.cache
-def in_place(stage: Callable[..., Any]) -> Any:
-    """A stage of the round as a program of its own, which takes over its state's buffers."""
-    return jax.jit(per_device(stage), donate_argnames="state")
+def program_of(stage: Stage) -> Any:
+    """Returns one stage as a jitted function. If it gives a state, it donates the one it takes."""
+    donated = ["state"] if "state" in stage.gives else []
+    return jax.jit(per_device(stage.function), donate_argnames=donated)
+
+
+@dataclasses.dataclass(frozen=True)
+class Clock:
+    """A `Clock` is a reading of the time spent so far, or the difference of two readings.
+
+    Attributes:
+        seconds: The time spent running, without compilation.
+        compile_seconds: The time spent compiling.
+        by_function: The running time of each jitted function, by its name.
+    """
+
+    seconds: float
+    compile_seconds: float
+    by_function: Mapping[str, float]
+
+    def __sub__(self, earlier: "Clock") -> "Clock":
+        return Clock(
+            self.seconds - earlier.seconds,
+            self.compile_seconds - earlier.compile_seconds,
+            {name: t - earlier.by_function.get(name, 0) for name, t in self.by_function.items()},
+        )
 
 
 class Programs:
-    """Calls functions of a decoder and a state. `seconds` adds up by the function's name."""
+    """`Programs` calls jitted functions of one decoder, waits for them, and keeps their times."""
 
     def __init__(self, decoder: Decoder) -> None:
         self.compile_seconds = 0.0
-        self.seconds: dict[str, float] = collections.defaultdict(float)
+        self.seconds: dict[str, float] = collections.defaultdict(float)  # by the function's name
         self._decoder = decoder.backend.placement.bring(decoder)  # once, and not at each call
         self._compiled: dict[tuple[Any, ...], jax.stages.Compiled] = {}
 
+    @property
+    def clock(self) -> Clock:
+        """Returns the time that all calls have taken so far."""
+        return Clock(sum(self.seconds.values()), self.compile_seconds, dict(self.seconds))
+
     def call(self, function: Any, rows: Rows | State, *rest: Any) -> Any:
+        """Returns `function(decoder, rows, *rest)` once it is ready, compiling it if need be."""
         rows, rest = self._decoder.backend.placement.bring((rows, rest))
         # Around sharded weights, each program may hand on the state in shardings of its own.
         shardings = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves((rows, rest)))

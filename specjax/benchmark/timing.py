@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from specjax.decoder.decoder import Decoder
 from specjax.generation.results import Result
-from specjax.generation.scheduler import Run
+from specjax.generation.run import Run
 from specjax.ledger.counts import rounds_of
 from specjax.sampling.settings import Request
 
@@ -48,14 +49,15 @@ def timed(decoder: Decoder, requests: Sequence[Request]) -> Timing:
     """A run that had to compile something is made again."""
     compile_seconds = 0.0
     for _ in range(_ATTEMPTS):
-        run = Run(decoder, requests, batch_size=len(requests), logprobs=True, timing=True)
+        run = Run(decoder, requests, batch_size=len(requests), logprobs=True)
         with _events() as seen:
-            ended = {u.index: (u.result, run.clock.seconds) for u in run if u.result}
+            updates, first_token = itertools.chain(run.advance(1), run), run.clock.seconds
+            ended = {u.index: (u.result, run.clock.seconds) for u in updates if u.result}
         if _COMPILED not in seen:
             break
         compile_seconds += run.clock.compile_seconds
     results, ends = zip(*(ended[row] for row in range(len(requests))), strict=True)
-    return Timing(list(results), run.first_round, list(ends), compile_seconds)
+    return Timing(list(results), first_token, list(ends), compile_seconds)
 
 
 def share_of(end: float, ends: Sequence[float]) -> float:

@@ -15,6 +15,7 @@ from specjax.checker.harness import Harness
 from specjax.checker.report import Finding
 from specjax.core.state import State, Status
 from specjax.decoder.decoder import Decoder
+from specjax.decoder.plug_ins import advance_processors
 from specjax.log import RoundInfo
 from specjax_models import Block, Cache, Model, prefill
 from specjax_models.contract.versions import named_leaves
@@ -192,7 +193,7 @@ def _next_logits(model: Model, state: State, cache: Cache) -> Float[Array, "batc
 def _processors_agree(decoder: Decoder, initial: State, state: State) -> Bool[Array, " batch"]:
     """Returns for each row whether its processors' states match a replay of its output."""
     is_new = state.history.since(initial.length)
-    replayed = decoder.advance_processors(initial, jnp.where(is_new, state.tokens, -1))
+    replayed = advance_processors(decoder, initial, jnp.where(is_new, state.tokens, -1))
     agree = jnp.ones(len(state.length), bool)
     leaves = (jax.tree.leaves((s.processors, s.draft_processors)) for s in (state, replayed))
     for a, b in zip(*leaves, strict=True):

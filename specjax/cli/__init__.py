@@ -1,12 +1,13 @@
-"""The `specjax` command."""
+"""This package is the `specjax` command."""
 
 import argparse
 import gc
+import io
 import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from specjax.cli import bench, check, compilation_cache, generate, ledger, train
 from specjax.cli.terminal import one_line
@@ -20,14 +21,15 @@ class _Parser(argparse.ArgumentParser):
 
 
 def launch() -> int:
-    """`main`, in a process of its own, whose configuration of JAX it may change."""
+    """Runs `main` as the whole process, so it may configure JAX and standard output."""
     gc.freeze()  # or each full collection during tracing would walk all that was imported
+    cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
     compilation_cache.keep()
     return main()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status. An error is one line that names what went wrong."""
+    """Runs a command and returns its exit status. An error is printed as one line."""
     parser = _Parser(prog="specjax", description="Exact speculative decoding in JAX.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     generate.add_command(commands)

@@ -1,4 +1,4 @@
-"""JAX's persistent compilation cache, so that a second run need not compile."""
+"""This module manages JAX's persistent compilation cache, so that a second run need not compile."""
 
 import contextlib
 import os
@@ -26,7 +26,7 @@ def keep() -> None:
 
 
 def trim(most: int) -> None:
-    """Keeps the newest programs that fit in so many bytes."""
+    """Deletes all but the newest compiled programs that fit in `most` bytes."""
     with contextlib.suppress(OSError):  # another run may be trimming too
         for path in sorted(_folder().glob("*-cache"), key=os.path.getmtime, reverse=True):
             if (most := most - path.stat().st_size) < 0:
@@ -34,7 +34,10 @@ def trim(most: int) -> None:
 
 
 def mend(warning: str) -> bool:
-    """Whether the warning is of a damaged entry of ours. JAX would never replace it, so all go."""
+    """Empties our cache if JAX's warning says that an entry is damaged, and returns whether it did.
+
+    JAX would never replace a damaged entry itself.
+    """
     is_ours = jax.config.values["jax_compilation_cache_dir"] == str(_folder())
     if damaged := is_ours and warning.startswith("Error reading persistent compilation cache"):
         trim(-1)
@@ -42,6 +45,6 @@ def mend(warning: str) -> bool:
 
 
 def _folder() -> Path:
-    """A home folder may be shared by machines whose CPUs cannot run each other's code."""
+    """Returns the cache's folder for this kind of CPU, since machines may share a home folder."""
     cpu = text_digest([platform.machine(), sorted(machine.cpu_features())])[:16]
     return machine.cache_folder() / f"programs-{cpu}"

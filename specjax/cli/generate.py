@@ -1,4 +1,4 @@
-"""`specjax generate`."""
+"""This module is the command `specjax generate`."""
 
 import argparse
 import collections
@@ -8,26 +8,26 @@ import json
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from specjax.batch.profiling import Clock
+from specjax.batch.loop import LOG_ROUNDS
+from specjax.batch.profiling import Profile
+from specjax.batch.programs import Clock
 from specjax.cli import terminal
 from specjax.cli.flags import chat, methods, models, sampling
 from specjax.decoder.decoder import Decoder
 from specjax.decoder.layouts import LAYOUTS
 from specjax.decoder.method import method_for
-from specjax.drafters.by_name import NAMES, is_name, kind_for
+from specjax.drafters.by_name import NAMES, is_name
 from specjax.errors import NoTokenAllowed
 from specjax.generation import api
-from specjax.generation.progress import counting
 from specjax.generation.results import Result, Stats
-from specjax.generation.scheduler import Run, Update, in_order
-from specjax.inputs.chat import ChatOptions
+from specjax.generation.run import Run, Update, in_order
 from specjax.inputs.files import place, read_numbered
-from specjax.inputs.requests import make_requests
+from specjax.inputs.requests import requests_of_call
 from specjax.rules import RULES
 from specjax.sampling.settings import Request
-from specjax.support.validation import MAX_K, integer
+from specjax.support.validation import integer
 from specjax_models.checkpoints.loading import Checkpoint
 
 JSON_FORMAT_VERSION = 1
@@ -36,6 +36,7 @@ _COUNTS = ("new_tokens", "rounds", "proposed", "accepted")
 
 
 def add_command(commands: Any) -> None:
+    """Adds the command and its flags to the parser's subcommands."""
     summary = "continue prompts as the target alone would, with a draft model to speed it up"
     parser = commands.add_parser("generate", help=summary, description=summary, allow_abbrev=False)
     parser.set_defaults(run=run, error_status=1)
@@ -77,9 +78,11 @@ def add_command(commands: Any) -> None:
 
 
 def run(a: argparse.Namespace) -> int:
+    """Generates and prints the results in order as they finish, and returns the exit status."""
     decoder, requests = _prepare(a)
     streaming = len(requests) == a.n == 1 and not a.json
-    flags = {"logprobs": a.logprobs, "profile": a.profile, "streaming": streaming}
+    flags = {"logprobs": a.logprobs, "profile": a.profile}
+    flags["rounds_per_call"] = 1 if streaming else LOG_ROUNDS
     decoding = Run(decoder, requests, batch_size=a.batch_size, **flags)
     totals: collections.Counter[str] = collections.Counter()
 
@@ -92,7 +95,7 @@ def run(a: argparse.Namespace) -> int:
             terminal.show(result.trace)
         totals.update({name: getattr(result.stats, name) for name in _COUNTS})
 
-    updates = counting(decoding, decoding.total, show=not sys.stdout.isatty())
+    updates = decoding.with_progress(show=not sys.stdout.isatty())
     early: dict[int, Result] = {}
     try:
         with contextlib.closing(updates):
@@ -102,7 +105,7 @@ def run(a: argparse.Namespace) -> int:
         for index in sorted(early):  # they were waiting for one that will now never finish
             write(index, early[index])
         raise
-    summary = _summary(totals, decoding.clock, decoder.target.backend.name)
+    summary = _summary(totals, decoding.clock, decoder.target.backend.name, a.profile)
     print(summary + _caveats(decoder, a), file=sys.stderr)
     return 0
 
@@ -113,31 +116,28 @@ def _echo(update: Update) -> Update:
 
 
 def _prepare(a: argparse.Namespace) -> tuple[Decoder, list[Request]]:
-    """Checks everything that can be checked before any weights are downloaded or read."""
+    """Returns the decoder and the requests, checking all that it can before weights are read."""
     integer("batch_size", a.batch_size, minimum=1)
     if a.logprobs and not a.json:
         raise ValueError("--logprobs needs --json")
-    template = ChatOptions(**chat.keywords(a))
-    how, small = models.options(a, a.draft)
+    template, (how, small) = chat.keywords(a), models.options(a, a.draft)
     numbered = [(0, a.prompt)] if a.prompts is None else read_numbered(a.prompts, a.prompt_key)
     labels = a.prompts and [place(a.prompts, line) for line, _ in numbered]
-    options = {name: getattr(a, name) for name in ("max_new_tokens", "temperature", "seed", "n")}
-    options |= {"k": MAX_K, **sampling.keywords(a)}  # the decoder cuts it to size
+    arguments = vars(a) | template | {"sampling": sampling.keywords(a)}
     target, prompts = Checkpoint(a.target, a.revision), [prompt for _, prompt in numbered]
-    requests = make_requests(target.card, prompts, options, chat=template, labels=labels)
-    found = [d if is_name(d) else methods.find_draft(d, a.draft_revision, small) for d in a.draft]
-    choices: dict[str, Any] = {"k": methods.k(a.k), "tree": methods.tree(a.tree), "rule": a.rule}
-    unloaded = [
-        kind_for(target.card, d.card)(cast(Any, d)) if isinstance(d, Checkpoint) else d
-        for d in found
+    requests = requests_of_call("generate", target.card, prompts, arguments, labels)
+    found: Any = [
+        d if is_name(d) else methods.find_draft(d, a.draft_revision, small) for d in a.draft
     ]
-    method_for(target.card, unloaded or None, **choices)  # it reads no more than the cards
+    choices: dict[str, Any] = {"k": methods.k(a.k), "tree": methods.tree(a.tree), "rule": a.rule}
+    method_for(target.card, found or None, **choices)  # it reads no more than the cards
 
     drafts = [d.load(small) if isinstance(d, Checkpoint) else d for d in found]
     return Decoder(target.load(how), draft=drafts or None, layout=a.layout, **choices), requests
 
 
 def _json(result: Result, place: tuple[int, int], with_trace: bool) -> str:
+    """Returns a result as one line of JSON. `place` is its prompt's and its sample's index."""
     derived = [name for name, member in vars(Stats).items() if isinstance(member, property)]
     stats = dataclasses.asdict(result.stats) | {key: getattr(result.stats, key) for key in derived}
     fields = ("text", "tokens", "finish_reason", "stop_reason", "exact", "drafter")
@@ -159,7 +159,7 @@ def _caveats(decoder: Decoder, a: argparse.Namespace) -> str:
     return "".join(f"\n{line}" for line in lines)
 
 
-def _summary(totals: Mapping[str, int], clock: Clock, backend: str) -> str:
+def _summary(totals: Mapping[str, int], clock: Clock, backend: str, profile: bool) -> str:
     tokens, rounds, proposed, accepted = (totals[name] for name in _COUNTS)
     acceptance = f"{accepted / proposed:.0%}" if proposed else "n/a"
     line = (
@@ -167,6 +167,7 @@ def _summary(totals: Mapping[str, int], clock: Clock, backend: str) -> str:
         f"{tokens / (rounds or 1):.2f} tokens/round, acceptance {acceptance} "
         f"({backend}; {clock.compile_seconds:.1f} s of compilation left out)"
     )
-    if clock.profile:
-        line += "\n" + ", ".join(f"{name} {t:.2f} s" for name, t in vars(clock.profile).items())
+    if profile:
+        seconds = vars(Profile.of(clock.by_function))
+        line += "\n" + ", ".join(f"{name} {t:.2f} s" for name, t in seconds.items())
     return line

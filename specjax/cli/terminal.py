@@ -1,7 +1,6 @@
-"""Writing text that came from a user or a model, so that a terminal shows it and never obeys it."""
+"""This module prints users' and models' text so that a terminal shows it and never obeys it."""
 
 import re
-import sys
 
 import rich.console
 
@@ -9,28 +8,23 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Spells out control characters other than newline and tab."""
+    """Returns the text with control characters other than newline and tab spelled out."""
     return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 def one_line(text: str) -> str:
+    """Returns the text as one printable line."""
     return printable(" ".join(text.splitlines()))
 
 
 def show(drawing: rich.console.RichCast) -> None:
-    """Writes something that has made its own text safe, in colour if a terminal is reading."""
+    """Prints a rich object that has made its own text safe, in colour on a terminal."""
     console = rich.console.Console(highlight=False, soft_wrap=True)
     with console.capture() as captured:
         console.print(drawing)
-    _send(captured.get())
+    print(captured.get(), end="", flush=True)
 
 
 def write(text: str) -> None:
-    _send(printable(text))
-
-
-def _send(text: str) -> None:
-    """Writes to standard output at once, spelling out what its encoding lacks."""
-    encoding = sys.stdout.encoding or "utf-8"
-    sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
-    sys.stdout.flush()
+    """Prints text to standard output at once, with its control characters spelled out."""
+    print(printable(text), end="", flush=True)

@@ -1,4 +1,4 @@
-"""What a drafter and a controller are told: before a round, and after it."""
+"""This module defines what a drafter and a controller are told before a round, and after it."""
 
 import dataclasses
 from collections.abc import Callable
@@ -18,13 +18,13 @@ DEFAULT_K = 4
 
 @dataclasses.dataclass(frozen=True)
 class Extent:
-    """The static size of a drafter's drafts.
+    """An `Extent` is the static size of a drafter's drafts.
 
     Attributes:
         depth: The most drafts on one path.
         width: The most drafts and probes in all.
-        branches: Whether they may form a tree. It follows from a width above the depth.
-        picked: Whether that tree's children are picked by their scores, and not drawn.
+        branches: Whether they may form a tree. A width above the depth sets it.
+        picked: Whether that tree's children are picked by their scores, and not sampled.
     """
 
     depth: int
@@ -37,31 +37,40 @@ class Extent:
 
     @classmethod
     def chain(cls, k: int | None) -> Self:
+        """Returns the extent of a chain of k drafts, by default 4."""
         k = DEFAULT_K if k is None else k
         return cls(k, k)
 
     @property
     def spare(self) -> int:
-        """The cache slots that a draft may take beyond the end of the budget."""
+        """Returns how many cache slots a tree may take beyond the end of the budget."""
         return self.width - 1 if self.branches else 0
+
+    def most_drafts(self, depth: Int[Array, " batch"]) -> Int[Array, " batch"]:
+        """Returns how many drafts and probes each row can have with so many on one path."""
+        return jnp.where(depth > 0, jnp.minimum(depth + self.spare, self.width), 0)
 
 
 class Context(struct.PyTreeNode):
-    """The published text, and the room that the next draft has.
+    """A `Context` shows a drafter the published text, and how large its next draft may be.
 
     Attributes:
-        tokens: Each row's prompt and output, up to `length`.
+        tokens: Each row's prompt and output, up to `length`. The last of them is the frontier.
+        length: The number of tokens in each row.
+        prompt_length: How many of those are the prompt.
+        settings: Each row's sampling settings.
         limit: The most drafts that each row can use on one path; 0 for a finished row.
-        vocab_size: The target's.
+        extent: The static size of a draft, as the drafter's `extent` gave it.
+        vocab_size: The size of the target's vocabulary.
         policy: The draft's processors and temperature. `policy(logits)` gives a q for the next
             token, and `policy.advance(token)` the policy for the one after.
-        target: For a drafter that shares its weights. One that writes past the length of its
-            `cache` hands that back in the `Draft`.
-        limit_for: The limit that the controller would give one of this drafter's members.
-        go_on: Whether the controller wants more. It takes the number of drafts so far, the
-            drafter's probability of the latest, and that of them all. With `drafter=`, the price
-            is that member's.
-        draw: The rule's `draw`, for a node of a tree.
+        target: The target, for a drafter that shares its weights.
+        cache: The target's cache. A drafter that writes past its length returns it in the `Draft`.
+        limit_for: A function from one of this drafter's members to its limit under the controller.
+        go_on: A function that says whether the controller wants another draft. It takes the number
+            of drafts so far, the drafter's probability of the latest, and that of them all. With
+            `drafter=`, it counts the cost of that member.
+        draw: The rule's `draw` method, with which the built-in trees sample a node.
     """
 
     tokens: Int[Array, "batch capacity"]
@@ -80,17 +89,17 @@ class Context(struct.PyTreeNode):
 
     @property
     def k(self) -> int:
-        """The width of a `Draft`."""
+        """Returns the width of a `Draft`'s arrays: the most drafts and probes in a round."""
         return self.extent.width
 
     @property
     def room(self) -> Int[Array, " batch"]:
-        """The most drafts and probes that each row can use. For a chain it is the limit."""
-        return jnp.where(self.limit > 0, jnp.minimum(self.limit + self.extent.spare, self.k), 0)
+        """Returns the most drafts and probes that each row can use. For a chain it is `limit`."""
+        return self.extent.most_drafts(self.limit)
 
 
 class Feedback(struct.PyTreeNode):
-    """What became of a draft.
+    """`Feedback` tells a drafter and a controller what became of a round's draft.
 
     Attributes:
         block: What the target read: the frontier at index 0, and then the draft.
@@ -109,7 +118,7 @@ class Feedback(struct.PyTreeNode):
 
 
 class Hidden(struct.PyTreeNode):
-    """The target's hidden states at `count` published tokens of each row, from `start` on.
+    """`Hidden` holds the target's hidden states at `count` tokens of each row, from `start` on.
 
     They arrive in order, once for every token but the frontier.
 
@@ -125,6 +134,6 @@ class Hidden(struct.PyTreeNode):
     def newest(
         self, values: Float[Array, "batch width n"], before: Float[Array, "batch n"]
     ) -> Float[Array, "batch n"]:
-        """Each row's entry for the last of these tokens, or what it had `before` if none came."""
+        """Returns each row's entry of `values` for its last token, or `before` if it has none."""
         found = values[jnp.arange(len(values)), self.count - 1].astype(before.dtype)
         return jnp.where(self.count[:, None] > 0, found, before)

@@ -1,4 +1,4 @@
-"""A draft, as data: a chain or a tree of proposed tokens."""
+"""This module defines `Draft`, a chain or a tree of proposed tokens."""
 
 from typing import Self
 
@@ -13,7 +13,7 @@ from specjax_models import Block, Cache
 
 
 class Draft(struct.PyTreeNode):
-    """Proposed tokens, of which the first `count` in each row are real.
+    """A `Draft` holds a round's proposed tokens, of which the first `count` in each row are real.
 
     The frontier is node 0, and draft i is node i + 1.
 
@@ -22,9 +22,9 @@ class Draft(struct.PyTreeNode):
             the tokens were chosen without chance, so that each q is a point mass.
         parents: For a tree, the earlier draft that each one follows, or -1 for the frontier.
             Siblings come in the order of their draws. None means a chain.
-        probes: How many tokens after those are no candidates. The target scores them for the
-            drafter's sake alone.
-        cache: The target's, if the drafter wrote past its length.
+        probes: How many tokens after the `count` drafts are probes. The target scores a probe so
+            that the drafter can learn from it, and it is never accepted.
+        cache: The target's cache, if the drafter wrote past its length.
     """
 
     tokens: Int[Array, "batch k"]
@@ -36,23 +36,24 @@ class Draft(struct.PyTreeNode):
 
     @property
     def drafted(self) -> Bool[Array, "batch k"]:
+        """Returns a mask of the real drafts, which is False at probes and padding."""
         return jnp.arange(self.tokens.shape[1])[None, :] < self.count[:, None]
 
     @property
     def size(self) -> Int[Array, " batch"]:
-        """The drafts and the probes."""
+        """Returns each row's number of drafts and probes together."""
         return self.count if self.probes is None else self.count + self.probes
 
     @property
     def parent_nodes(self) -> Int[Array, "batch k"]:
-        """For each draft, the node that it follows, whose row of p scores it."""
+        """Returns the node that each draft follows, which is the row of p that scores it."""
         if self.parents is None:
             return jax.lax.broadcasted_iota(jnp.int32, self.tokens.shape, 1)
         return self.parents + 1
 
     @property
     def ancestry(self) -> Bool[Array, "batch k+1 k+1"]:
-        """At [i, j], whether node j is node i or lies on the way to it."""
+        """Returns a mask that is True at [i, j] if node j is node i or one of its ancestors."""
         ancestor = jnp.pad(self.parent_nodes, ((0, 0), (1, 0)))
         batch, width = ancestor.shape
         visible = jnp.broadcast_to(jnp.eye(width, dtype=bool), (batch, width, width))
@@ -63,11 +64,12 @@ class Draft(struct.PyTreeNode):
 
     @property
     def dense_logits(self) -> Float[Array, "batch k vocab"]:
+        """Returns `logits`, for a caller that knows that they are not None."""
         assert self.logits is not None
         return self.logits
 
     def ancestors_of(self, wanted: Int[Array, "batch n"], live: Bool[Array, "batch n"]) -> Block:
-        """The drafts as a block, in which the wanted ones and those on the way to them are live.
+        """Returns the drafts as a block in which only the `wanted` and their ancestors are live.
 
         A block sees no provisional slot but its own, so the ancestors must go through again.
         """
@@ -79,23 +81,23 @@ class Draft(struct.PyTreeNode):
     def probabilities(
         self, p: Float[Array, "batch k+1 vocab"]
     ) -> tuple[Float[Array, "batch k"], Float[Array, "batch k"]]:
-        """Each draft's probability under the target's processed logits `p`, and under its q."""
+        """Returns each draft's probability under the target's logits `p`, and under its own q."""
         target = probability(self.scoring(p), self.tokens)
         if self.logits is None:
             return target, jnp.ones_like(target)
         return target, probability(self.logits.astype(p.dtype), self.tokens)
 
     def scoring(self, by_node: Float[Array, "batch k+1 *each"]) -> Float[Array, "batch k *each"]:
-        """For each draft, the entry of the node that it follows."""
+        """Returns for each draft the entry of `by_node` that belongs to its parent node."""
         rows = jnp.arange(len(by_node))[:, None]
         return by_node[:, :-1] if self.parents is None else by_node[rows, self.parent_nodes]
 
     def conformed(self, context: Context) -> Self:
-        """Checks a drafter's shapes where they enter the round, and holds it to its room."""
+        """Returns this draft with its shapes checked, and cut to the room that `context` gives."""
         batch, k = len(context.length), context.k
         shapes: dict[str, tuple[int, ...]] = {"tokens": (batch, k), "count": (batch,)}
         shapes |= {"logits": (batch, k, context.vocab_size), "parents": (batch, k)}
-        check_shapes("drafter", self, shapes | {"probes": (batch,)})
+        check_shapes("the drafter", vars(self), shapes | {"probes": (batch,)})
 
         def held(number: Array, most: Array) -> Int[Array, " batch"]:
             return jnp.clip(number, 0, most).astype(jnp.int32)
@@ -116,7 +118,7 @@ class Draft(struct.PyTreeNode):
         )
 
     def block(self, frontier: Int[Array, " batch"], running: Bool[Array, " batch"]) -> Block:
-        """What the target verifies: the frontier at index 0, and then the drafts."""
+        """Returns the block that the target verifies: the frontier, and then the drafts."""
         tokens = jnp.concatenate([frontier[:, None], self.tokens], axis=1)
         chain = Block.chain(tokens, jnp.where(running, 1 + self.size, 0))
         if self.parents is None:
@@ -128,11 +130,11 @@ class Draft(struct.PyTreeNode):
 def probability(
     logits: Float[Array, "*rows vocab"], tokens: Int[Array, "*rows"]
 ) -> Float[Array, "*rows"]:
-    """Zero for an id outside the vocabulary."""
+    """Returns each token's probability under `softmax(logits)`, or 0 if it is out of range."""
     chosen = jax.nn.one_hot(tokens, logits.shape[-1], dtype=bool)
     return jnp.where(chosen, jax.nn.softmax(logits), 0).sum(axis=-1)
 
 
 def point_mass(tokens: Int[Array, "*rows"], vocab_size: int) -> Float[Array, "*rows vocab"]:
-    """The logits of tokens that were chosen without chance."""
+    """Returns logits that put all probability on these tokens: 0 there, and -inf elsewhere."""
     return jnp.where(jax.nn.one_hot(tokens, vocab_size, dtype=bool), 0, -jnp.inf).astype(float)

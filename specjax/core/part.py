@@ -1,4 +1,4 @@
-"""The base of every exchangeable part of a decoder."""
+"""This module defines `Part`, the base class of every exchangeable part of a decoder."""
 
 import abc
 import dataclasses
@@ -10,7 +10,7 @@ from flax import struct
 
 @dataclass_transform(field_specifiers=(struct.field,), frozen_default=True)
 class Part(abc.ABC):  # noqa: B024
-    """Subclasses are frozen dataclasses and pytrees, whose fields are those of `flax.struct`.
+    """A `Part`'s subclasses become frozen dataclasses and pytrees, with `flax.struct` fields.
 
     Flax would register them as JAX dataclasses, whose structures compare equal across classes in
     jax 0.10. Now and then `jit` would then run one rule's program for another.
@@ -32,4 +32,5 @@ class Part(abc.ABC):  # noqa: B024
         jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
 
     def replace(self, **changes: Any) -> Self:
+        """Returns a copy with some fields changed."""
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]

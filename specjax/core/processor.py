@@ -10,7 +10,7 @@ from specjax.core.part import Part
 
 
 class LogitsProcessor(Part):
-    """Changes the next token's logits, given what came before. It runs ahead of the temperature.
+    """A `LogitsProcessor` changes the next token's logits, before the temperature is applied.
 
     Subclasses are frozen dataclasses and pytrees, and their methods are pure and run under
     `jax.jit`. All memory belongs in the state, a pytree whose leaves have the row as their first
@@ -19,13 +19,13 @@ class LogitsProcessor(Part):
     """
 
     def init(self, context: Context) -> Any:
-        """The state after the prompts."""
+        """Returns the processor's state after the prompts."""
         return ()
 
     @abc.abstractmethod
     def process(self, state: Any, logits: Float[Array, "batch vocab"]) -> Array:
-        """New logits of the same shape. -inf rules a token out."""
+        """Returns new logits of the same shape, in which -inf rules a token out."""
 
     def advance(self, state: Any, token: Int[Array, " batch"]) -> Any:
-        """The state after one more token."""
+        """Returns the processor's state after one more token."""
         return state

@@ -1,4 +1,4 @@
-"""What verification hands to the rest of the round."""
+"""This module defines `Scores`, which verification hands to the acceptance rule."""
 
 from typing import Self
 
@@ -14,14 +14,17 @@ from specjax_models.contract.model import States
 
 
 class Scores(struct.PyTreeNode):
-    """The target's logits after each token of the block.
+    """`Scores` holds the target's logits after the frontier and after each draft.
 
     Attributes:
-        p: What tokens are drawn from. Row 0 follows the frontier, and row i + 1 draft i.
-        adjusted: After the penalties and the processors, and before the temperature.
-        raw: The model's own.
-        hidden: The states of the layers that the drafter reads.
-        fault: The `Status` of a row that reaches them: RUNNING if they left a distribution.
+        block: What the target read: the frontier, and then the drafts.
+        raw: The model's own logits.
+        adjusted: The logits after the penalties and the processors, and before the temperature.
+        temperature: Each row's temperature.
+        p: The logits that tokens are drawn from. Index 0 follows the frontier, and i + 1 draft i.
+        fault: The `Status` of a row that reaches each position. It is RUNNING unless the logits
+            there are NaN or rule out every token.
+        hidden: The hidden states of the layers that the drafter reads.
     """
 
     block: Block
@@ -36,6 +39,7 @@ class Scores(struct.PyTreeNode):
     def of(
         cls, block: Block, raw: Array, adjusted: Array, settings: Settings, hidden: States
     ) -> Self:
+        """Returns the scores of a block, applying the temperature and truncation to `adjusted`."""
         banned = (adjusted == -jnp.inf).all(axis=-1) & is_distribution(raw)
         fault = jnp.where(banned, Status.NO_TOKEN, Status.BAD_LOGITS)
         fault = jnp.where(is_distribution(adjusted), Status.RUNNING, fault)
@@ -44,5 +48,5 @@ class Scores(struct.PyTreeNode):
 
     @property
     def soft(self) -> Float[Array, "batch k+1 vocab"]:
-        """Log-probabilities without top-k, top-p or min-p, and at temperature 1 if greedy."""
+        """Returns log-probabilities without top-k, top-p or min-p, at temperature 1 if greedy."""
         return soften(self.adjusted, self.temperature)

@@ -1,4 +1,7 @@
-"""The state that one round hands to the next. Every leaf has the row as its first axis."""
+"""This module defines the state that one round hands to the next.
+
+Every leaf has the row as its first axis.
+"""
 
 import enum
 from typing import Any
@@ -16,16 +19,21 @@ from specjax_models.devices.mesh import to_host
 
 
 class Status(enum.IntEnum):
+    """A `Status` says whether a row is running, and if not, why it ended."""
+
     RUNNING = 0
     STOP = 1  # an EOS, a stop token or a stop string was published
     LENGTH = 2  # the budget or the context is used up
     BAD_LOGITS = 3  # the target gave no distribution at a position that was reached
     NO_TOKEN = 4  # the settings and the processors ruled out every token there
-    STALE = 5  # the caches are from another version of the weights
+    STALE = 5  # other weights filled the caches
 
 
 class Tally(struct.PyTreeNode):
-    """Counts of drafts so far, by depth. A depth is tested only if all before it were accepted."""
+    """A `Tally` counts each row's drafts so far.
+
+    `tested` and `accepted` are by depth. A depth is tested only if all before it were accepted.
+    """
 
     proposed: Int[Array, " batch"]
     probes: Int[Array, " batch"]
@@ -34,21 +42,21 @@ class Tally(struct.PyTreeNode):
 
 
 class State(struct.PyTreeNode):
-    """A batch of requests between two rounds.
+    """A `State` is a batch of requests between two rounds.
 
     Attributes:
         tokens: Each row's prompt and then its output, up to `length`.
-        cache: The target's. It holds every token but the last, the frontier. Under
+        cache: The target's cache. It holds every token but the last, the frontier. Under
             "retained_frontier", that of a running row holds the frontier too.
         frontier_logits: Under "retained_frontier", the target's raw logits after the frontier.
         frontier_hidden: Likewise, its hidden states there that the drafter reads.
-        drafter: Whatever the drafter keeps, as `controller` is for the controller.
+        drafter: The drafter's own state.
+        controller: The controller's own state.
         processors: The state of each of the target's processors, after the published tokens.
         draft_processors: The same for the drafter's, if it has its own.
         key: Threefry key data, one key per request. It never changes; `counters` do.
         counters: The proposal, acceptance and terminal draws that are used up.
-        origin: Checksums of the target that filled the cache, or zeros. No round reads them.
-        stamps: The versions of the target and the draft models that filled their caches.
+        fingerprint: Which weights filled the caches. A round halts a row if they are others.
         generation: The number of rounds published.
         status: A `Status`. A round leaves a finished row as it is.
     """
@@ -66,42 +74,46 @@ class State(struct.PyTreeNode):
     settings: Settings
     key: UInt32[Array, "batch 2"]
     counters: Int[Array, "batch 3"]
-    origin: UInt32[Array, "batch 3"]
-    stamps: Int[Array, "batch models"]
+    fingerprint: Int[Array, "batch parts"]
     generation: Int[Array, " batch"]
     status: Int[Array, " batch"]
     tally: Tally
 
     @property
     def history(self) -> History:
+        """Returns each row's text, as the penalties and the stop strings see it."""
         return History(self.tokens, self.length, self.prompt_length)
 
     @property
     def frontier(self) -> Int[Array, " batch"]:
+        """Returns each row's last token, which the next drafts follow."""
         return self.history.last
 
     @property
     def running(self) -> Bool[Array, " batch"]:
+        """Returns a mask of the rows that have not finished."""
         return self.status == Status.RUNNING
 
     @property
     def remaining(self) -> Int[Array, " batch"]:
-        """How many more tokens each row may publish."""
+        """Returns how many more tokens each row may publish."""
         left = self.prompt_length + self.settings.max_new_tokens - self.length
         return jnp.where(self.running, left, 0)
 
     def output(self) -> list[list[int]]:
-        """Each row's new tokens, copied to the host."""
+        """Returns each row's new tokens, copied to the host."""
         rows = zip(*to_host((self.tokens, self.prompt_length, self.length)), strict=True)
         return [tokens[start:end].tolist() for tokens, start, end in rows]
 
     def raise_on_fault(self) -> None:
+        """Raises the error of the first row that halted on bad logits or a stale cache, if any."""
         status = to_host(self.status)
         for row in np.flatnonzero(status >= Status.BAD_LOGITS).tolist():
             raise fault(status[row], row, len(self.output()[row]))
 
 
 def fault(status: int, prompt: int, published: int) -> Exception:
+    """Returns the exception for a `Status` that is a fault, naming the prompt from 1."""
     where = f"for prompt {prompt + 1}, in the round after {published} new tokens"
     if status == Status.NO_TOKEN:
         return NoTokenAllowed(f"the settings and processors rule out every token {where}")

@@ -1,4 +1,7 @@
-"""Where the frontier's keys and values are between rounds. Both layouts give the same tokens."""
+"""This module has the two cache layouts, which differ in whether the frontier is cached.
+
+Both give the same tokens.
+"""
 
 import abc
 from collections.abc import Sequence
@@ -18,7 +21,10 @@ Scored = tuple[Float[Array, "batch width vocab"], States, Cache]
 
 
 class Layout(Part):
-    """Blocks and paths come with the frontier at index 0, whether or not it is fed again."""
+    """A `Layout` says how the target's cache holds the frontier between rounds.
+
+    Blocks and paths always have the frontier at index 0, whether or not it is fed again.
+    """
 
     name: ClassVar[str]
     #: The slots that the frontier takes in the cache of a running row, between rounds.
@@ -26,19 +32,22 @@ class Layout(Part):
 
     @abc.abstractmethod
     def verify(self, target: Model, state: State, block: Block, reads: Sequence[int]) -> Scored:
-        """Scores the block, whose slots are provisional, and keeps the layers in `reads`."""
+        """Runs the target on a block, and returns its logits, hidden states and cache.
+
+        The block's slots are provisional. Only the layers in `reads` give hidden states.
+        """
 
     def slots(self, path: Int[Array, "batch k+1"]) -> Int[Array, "batch _"]:
-        """The provisional slots that hold a path."""
+        """Returns the provisional cache slots that hold the nodes of a path."""
         return jnp.maximum(path[:, self.retained :] - self.retained, 0)
 
     def prepare(self, target: Model, state: State, reads: Sequence[int]) -> State:
-        """Readies a state whose cache holds all but the frontier for its next round."""
+        """Returns the state ready for a round, given that its cache holds all but the frontier."""
         return state
 
 
 class ReplayFrontier(Layout):
-    """The frontier goes through the target with the drafts: one pass of k + 1 tokens a round."""
+    """This layout feeds the frontier with the drafts: one pass of k + 1 tokens in a round."""
 
     name = "replay_frontier"
     retained = 0
@@ -48,7 +57,7 @@ class ReplayFrontier(Layout):
 
 
 class RetainedFrontier(Layout):
-    """The frontier is cached and its logits are carried: a pass of k tokens, and one of 1."""
+    """This layout caches the frontier and keeps its logits: one pass of k tokens, and one of 1."""
 
     name = "retained_frontier"
     retained = 1
@@ -75,6 +84,7 @@ LAYOUTS: dict[str, Layout] = {kind.name: kind for kind in (ReplayFrontier(), Ret
 
 
 def layout_named(name: str) -> Layout:
+    """Returns the layout with this name, or raises ValueError."""
     if isinstance(name, str) and name in LAYOUTS:
         return LAYOUTS[name]
     raise ValueError(f"unknown layout {name!r:.60}; give {' or '.join(LAYOUTS)}")

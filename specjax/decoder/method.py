@@ -1,4 +1,4 @@
-"""The drafter, tree, rule and controller that users name, and which of them go together."""
+"""This module turns the draft, k, tree and rule that users give into parts that go together."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ TreeLike: TypeAlias = Sequence[int] | Shape | None
 
 @dataclasses.dataclass(frozen=True)
 class Method:
-    """Parts that are known to fit each other and the target."""
+    """A `Method` is a drafter, a rule and a controller that fit each other and the target."""
 
     drafter: Drafter
     rule: AcceptanceRule
@@ -30,7 +30,10 @@ class Method:
 def method_for(
     target: Card, draft: DraftLike, k: KLike, tree: TreeLike, rule: str | AcceptanceRule
 ) -> Method:
-    """Without a draft, or at k = 0, it is plain decoding."""
+    """Returns the method that these keywords of `generate` describe, or raises ValueError.
+
+    Without a draft, or at k = 0, it is plain decoding.
+    """
     controller, rule, shape = _controller(k), _rule(rule), _shape(tree)
     drafter = as_drafter(draft, target)
     drafter.check(target)
@@ -62,6 +65,7 @@ def method_for(
 
 
 def require_layers(drafter: Drafter, target: Card) -> None:
+    """Raises ValueError if the drafter reads a layer that the target does not expose."""
     shown = (target.layers or 0) if target.decoder_start_id is None else 0
     for layer in drafter.reads(target):
         if not LAST <= layer < shown:

@@ -1,4 +1,4 @@
-"""Finding stop strings on the device, in the bytes that the tokens spell."""
+"""This module finds stop strings on the device, in the bytes that the tokens spell."""
 
 import functools
 
@@ -19,7 +19,7 @@ def completed(
     new: Int[Array, "batch n"],
     card: Card,
 ) -> Bool[Array, "batch n"]:
-    """Whether the output holds a stop string once each of the `new` tokens is added.
+    """Returns for each `new` token whether the output holds a stop string once it is added.
 
     Only those that end in the new tokens are looked for: an earlier one would have ended the text.
     """
@@ -56,7 +56,10 @@ def completed(
 
 @functools.lru_cache(maxsize=8)
 def _table(card: Card) -> tuple[UInt8[np.ndarray, " bytes"], np.ndarray, np.ndarray, np.ndarray]:
-    """All spellings end to end, and where each is: inside a text, and then at its start."""
+    """Returns all tokens' bytes end to end, each one's start and size, and which spell nothing.
+
+    Each token occurs twice: as it is spelled inside a text, and then as at the start of one.
+    """
     ids, tokenizer = range(card.vocab_size), card.tokenizer
     texts = [tokenizer.spell(token, first) for first in (False, True) for token in ids]
     sizes = np.array(list(map(len, texts)), np.int32)

@@ -1,4 +1,4 @@
-"""Cutting a decision at the first stop, before anything is published."""
+"""This module cuts a rule's decision at the first stop, before anything is published."""
 
 import jax.numpy as jnp
 from flax import struct
@@ -14,7 +14,7 @@ from specjax_models import Block, Card
 
 
 class Outcome(struct.PyTreeNode):
-    """What a round publishes in each row. `RoundInfo` describes the fields."""
+    """An `Outcome` is what a round publishes in each row. `RoundInfo` describes its fields."""
 
     tokens: Int[Array, "batch k+1"]
     count: Int[Array, " batch"]
@@ -25,7 +25,10 @@ class Outcome(struct.PyTreeNode):
 
 
 def stop(state: State, draft: Draft, scores: Scores, decision: Decision, card: Card) -> Outcome:
-    """Cuts the decided tokens at the first stop token or stop string, or at the budget."""
+    """Returns the decided tokens, cut at the first stop token or stop string, or at the budget.
+
+    A row that reaches logits which are no distribution publishes nothing, and halts.
+    """
     block, fault = scores.block, scores.fault
     index, path = jnp.arange(fault.shape[1], dtype=jnp.int32)[None, :], decision.nodes
     drafts = jnp.roll(jnp.take_along_axis(block.tokens, path, axis=1), -1, axis=1)
@@ -62,6 +65,6 @@ def stop(state: State, draft: Draft, scores: Scores, decision: Decision, card: C
 def counted(
     draft: Draft, block: Block, count: Int[Array, " batch"], status: Int[Array, " batch"]
 ) -> Bool[Array, "batch k"]:
-    """The drafts that were verified and do not lie past a stop."""
+    """Returns a mask of the drafts that were verified and do not lie past a stop."""
     before_stop = (status == Status.RUNNING)[:, None] | (block.depth[:, 1:] <= count[:, None])
     return draft.drafted & before_stop

@@ -1,4 +1,4 @@
-"""The protocol of a drafter."""
+"""This module defines the base class of drafters."""
 
 import abc
 from collections.abc import Mapping, Sequence
@@ -13,73 +13,98 @@ from specjax.core.draft import Draft
 from specjax.core.part import Part
 from specjax.core.randomness import Stream
 from specjax.support.descriptions import models_in
+from specjax.support.pytrees import pad_like
 from specjax.trees.base import Shape
 from specjax_models import Card, Model
 
 
 class Drafter(Part):
-    """Subclasses are frozen dataclasses and pytrees: declare weights and tables as fields.
+    """A `Drafter` proposes the tokens that the target then verifies.
 
-    Only `propose` is required. It runs under `jax.jit`, as do `init`, `absorb` and `observe`.
-    The state is any pytree whose leaves have the row as their first axis. Where its shapes follow
-    the capacity, padding it with zeros must keep it valid. A row's draft must not depend on other
-    rows.
+    Three methods are the core, and only `propose` is required. `init` makes the state, `propose`
+    drafts from it, and `observe` updates it after the round. A drafter of trees also overrides
+    `extent`. The other methods are optional.
+
+    Subclasses are frozen dataclasses and pytrees, so declare weights and tables as fields. `init`,
+    `propose`, `absorb` and `observe` run under `jax.jit`. The state is any pytree whose leaves have
+    the row as their first axis. A row's draft must not depend on other rows.
     """
 
     #: Whether its models may have other tokenizers than the target. The checker's toy then does.
     translates: ClassVar[bool] = False
 
     def init(self, context: Context) -> Any:
-        """The state after reading the prompts. The target reads them afterwards."""
+        """Returns the first state, from the prompts. The target has not read them yet."""
         return ()
 
     @abc.abstractmethod
     def propose(self, state: Any, context: Context, stream: Stream) -> tuple[Draft, Any]:
-        """Up to `context.limit` tokens a row, with any chance drawn from `stream`."""
+        """Returns a draft of up to `context.limit` tokens on a path, and the next state.
+
+        All randomness must come from `stream`, and the draft must report the logits that each token
+        was really drawn from.
+        """
 
     def reads(self, target: Card) -> tuple[int, ...]:
-        """The target's layers whose input it wants in `absorb`. -1 gives the final features."""
+        """Returns the target's layers whose input `absorb` should get. -1 is the final features."""
         return ()
 
     def absorb(self, state: Any, context: Context, hidden: Hidden) -> Any:
-        """The state once the target has read more: a chunk of the prompts, or a round's path."""
+        """Returns the state updated with the target's hidden states at newly committed tokens.
+
+        It is called for each chunk of the prompts, and then once after each round.
+        """
         return state
 
     def observe(self, state: Any, context: Context, feedback: Feedback) -> Any:
-        """The state once the round's tokens are in `context`."""
+        """Returns the state updated with a round's outcome, whose tokens are now in `context`."""
         return state
 
+    def grow(self, state: Any, like: Any) -> Any:
+        """Returns the state in the shapes of `like`, when the text has outgrown its capacity.
+
+        `like` holds the `jax.ShapeDtypeStruct`s that `init` would give at the new capacity. By
+        default each leaf is padded with zeros. Override this if zeros would mean something.
+        """
+        return pad_like(state, like)
+
     def check(self, target: Card) -> None:
-        """Raises ValueError if a field is out of range, or this cannot serve that target."""
+        """Raises ValueError if a field is out of range, or the drafter does not suit the target."""
 
     def extent(self, k: int | None) -> Extent:
-        """How large its drafts are, with at most k on a path. None leaves that to the drafter."""
+        """Returns the static size of its drafts, given that at most k may lie on one path.
+
+        None leaves that number to the drafter.
+        """
         return Extent.chain(k)
 
     def with_tree(self, tree: Shape) -> Self | None:
-        """This drafter growing that tree, or None if it cannot."""
+        """Returns a copy of this drafter that drafts the given tree, or None if it cannot."""
         return None
 
     def cost(self, target: Model) -> float:
-        """What one draft costs in passes of the target, judged by the bytes of their weights."""
+        """Returns the cost of drafting one token, as a share of one pass of the target.
+
+        By default it is the ratio of the bytes of their weights.
+        """
         return share_of(target, weight_bytes(models_in(self)))
 
     @property
     def members(self) -> Sequence["Drafter"]:
-        """Those that the controller prices apart."""
+        """Returns the drafters that the controller prices separately: by default, only this one."""
         return (self,)
 
     def label(self, greedy: bool) -> str:
-        """What `Result.drafter` says for a request that is greedy, or that samples."""
+        """Returns the name that `Result.drafter` shows, for a greedy or a sampling request."""
         return type(self).__name__
 
     def counts(self, state: Any) -> Mapping[str, Int[Array, " batch"]]:
-        """Whatever it has counted in its state, for `Stats.drafter_counts`."""
+        """Returns any per-row counters in the state, which become `Stats.drafter_counts`."""
         return {}
 
 
 class NoDrafter(Drafter):
-    """Proposes nothing, which makes the round plain decoding."""
+    """`NoDrafter` proposes nothing, which makes the round plain decoding."""
 
     def propose(self, state: Any, context: Context, stream: Stream) -> tuple[Draft, Any]:
         tokens = jnp.zeros((len(context.length), context.k), jnp.int32)
@@ -90,10 +115,14 @@ class NoDrafter(Drafter):
 
 
 def weight_bytes(weights: Any) -> int:
+    """Returns the total size of a pytree's arrays, in bytes."""
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(weights))
 
 
 def share_of(target: Model, size: int) -> float:
-    """So many bytes over the target's. A function that closes over its weights shows none."""
+    """Returns `size` bytes as a fraction of the target's weights.
+
+    A target that closes over its weights shows none, and any nonzero size then counts as 0.1.
+    """
     is_shown = weight_bytes(getattr(target, "params", target)) > 0
     return size / weight_bytes(target) if is_shown else 0.1 * bool(size)

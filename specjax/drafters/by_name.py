@@ -1,8 +1,8 @@
-"""From what users give as `draft` to a drafter."""
+"""This module turns what users give as `draft` into a `Drafter`."""
 
 import re
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from specjax.drafters.base import Drafter, NoDrafter
 from specjax.drafters.cross_tokenizer import CrossTokenizer, check_decoders
@@ -14,6 +14,7 @@ from specjax.drafters.model import ModelDrafter, check_token_mapping
 from specjax.drafters.suffix import Suffix
 from specjax.support.validation import is_list
 from specjax_models import Card, Model
+from specjax_models.checkpoints.loading import Checkpoint
 
 _One: TypeAlias = Model | Drafter | str
 DraftLike: TypeAlias = _One | Sequence[_One] | None
@@ -27,12 +28,17 @@ NAMES = (*_NAMED, "early-exit:N")
 
 
 def as_drafter(draft: DraftLike, target: Card) -> Drafter:
+    """Returns the drafter that a model, a name, a list of those or None stands for.
+
+    Only a model's card is read. So a `Checkpoint` whose weights are still unread may stand in for
+    it, to check a method before any download.
+    """
     if draft is None:
         return NoDrafter()
     if isinstance(draft, Drafter):
         return draft
-    if isinstance(draft, Model):
-        return kind_for(target, draft.card)(draft)
+    if isinstance(draft, Model | Checkpoint):
+        return kind_for(target, draft.card)(cast(Model, draft))
     if isinstance(draft, str):
         return _named(draft)
     if is_list(draft) and draft:
@@ -45,7 +51,7 @@ def as_drafter(draft: DraftLike, target: Card) -> Drafter:
 
 
 def kind_for(target: Card, draft: Card) -> type[ModelDrafter] | type[CrossTokenizer]:
-    """The drafter that serves a pair of models. It raises if none does."""
+    """Returns the class of drafter that suits two models, or raises ValueError if none does."""
     if target.tokenizer.agrees_with(draft.tokenizer):
         check_token_mapping(target, draft)
         return ModelDrafter
@@ -54,7 +60,7 @@ def kind_for(target: Card, draft: Card) -> type[ModelDrafter] | type[CrossTokeni
 
 
 def is_name(text: str) -> bool:
-    """Whether `text` is meant as one of `NAMES`."""
+    """Returns whether `text` is meant as one of `NAMES`, and not as a model."""
     return text in _NAMED or text.partition(":")[0] == "early-exit"
 
 

@@ -70,6 +70,11 @@ class FirstOf(Drafter):
         pairs = zip(self.drafters, state, strict=True)
         return tuple(each.observe(own, _for_member(each, context), feedback) for each, own in pairs)
 
+    def grow(self, state: tuple[Any, ...], like: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Returns each member's state as that member grows it."""
+        parts = zip(self.drafters, state, like, strict=True)
+        return tuple(each.grow(own, shapes) for each, own, shapes in parts)
+
     def check(self, target: Card) -> None:
         """Raises ValueError unless `drafters` is a list of drafters that can serve the target."""
         given = self.drafters

@@ -1,4 +1,4 @@
-"""`generate` and `stream`."""
+"""This module defines `generate` and `stream`."""
 
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,17 +12,18 @@ from specjax.decoder.decoder import Decoder, checked_target
 from specjax.decoder.method import KLike, TreeLike
 from specjax.drafters.by_name import DraftLike
 from specjax.errors import NoTokenAllowed
-from specjax.generation.progress import counting
 from specjax.generation.results import Result
-from specjax.generation.scheduler import Run
-from specjax.inputs.chat import ChatOptions, TemplateKwargs, Tools
-from specjax.inputs.keywords import Sampling, checked_keywords
+from specjax.generation.run import Run
+from specjax.inputs.chat import TemplateKwargs, Tools
+from specjax.inputs.keywords import Sampling
 from specjax.inputs.prompts import Prompt
-from specjax.inputs.requests import make_requests
+from specjax.inputs.requests import requests_of_call
 from specjax.rules import AcceptanceRule
 from specjax.sampling.settings import Request
-from specjax.support.validation import MAX_K, is_list, plain
+from specjax.support.validation import is_list, plain
 from specjax_models import Model
+
+_PARTS = ("draft", "tree", "rule", "layout", "processors", "draft_processors")
 
 
 def generate(
@@ -96,16 +97,11 @@ def generate(
         KeyboardInterrupt: On Ctrl-C. Like the last two, it has the `results` so far, with None
             for those that are missing.
     """
-    options = {"k": k, "max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
-    options |= {"n": n, **checked_keywords("generate", sampling)}
-    parts = {"draft": draft, "tree": tree, "rule": rule, "layout": layout, "processors": processors}
-    parts |= {"draft_processors": draft_processors}
-    template = ChatOptions(chat, chat_template_kwargs, tools)
-    decoder, requests = prepare(target, prompts, template, options, parts)
+    decoder, requests = prepare("generate", prompts, locals())
     run = Run(decoder, requests, batch_size=batch_size, logprobs=logprobs, profile=profile)
     results: list[Any] = [None] * run.total
     try:
-        for update in counting(run, run.total, show=progress):
+        for update in run.with_progress(show=progress):
             results[update.index] = update.result
     except (FloatingPointError, NoTokenAllowed, KeyboardInterrupt) as error:
         vars(error)["results"] = results
@@ -114,7 +110,11 @@ def generate(
 
 
 class TextStream(Iterator[str]):
-    """Pieces of text, none of them empty. Once it is exhausted, `result` is the whole `Result`."""
+    """A `TextStream` yields pieces of text, none of them empty, as the rounds publish them.
+
+    Attributes:
+        result: The whole `Result` once the stream is exhausted, and None until then.
+    """
 
     def __init__(self, run: Run) -> None:
         self.result: Result | None = None
@@ -149,39 +149,33 @@ def stream(
     profile: bool = False,
     **sampling: Unpack[Sampling],
 ) -> TextStream:
-    """One prompt's text as it is published. The pieces join to what `generate` gives.
+    """Returns an iterator over one prompt's text, whose pieces join to what `generate` gives.
 
     No piece holds half a character, or text that turns out to begin a stop string. A round runs
     only when a piece is asked for. The keywords are those of `generate`.
     """
-    options = {"k": k, "max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
-    options |= checked_keywords("stream", sampling)
-    parts = {"draft": draft, "tree": tree, "rule": rule, "layout": layout, "processors": processors}
-    parts |= {"draft_processors": draft_processors}
-    template = ChatOptions(chat, chat_template_kwargs, tools)
-    decoder, requests = prepare(target, prompt, template, options, parts)
+    decoder, requests = prepare("stream", prompt, locals())
     if len(requests) != 1:
         raise ValueError(f"stream takes one prompt, not {len(requests)}")
-    shared = {"logprobs": logprobs, "profile": profile}
-    return TextStream(Run(decoder, requests, batch_size=1, streaming=True, **shared))
+    run = Run(
+        decoder, requests, batch_size=1, logprobs=logprobs, profile=profile, rounds_per_call=1
+    )
+    return TextStream(run)
 
 
 def prepare(
-    target: Model,
-    prompts: Prompt | Iterable[Prompt],
-    chat: ChatOptions,
-    options: Mapping[str, Any],
-    parts: Mapping[str, Any],
+    function: str, prompts: Prompt | Iterable[Prompt], arguments: Mapping[str, Any]
 ) -> tuple[Decoder, list[Request]]:
-    """`options` are the keywords that describe a request, and `parts` those of the decoder."""
-    card, k = checked_target(target).card, plain(options["k"])
-    options = {**options, "seed": _with_fresh_seeds(options["seed"], target)}
+    """Returns the decoder and the requests for a call of `generate`, `stream` or `rollout`.
+
+    `arguments` are those of the call, by name, and `function` names it in errors.
+    """
+    target, k = checked_target(arguments["target"]), plain(arguments["k"])
+    arguments = {**arguments, "seed": _with_fresh_seeds(arguments["seed"], target)}
+    requests = requests_of_call(function, target.card, prompts, arguments)
     if is_list(k):
-        requests = make_requests(card, prompts, options, chat=chat)
         k = max((request.k for request in requests), default=0)
-    else:  # the decoder cuts it to size
-        requests = make_requests(card, prompts, {**options, "k": MAX_K}, chat=chat)
-    return Decoder(target, k=k, **parts), requests
+    return Decoder(target, k=k, **{name: arguments[name] for name in _PARTS}), requests
 
 
 def _with_fresh_seeds(seed: Any, target: Model) -> Any:

@@ -1,4 +1,4 @@
-"""Building a result on the host, from the logs of the rounds that its row ran."""
+"""This module builds a result on the host, from the logs of the rounds that its row ran."""
 
 import dataclasses
 import functools
@@ -6,45 +6,48 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import numpy as np
 
-from specjax.batch.profiling import Clock
+from specjax.batch.profiling import Profile
+from specjax.batch.programs import Clock
 from specjax.core.state import Status, Tally
 from specjax.decoder.decoder import Decoder
+from specjax.drafters.base import weight_bytes
 from specjax.generation.results import Result, Stats
-from specjax.generation.text_buffer import Text
+from specjax.generation.text_buffer import TextBuffer
 from specjax.log import RoundInfo
 from specjax.persistence.manifest import Manifest
 from specjax.sampling.settings import Request
 from specjax.trace import Trace
 from specjax.trace.records import TraceWriter
-from specjax_models import Card
+from specjax_models import Model
 from specjax_models.contract.versions import version_of
 
 
-class Recorder:
-    """One sample: of the request at `prompt`, and at `index` among the results."""
+class ResultBuilder:
+    """A `ResultBuilder` gathers one sample's tokens, text and trace, as its rounds are logged.
+
+    Args:
+        manifest: That of the sample's first round.
+        began: The run's clock when the sample's prefill began.
+    """
 
     def __init__(
-        self,
-        card: Card,
-        request: Request,
-        manifest: Manifest,
-        prompt: int,
-        index: int,
-        began: Clock,
+        self, decoder: Decoder, request: Request, manifest: Manifest, began: Clock
     ) -> None:
-        self.request, self.prompt, self.index, self.began = request, prompt, index, began
+        self.decoder, self.request, self.began, card = decoder, request, began, decoder.target.card
         self.tokens: list[int] = []
         self.trace = TraceWriter(card.tokenizer, len(request.tokens))
         ends = (*card.eos_ids, *(request.stop_token_ids or ()))
-        self._text = Text(card.tokenizer, request.stops, ends, not request.continues_text)
+        self._text = TextBuffer(card.tokenizer, request.stops, ends, not request.continues_text)
         self._card, self._manifest = card, dataclasses.replace(manifest, seed=request.seed)
         self._pieces: list[str] = []
         self._logprobs: tuple[list[float], list[float]] = ([], [])
 
     def add(self, infos: RoundInfo | None, row: int, *, final: bool) -> str:
-        """`infos` holds NumPy arrays of [rounds, batch, ...]. Returns the text that is now sure."""
+        """Reads one row of some rounds' logs, and returns the text that has become certain.
+
+        `infos` holds NumPy arrays of [rounds, batch, ...]. With `final`, no text is held back.
+        """
         new = []
         if infos is not None:
             published = infos.tokens[:, row] >= 0
@@ -57,15 +60,46 @@ class Recorder:
         self._pieces.append(self._text.add(new, final=final))
         return self._pieces[-1]
 
-    def result(self, decoder: Decoder, status: Status, stats: Stats, logprobs: bool) -> Result:
+    def stats(
+        self,
+        tally: Tally,
+        counts: Mapping[str, Any],
+        row: int,
+        now: Clock,
+        slot_size: int,
+        profile: bool,
+    ) -> Stats:
+        """Returns the finished sample's statistics, from its row of the tally and the counts."""
+        tokens, rounds, spent = len(self.tokens), len(self.trace.rounds), now - self.began
+        proposed, probes = int(tally.proposed[row]), int(tally.probes[row])
+        accepted, tested = tally.accepted[row].tolist(), tally.tested[row].tolist()
+        shares = [a / n if n else None for a, n in zip(accepted, tested, strict=True)]
+        unfed = self.decoder.layout.retained if tokens else 0  # the last token's pass never runs
+        return Stats(
+            new_tokens=tokens,
+            rounds=rounds,
+            proposed=proposed,
+            probes=probes,
+            accepted=sum(accepted),
+            acceptance_by_position=shares[: min(self.request.k, self.decoder.extent.depth)],
+            drafter_counts={name: int(count[row]) for name, count in counts.items()},
+            provisional_kv_bytes=slot_size * (proposed + probes + rounds - unfed),
+            committed_kv_bytes=slot_size * (tokens - unfed),
+            seconds=spent.seconds,
+            compile_seconds=spent.compile_seconds,
+            profile=Profile.of(spent.by_function) if profile else None,
+        )
+
+    def result(self, status: Status, stats: Stats, logprobs: bool) -> Result:
+        """Returns the finished sample's result."""
         return Result(
             text="".join(self._pieces),
             tokens=self.tokens,
             finish_reason="stop" if status == Status.STOP else "length",
             stop_reason=self._stop_reason() if status == Status.STOP else None,
-            exact=decoder.rule.exact,
-            drafter=decoder.drafter.label(self.request.temperature == 0),
-            version=version_of(decoder.target),
+            exact=self.decoder.rule.exact,
+            drafter=self.decoder.drafter.label(self.request.temperature == 0),
+            version=version_of(self.decoder.target),
             logprobs=self._logprobs[0] if logprobs else None,
             sampling_logprobs=self._logprobs[1] if logprobs else None,
             stats=stats,
@@ -83,41 +117,7 @@ class Recorder:
         return self._text.stop_found or last
 
 
-@dataclasses.dataclass(frozen=True)
-class Totals:
-    """A decoder's statistics."""
-
-    decoder: Decoder
-
-    def stats(
-        self, recorder: Recorder, tally: Tally, counts: Mapping[str, Any], row: int, spent: Clock
-    ) -> Stats:
-        tokens, rounds = len(recorder.tokens), len(recorder.trace.rounds)
-        proposed, probes = int(tally.proposed[row]), int(tally.probes[row])
-        accepted, tested = (np.asarray(x[row]).tolist() for x in (tally.accepted, tally.tested))
-        shares = [a / n if n else None for a, n in zip(accepted, tested, strict=True)]
-        unfed = self.decoder.layout.retained if tokens else 0  # the last token's pass never runs
-        return Stats(
-            new_tokens=tokens,
-            rounds=rounds,
-            proposed=proposed,
-            probes=probes,
-            accepted=sum(accepted),
-            acceptance_by_position=shares[: min(recorder.request.k, self.decoder.extent.depth)],
-            drafter_counts={name: int(count[row]) for name, count in counts.items()},
-            provisional_kv_bytes=self._slot_bytes * (proposed + probes + rounds - unfed),
-            committed_kv_bytes=self._slot_bytes * (tokens - unfed),
-            seconds=spent.seconds,
-            compile_seconds=spent.compile_seconds,
-            profile=spent.profile,
-        )
-
-    @functools.cached_property
-    def _slot_bytes(self) -> int:
-        """By how much a row's cache grows with one more slot."""
-
-        def size(capacity: int) -> int:
-            cache = jax.eval_shape(functools.partial(self.decoder.target.empty_cache, 1, capacity))
-            return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(cache))
-
-        return size(2) - size(1)
+def slot_bytes(model: Model) -> int:
+    """Returns by how many bytes one row of a model's cache grows with one more slot."""
+    one, two = (jax.eval_shape(functools.partial(model.empty_cache, 1, slots)) for slots in (1, 2))
+    return weight_bytes(two) - weight_bytes(one)

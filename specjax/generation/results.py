@@ -1,4 +1,4 @@
-"""What `generate` returns."""
+"""This module defines `Result` and `Stats`, which `generate` returns."""
 
 import dataclasses
 from typing import Literal
@@ -10,11 +10,11 @@ from specjax.trace import Trace
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Stats:
-    """How one prompt's rounds went. Nothing after a stop is counted.
+    """`Stats` says how one sample's rounds went. Nothing after a stop is counted.
 
     Attributes:
         new_tokens: The tokens published.
-        rounds: The target's passes, the prompt's aside.
+        rounds: The target's passes, not counting the prefill.
         proposed: The drafts that were verified, those after a rejection included.
         probes: The tokens that the target scored for the drafter alone, as Lookahead asks.
         accepted: The drafts that were published.
@@ -43,31 +43,33 @@ class Stats:
 
     @property
     def acceptance(self) -> float | None:
-        """Accepted over proposed; None if nothing was proposed."""
+        """Returns the share of proposed drafts that were accepted, or None if there were none."""
         return self.accepted / self.proposed if self.proposed else None
 
     @property
     def verified_positions(self) -> int:
-        """The positions that the target scored: drafts, probes, and each round's frontier."""
+        """Returns how many positions the target scored: drafts, probes and each frontier."""
         return self.proposed + self.probes + self.rounds
 
     @property
     def tokens_per_position(self) -> float:
-        """Published tokens over verified positions. Plain decoding has 1."""
+        """Returns the published tokens for each verified position. Plain decoding has 1."""
         return self.new_tokens / self.verified_positions if self.rounds else 0.0
 
     @property
     def tokens_per_round(self) -> float:
+        """Returns the mean number of tokens that a round published."""
         return self.new_tokens / self.rounds if self.rounds else 0.0
 
     @property
     def tokens_per_second(self) -> float:
+        """Returns the published tokens for each second, with the prefill and no compilation."""
         return self.new_tokens / self.seconds if self.seconds else 0.0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Result:
-    """The continuation of one prompt.
+    """A `Result` is one continuation of one prompt.
 
     Attributes:
         text: The new text, without special tokens, a stop token, or a stop string and what follows.
@@ -76,11 +78,11 @@ class Result:
         stop_reason: The stop string or the id of the token that ended it; None for "length".
         exact: Whether the rule claims to keep the target's distribution.
         drafter: What drafted, such as "model", "lookup", "string-level" or "none".
-        version: That of the target's weights, if `with_params` gave them one.
-        logprobs: With `logprobs=True`, each token's under the target's raw logits.
+        version: The version of the target's weights, if `with_params` gave them one.
+        logprobs: With `logprobs=True`, each token's log-probability under the raw logits.
         sampling_logprobs: The same under the distribution that it was drawn from.
         trace: The acceptance log, round by round.
-        manifest: That of the first round, from which the rest follow.
+        manifest: The manifest of the first round, from which the others follow.
     """
 
     text: str

@@ -1,31 +1,28 @@
-"""Samples as padded device arrays, for those who train on them."""
+"""This module defines `rollout`, which gives samples as padded device arrays, to train on."""
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any, Unpack
+from typing import Unpack, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.batch.admission import samples_of
-from specjax.batch.prefill import Rows, lay_out, start
-from specjax.batch.programs import Programs
+from specjax.batch.loop import TokenLogprobs
+from specjax.batch.scheduler import Scheduler
 from specjax.core.processor import LogitsProcessor
-from specjax.core.state import State, Status, fault
+from specjax.core.state import State, Status
 from specjax.decoder.decoder import Decoder
 from specjax.decoder.method import KLike, TreeLike
 from specjax.drafters.by_name import DraftLike
 from specjax.generation.api import prepare
-from specjax.inputs.chat import ChatOptions, TemplateKwargs, Tools
-from specjax.inputs.keywords import Sampling, checked_keywords
+from specjax.inputs.chat import TemplateKwargs, Tools
+from specjax.inputs.keywords import Sampling
 from specjax.inputs.prompts import Prompt
-from specjax.round import step
 from specjax.rules import AcceptanceRule
-from specjax.sampling.settings import Request, shapes_for
+from specjax.sampling.settings import Request
 from specjax.support.validation import integer
 from specjax_models import Card, Model
 from specjax_models.contract.versions import Version, read_stamp, stamp_of
@@ -34,25 +31,25 @@ from specjax_models.nn.per_device import pinned
 
 WIDTH_STEP = 32
 
-_Logprobs = Float[Array, "2 batch width"]
-
 
 class Rollouts(struct.PyTreeNode):
-    """One sample a row, prompt by prompt. It is a pytree, in which the version is a leaf.
+    """`Rollouts` holds one sample in each row, in the order of the prompts.
+
+    It is a pytree in which the version is a leaf, so a jitted function of it compiles once.
 
     Attributes:
         tokens: The prompt and then the output, up to `length`, and then 0.
         mask: True at the output, the EOS included.
-        logprobs: Of the token in the same place, under the target's raw logits; 0 off the mask.
+        logprobs: Each output token's log-probability under the target's raw logits; 0 elsewhere.
         sampling_logprobs: The same under the distribution that it was drawn from.
         stopped: Whether a stop ended the text, and not the budget or the context.
-        rounds: The target's passes, the prompt's aside.
+        rounds: The target's passes, not counting the prefill.
         proposed: The drafts that were verified.
         tested: Those that followed only accepted ones, counting one for each depth of a tree.
         accepted: Those that were published.
         stamp: The target's version if that is an integer, and otherwise negative.
         exact: Whether the rule claims to keep the target's distribution.
-        card: The target's.
+        card: The target's card.
     """
 
     tokens: Int[Array, "batch width"]
@@ -72,13 +69,13 @@ class Rollouts(struct.PyTreeNode):
 
     @property
     def version(self) -> Version | None:
-        """That of the target's weights, if they have one."""
+        """Returns the version of the target's weights, or None if they have none."""
         if len(stamps := np.unique(to_host(self.stamp))) != 1:
             raise ValueError(f"these rollouts are of {len(stamps)} versions: see their `stamp`")
         return read_stamp(self.card, stamps[0])
 
     def output(self) -> list[list[int]]:
-        """Each row's new tokens, copied to the host."""
+        """Returns each row's new tokens, copied to the host."""
         rows = zip(*to_host((self.tokens, self.mask)), strict=True)
         return [tokens[mask].tolist() for tokens, mask in rows]
 
@@ -105,37 +102,39 @@ def rollout(
     pad_to: int | None = None,
     **sampling: Unpack[Sampling],
 ) -> Rollouts:
-    """The tokens of `generate`, left on the device. Only each row's status is read on the host.
+    """Samples as `generate` does, and returns padded arrays that stay on the device.
 
-    The keywords and the errors are those of `generate`, but for these two.
+    Only each row's status and length are read on the host. The keywords and the errors are those of
+    `generate`, but for these two.
 
     Args:
-        batch_size: The rows that run together, by default all. A batch waits for its longest.
+        batch_size: The rows in flight, by default one for each sample.
         pad_to: The width of the arrays. By default it is the longest prompt with its budget,
             rounded up to a multiple of 32. Each new width compiles once.
     """
-    options = {"k": k, "max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
-    options |= {"n": n, **checked_keywords("rollout", sampling)}
-    parts = {"draft": draft, "tree": tree, "rule": rule, "layout": layout, "processors": processors}
-    parts |= {"draft_processors": draft_processors}
-    template = ChatOptions(chat, chat_template_kwargs, tools)
-    decoder, requests = prepare(target, prompts, template, options, parts)
+    decoder, requests = prepare("rollout", prompts, locals())
     if not requests:
         raise ValueError("rollout needs at least one prompt")
-
-    owners = np.repeat(np.arange(len(requests)), [request.n for request in requests])
-    size = len(owners) if batch_size is None else integer("batch_size", batch_size, minimum=1)
-    width, programs = _width(target.card, requests, pad_to), Programs(decoder)
-    batches = _batches(decoder, requests, owners, size, width)
+    capacity = _width(target.card, requests, pad_to) + decoder.extent.spare
+    size = sum(request.n for request in requests) if batch_size is None else batch_size
+    scheduler, rollouts = Scheduler(decoder, requests, size, capacity), None
     with decoder.backend.placement.entered():
-        done = [programs.call(_run, *batch) for batch in batches]
-        rollouts, status = done[0] if len(done) == 1 else _joined(done, len(owners))
-    for row in np.flatnonzero((status := to_host(status)) >= Status.BAD_LOGITS):
-        raise fault(status[row], owners[row], len(rollouts.output()[row]))
-    return rollouts.replace(card=target.card)  # the program's own is that of its first call
+        while scheduler.is_busy:
+            while scheduler.can_admit:
+                scheduler.admit()
+            logprobs, _ = scheduler.run(TokenLogprobs(), capacity)
+            rows = scheduler.programs.call(_as_rollouts, scheduler.state, logprobs)
+            is_whole = scheduler.is_one_group and len(scheduler.samples) == scheduler.total
+            samples = scheduler.samples.astype(np.int32)
+            rollouts = rows if is_whole else _merged(rollouts, rows, samples, scheduler.total)
+            scheduler.release()
+            scheduler.raise_on_fault()
+    # A compiled program gives the card of the model that it was first called with.
+    return cast(Rollouts, rollouts).replace(card=target.card)
 
 
 def _width(card: Card, requests: Sequence[Request], pad_to: int | None) -> int:
+    """Returns the width of the arrays, which holds every prompt with its budget."""
     needed = max(len(request.tokens) + request.max_new_tokens for request in requests)
     if pad_to is None:
         return min(-(-needed // WIDTH_STEP) * WIDTH_STEP, card.context_length)
@@ -143,42 +142,18 @@ def _width(card: Card, requests: Sequence[Request], pad_to: int | None) -> int:
     return integer(name, pad_to, minimum=needed, maximum=card.context_length)
 
 
-def _batches(
-    decoder: Decoder, requests: Sequence[Request], owners: np.ndarray, size: int, width: int
-) -> Iterable[tuple[Rows, Int[np.ndarray, " batch"], Int[np.ndarray, " batch"]]]:
-    """Batches of one shape: some prompts, and for each row its prompt and its sample's number."""
-    samples = np.arange(len(owners)) - np.searchsorted(owners, owners)
-    size, shapes = min(size, len(owners)), shapes_for(requests)
-    batches = np.arange(-(-len(owners) // size) * size).clip(max=len(owners) - 1).reshape(-1, size)
-    most = np.ptp(owners[batches], axis=1).max() + 1
-    for rows in batches:
-        first, last = owners[rows[[0, -1]]]
-        some = [requests[min(first + i, last)] for i in range(most)]
-        prompts = lay_out(decoder, some, width + decoder.extent.spare, shapes)
-        yield prompts, owners[rows] - first, samples[rows]
-
-
 @jax.jit
-def _run(
-    decoder: Decoder, prompts: Rows, source: Int[Array, " batch"], sample: Int[Array, " batch"]
-) -> tuple[Rollouts, Int[Array, " batch"]]:
-    width = prompts.tokens.shape[1] - decoder.extent.spare
-    rows, index = jnp.arange(len(source))[:, None], jnp.arange(decoder.k + 1)[None, :]
-
-    def advance(carry: tuple[State, _Logprobs]) -> tuple[State, _Logprobs]:
-        state, logprobs = carry
-        after, info = step(decoder, state)
-        places = jnp.where(info.tokens >= 0, state.length[:, None] + index, width)
-        new = jnp.stack([info.logprobs, info.sampling_logprobs], dtype=logprobs.dtype)
-        return after, logprobs.at[:, rows, places].set(new, mode="drop")
-
-    first = samples_of(start(decoder, prompts), source, sample), jnp.zeros((2, len(source), width))
-    state, logprobs = lax.while_loop(lambda carry: carry[0].running.any(), advance, first)
+def _as_rollouts(
+    decoder: Decoder, state: State, logprobs: Float[Array, "2 batch capacity"] | None
+) -> Rollouts:
+    """Returns a state's rows as rollouts, with the log-probabilities of one call of the loop."""
+    width = state.tokens.shape[1] - decoder.extent.spare
+    logprobs = TokenLogprobs().empty(decoder, state) if logprobs is None else logprobs
     rollouts = Rollouts(
         tokens=state.tokens[:, :width],
         mask=state.history.since(state.prompt_length)[:, :width],
-        logprobs=logprobs[0],
-        sampling_logprobs=logprobs[1],
+        logprobs=logprobs[0, :, :width],
+        sampling_logprobs=logprobs[1, :, :width],
         length=state.length,
         prompt_length=state.prompt_length,
         stopped=state.status == Status.STOP,
@@ -186,13 +161,26 @@ def _run(
         proposed=state.tally.proposed,
         tested=state.tally.tested.sum(axis=1),
         accepted=state.tally.accepted.sum(axis=1),
-        stamp=jnp.full(len(source), stamp_of(decoder.target)),
+        stamp=jnp.full(len(state.length), stamp_of(decoder.target)),
         exact=decoder.rule.exact,
         card=decoder.target.card,
     )
-    return pinned((rollouts, state.status), decoder.backend.placement)
+    return pinned(rollouts, decoder.backend.placement)
 
 
-@functools.partial(jax.jit, static_argnames="total")
-def _joined(batches: Sequence[Any], total: int) -> Any:
-    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[:total], *batches)
+@functools.partial(jax.jit, static_argnames="total", donate_argnames="so_far")
+def _merged(
+    so_far: Rollouts | None, rows: Rollouts, samples: Int[Array, " batch"], total: int
+) -> Rollouts:
+    """Returns all `total` rollouts, with each of `rows` written to the place of its sample.
+
+    A sample may run over several calls of the loop, so its log-probabilities add up.
+    """
+    if so_far is None:
+        so_far = jax.tree.map(lambda leaf: jnp.zeros((total, *leaf.shape[1:]), leaf.dtype), rows)
+    merged = jax.tree.map(lambda old, new: old.at[samples].set(new, mode="drop"), so_far, rows)
+    sums = {
+        name: getattr(so_far, name).at[samples].add(getattr(rows, name), mode="drop")
+        for name in ("logprobs", "sampling_logprobs")
+    }
+    return merged.replace(**sums)

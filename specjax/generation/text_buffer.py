@@ -1,4 +1,4 @@
-"""From published tokens to text that will not be taken back."""
+"""This module turns published tokens into text that will not be taken back."""
 
 import codecs
 from collections.abc import Collection, Iterable, Sequence
@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable, Sequence
 from specjax_models.text.tokenizer import Tokenizer
 
 
-class Text:
-    """Holds back half a character, and whatever could be the start of a stop string.
+class TextBuffer:
+    """A `TextBuffer` decodes tokens, holding back half characters and the start of a stop string.
 
     `stop_found` is the stop string that has ended the text, if one has.
     """
@@ -21,7 +21,10 @@ class Text:
         self.stop_found: str | None = None
 
     def add(self, tokens: Iterable[int], *, final: bool) -> str:
-        """The text that has become certain. A token that completes a stop string is the last."""
+        """Takes more tokens, and returns the text that has become certain.
+
+        A token that completes a stop string must be the last. With `final`, nothing is held back.
+        """
         held = self._held
         for token in tokens:
             if token not in self._ends and self._spell(token):
@@ -35,6 +38,7 @@ class Text:
         return self._decoder.decode(held[:certain], final)
 
     def _certain(self, held: bytes) -> int:
+        """Returns how many of the held bytes cannot be the start of a stop string."""
         reach = max(map(len, self._stops), default=0)
         starts = range(max(0, len(held) - reach), len(held))
         open_ = (at for at in starts if any(stop.startswith(held[at:]) for stop in self._stops))

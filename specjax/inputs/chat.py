@@ -1,4 +1,4 @@
-"""How a prompt goes through the checkpoint's chat template."""
+"""This module puts a prompt through the checkpoint's chat template."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -24,7 +24,7 @@ _RESERVED = frozenset(
 
 @dataclasses.dataclass(frozen=True)
 class ChatPrompt:
-    """A prompt from a record that has its own system message, tools or template variables."""
+    """A `ChatPrompt` is a prompt with its own system message, tools or template variables."""
 
     prompt: str | Messages
     system: str | None = None
@@ -33,7 +33,7 @@ class ChatPrompt:
 
     @property
     def messages(self) -> Messages:
-        """The whole conversation. A string is the user's message."""
+        """Returns the whole conversation, in which a string prompt is the user's message."""
         own = self.prompt
         system = [{"role": "system", "content": self.system}] if self.system else []
         return [*system, *([{"role": "user", "content": own}] if isinstance(own, str) else own)]
@@ -41,7 +41,7 @@ class ChatPrompt:
 
 @dataclasses.dataclass(frozen=True)
 class ChatOptions:
-    """The keywords `chat`, `chat_template_kwargs` and `tools` of a call. Making one checks them."""
+    """`ChatOptions` holds a call's `chat`, `chat_template_kwargs` and `tools`, and checks them."""
 
     chat: bool = True
     chat_template_kwargs: TemplateKwargs = None

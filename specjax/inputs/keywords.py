@@ -1,4 +1,4 @@
-"""The keywords that describe a request, and their checks."""
+"""This module checks the keywords that describe a request."""
 
 import difflib
 import functools
@@ -7,8 +7,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypedDict
 
-from specjax.support import validation
-from specjax.support.validation import integer, is_list, plain, real
+from specjax.sampling.settings import HUGE, OPTIONAL
+from specjax.support.validation import MAX_K, MAX_SEED, integer, is_list, plain, real
 
 MAX_STOPS, MAX_STOP_BYTES = 64, 256
 MAX_SAMPLES = 2**24
@@ -19,7 +19,9 @@ _Schema: TypeAlias = Mapping[str, Any] | str | None
 
 
 class Sampling(TypedDict, total=False):
-    """What shapes and ends the output. Each may be a list with one value per prompt.
+    """`Sampling` gives the types of the keywords that shape and end the output.
+
+    Each may be a list with one value per prompt.
 
     They apply in this order, which is that of transformers. A user's `processors` come before the
     temperature. None leaves a setting off.
@@ -44,13 +46,16 @@ class Sampling(TypedDict, total=False):
 
 
 def per_prompt(options: Mapping[str, Any], count: int) -> dict[str, list[Any]]:
-    """For each keyword, one checked value for each prompt."""
+    """Returns for each keyword a list with one checked value for each of `count` prompts."""
     return {name: _spread(name, plain(value), count) for name, value in options.items()}
 
 
 def checked_keywords(function: str, sampling: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Refuses a keyword as Python would, had `function` spelled them all out."""
-    for name in sampling.keys() - Sampling.__annotations__.keys():
+    """Returns `sampling`, or raises the TypeError that Python gives for an unknown keyword.
+
+    The error names `function`, and suggests the closest keyword.
+    """
+    for name in sampling.keys() - SAMPLING_KEYWORDS.keys():
         close = difflib.get_close_matches(name, _CHECKS.keys() - {name}, 1)
         hint = f"; did you mean {close[0]!r}?" if close else ""
         raise TypeError(f"{function}() got an unexpected keyword argument {name!r}{hint}")
@@ -58,8 +63,10 @@ def checked_keywords(function: str, sampling: Mapping[str, Any]) -> Mapping[str,
 
 
 def _spread(name: str, value: Any, count: int) -> list[Any]:
+    """Returns one checked value for each prompt, from a shared value or a list of them."""
+
     def check(item: Any) -> Any:
-        is_off = item is None and name in Sampling.__annotations__
+        is_off = item is None and name in SAMPLING_KEYWORDS
         return None if is_off else _CHECKS[name](name, plain(item))
 
     is_shared = not is_list(value)
@@ -79,7 +86,7 @@ def _biases(name: str, value: Any) -> dict[int, float]:
     for token, bias in value.items():
         token = int(token) if isinstance(token, str) and token.isdecimal() else token  # from JSON
         finite = plain(bias) != -math.inf
-        bias = real(f"a value of {name}", bias, minimum=-_HUGE, maximum=_HUGE) if finite else bias
+        bias = real(f"a value of {name}", bias, minimum=-HUGE, maximum=HUGE) if finite else bias
         found[integer(f"a token id in {name}", token)] = float(bias)
     return found
 
@@ -113,25 +120,22 @@ def _schema(name: str, value: Any) -> str:
     raise ValueError(f"{name} must be a JSON object, as a dict or as text, not {value!r:.60}")
 
 
-_HUGE = 1e30  # anything that float32 holds would do
-_count = functools.partial(integer, maximum=2**31 - 1)
-_share = functools.partial(real, maximum=1)
-_heat = functools.partial(real, maximum=_HUGE)
-_penalty = functools.partial(real, minimum=-1e6, maximum=1e6)
-
-_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "k": functools.partial(integer, maximum=validation.MAX_K),
-    "n": functools.partial(integer, minimum=1, maximum=MAX_SAMPLES),
-    "seed": functools.partial(integer, maximum=validation.MAX_SEED),
+#: The checks of the keywords that every request has a value for.
+REQUEST_KEYWORDS: dict[str, Callable[[str, Any], Any]] = {
+    "k": functools.partial(integer, maximum=MAX_K),
     "max_new_tokens": integer,
-    "repetition_penalty": functools.partial(real, minimum=1e-6, maximum=1e6),
+    "temperature": functools.partial(real, maximum=HUGE),
+    "seed": functools.partial(integer, maximum=MAX_SEED),
+    "n": functools.partial(integer, minimum=1, maximum=MAX_SAMPLES),
+}
+
+#: The checks of the sampling keywords, which None turns off. Numbers come from `Settings`.
+SAMPLING_KEYWORDS: dict[str, Callable[[str, Any], Any]] = {
+    **{name: declared.check for name, declared in OPTIONAL.items() if declared.check},
     "logit_bias": _biases,
     "json_schema": _schema,
     "regex": _text,
     "stop": _stops,
     "stop_token_ids": _token_ids,
-    **dict.fromkeys(["temperature", "draft_temperature"], _heat),
-    **dict.fromkeys(["top_k", "draft_top_k", "no_repeat_ngram_size", "min_new_tokens"], _count),
-    **dict.fromkeys(["top_p", "draft_top_p", "min_p"], _share),
-    **dict.fromkeys(["presence_penalty", "frequency_penalty"], _penalty),
 }
+_CHECKS = REQUEST_KEYWORDS | SAMPLING_KEYWORDS

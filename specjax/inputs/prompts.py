@@ -1,4 +1,4 @@
-"""From what users call a prompt to token ids that the target can continue."""
+"""This module turns what users give as prompts into token ids that the target can continue."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ class TooLong(ValueError):
 
 
 def listed(prompts: Any) -> Sequence[Any]:
-    """A bare string, list of ids or list of messages is one prompt."""
+    """Returns a list of prompts. A bare string, list of ids or list of messages is one prompt."""
     many = plain(prompts)
     if isinstance(many, Iterable) and not isinstance(many, str | bytes | Mapping):
         many = [plain(prompt) for prompt in many]
@@ -31,6 +31,7 @@ def encode_all(
     chat: ChatOptions,
     labels: Sequence[str] | None = None,
 ) -> list[list[int]]:
+    """Returns each prompt's token ids, or raises a ValueError that names the bad prompt."""
     many = listed(prompts)
     encoded = []
     for index, prompt in enumerate(many):
@@ -63,7 +64,7 @@ def _encode(card: Card, prompt: Any, chat: ChatOptions) -> list[int]:
 
 
 def _check_size(card: Card, characters: int) -> None:
-    """Refuses what cannot fit, without the time that encoding it would take."""
+    """Raises `TooLong` for a text that cannot fit the context, without encoding it."""
     card.tokenizer.require("a prompt of text")
     if characters > card.context_length and (
         characters > card.context_length * card.tokenizer.longest_piece
@@ -75,6 +76,7 @@ def _check_size(card: Card, characters: int) -> None:
 
 
 def _checked(card: Card, tokens: list[int]) -> list[int]:
+    """Returns a prompt's ids, with an encoder-decoder's start token, or raises ValueError."""
     if not tokens:
         raise ValueError("the prompt is empty")
     if card.decoder_start_id is not None:

@@ -1,15 +1,35 @@
-"""Prompts and their settings, checked on the host before anything runs."""
+"""This module checks prompts and their settings on the host, and turns them into requests."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from specjax.inputs.chat import ChatOptions
-from specjax.inputs.keywords import per_prompt
+from specjax.inputs.keywords import REQUEST_KEYWORDS, checked_keywords, per_prompt
 from specjax.inputs.prompts import Prompt, encode_all, listed
 from specjax.sampling import grammar as grammars
 from specjax.sampling.settings import Request
-from specjax.support.validation import is_list, plain
+from specjax.support.validation import MAX_K, is_list, plain
 from specjax_models import Card
+
+
+def requests_of_call(
+    function: str,
+    card: Card,
+    prompts: Prompt | Iterable[Prompt],
+    arguments: Mapping[str, Any],
+    labels: Sequence[str] | None = None,
+) -> list[Request]:
+    """Returns the requests for a call of `generate`, or of a function that shares its keywords.
+
+    `arguments` are those of the call by name, with the sampling keywords under "sampling". Errors
+    name the `function`, and the prompts by their `labels`.
+    """
+    options = {name: arguments[name] for name in REQUEST_KEYWORDS if name in arguments}
+    options |= checked_keywords(function, arguments["sampling"])
+    if not is_list(plain(options.get("k"))):
+        options["k"] = MAX_K  # the decoder cuts it to size
+    chat = ChatOptions(arguments["chat"], arguments["chat_template_kwargs"], arguments["tools"])
+    return make_requests(card, prompts, options, chat=chat, labels=labels)
 
 
 def make_requests(
@@ -20,7 +40,11 @@ def make_requests(
     chat: ChatOptions,
     labels: Sequence[str] | None = None,
 ) -> list[Request]:
-    """`options` are keywords of `generate`, as the user gave them. Errors use the `labels`."""
+    """Returns one checked `Request` for each prompt.
+
+    `options` are keywords of `generate`, as the user gave them. Errors name the prompts by their
+    `labels`.
+    """
     encoded = encode_all(card, prompts := listed(prompts), chat=chat, labels=labels)
     columns = per_prompt(options, len(encoded))
     own_seeds = is_list(plain(options.get("seed")))
@@ -35,6 +59,7 @@ def make_requests(
 
 
 def _continues_text(card: Card, prompt: Any, tokens: list[int], chat: ChatOptions) -> bool | None:
+    """Returns the value of `Request.continues_text` for a prompt."""
     if card.decoder_start_id is not None or not card.tokenizer.drops_first_space:
         return None
     return not chat.wraps(prompt, card.tokenizer) and any(map(card.tokenizer.spell, tokens))
@@ -50,6 +75,7 @@ def _for_the_device(
     regex: str | None = None,
     **fields: Any,
 ) -> dict[str, Any]:
+    """Returns a request's fields, with biases, stops and grammars encoded as in `Settings`."""
     for name, ids in ("logit_bias", logit_bias), ("stop_token_ids", stop_token_ids):
         if ids and max(ids) >= card.vocab_size:
             raise ValueError(f"{name} has id {max(ids)}, and the vocabulary has {card.vocab_size}")

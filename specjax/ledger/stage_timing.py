@@ -8,16 +8,17 @@ import numpy as np
 
 from specjax.batch.prefill import capacity_for, lay_out, start
 from specjax.batch.profiling import Profile, timed_step
-from specjax.batch.programs import Programs, in_place
+from specjax.batch.programs import Programs, program_of
+from specjax.batch.scheduler import FIRST_ROOM
 from specjax.core.state import State, Status
 from specjax.decoder.decoder import Decoder, checked_target
 from specjax.drafters.by_name import DraftLike
-from specjax.generation.scheduler import FIRST_ROOM
 from specjax.inputs.chat import ChatOptions, TemplateKwargs, Tools
 from specjax.inputs.keywords import Sampling, checked_keywords
 from specjax.inputs.prompts import Prompt
 from specjax.inputs.requests import make_requests
 from specjax.ledger.costs import Costs
+from specjax.round import Stage
 from specjax.rules import AcceptanceRule
 from specjax.sampling.settings import Request, shapes_for
 from specjax.support.console import bar
@@ -91,7 +92,9 @@ def _time(decoder: Decoder, batch: Sequence[Request]) -> list[float]:
     prefill = programs.seconds["start"]
     for _ in range(_ROUNDS):
         programs.seconds.clear()
-        state, _ = timed_step(programs, programs.call(in_place(_wake), state))
+        state, _ = timed_step(
+            programs, programs.call(program_of(Stage(_wake, ("state",), ("state",))), state)
+        )
         dispatch = programs.seconds.pop(_wake.__name__)
         spent = Profile.of({name: max(t - dispatch, 0) for name, t in programs.seconds.items()})
         rounds.append([spent.draft, max(spent.verify, 1e-9), spent.state])

@@ -1,4 +1,4 @@
-"""Numbered Orbax checkpoints of a header and arrays, of which a folder keeps the newest.
+"""This module writes and reads numbered Orbax checkpoints, of which a folder keeps the newest.
 
 Orbax only ever sees a local disk, where it writes a step under a temporary name and then renames
 it. Its arrays go through TensorStore, which has its own clients and credentials, and which Orbax
@@ -69,7 +69,7 @@ def newest(folder: Path, prefix: str) -> int | None:
 
 @contextlib.contextmanager
 def local_step(folder: Path, prefix: str, step: int) -> Iterator[Path]:
-    """Gives a step's folder for `read_header` and `read_arrays`, downloading it if need be."""
+    """Yields a step's local folder for `read_header` and `read_arrays`, downloading if need be."""
     path = folder / f"{prefix}_{step}"
     if not storage.is_url(path):
         yield path

@@ -1,4 +1,4 @@
-"""The record of a transaction, which can be audited without reading the cache."""
+"""This module builds a transaction's record, which can be audited without reading the cache."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from specjax_models.devices.mesh import to_host
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SpeculativeCommit:
-    """What one round did to one request.
+    """A `SpeculativeCommit` records what one round did to one request.
 
     Attributes:
         expected_generation: The rounds that the request had published before this one.
@@ -27,7 +27,7 @@ class SpeculativeCommit:
         committed_kv_token_ids: The tokens that the target's cache gained.
         discarded_kv_token_ids: Those that were verified, and whose slots were given up.
         rng_before: The proposal, acceptance and terminal counters, as is `rng_after`.
-        manifest_digest: That of the manifest that the round began from.
+        manifest_digest: The digest of the manifest that the round began from.
     """
 
     request_id: str
@@ -54,7 +54,10 @@ def commits_of(
     request_ids: Sequence[str],
     round_id: str,
 ) -> list[SpeculativeCommit]:
-    """A record for each row that ran. A successor that does not follow its start is refused."""
+    """Returns a record for each row that ran a round, from the states before and after it.
+
+    It raises a `ManifestMismatch` if the later state does not follow from the earlier one.
+    """
     (start, successor), (block, decision, info) = ends, round_
     successor.raise_on_fault()
     before, after = Manifest.of(decoder, start), Manifest.of(decoder, successor)

@@ -1,4 +1,4 @@
-"""The record of everything that defines a request's next round."""
+"""This module defines `Manifest`, the record of everything that defines a request's next round."""
 
 import dataclasses
 import functools
@@ -22,13 +22,15 @@ _ERRORS = {error.field: error for error in ManifestMismatch.__subclasses__()}
 
 
 def _noted() -> Any:
-    """A field that is recorded, and is neither hashed nor compared."""
+    """Returns a dataclass field that is recorded, and is neither hashed nor compared."""
     return dataclasses.field(compare=False)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Manifest:
-    """One row's coordinate. Equal manifests give equal rounds, up to floating-point near-ties.
+    """A `Manifest` records the models, settings, text and counters that decide a row's next round.
+
+    Equal manifests give equal rounds, up to floating-point near-ties.
 
     Attributes:
         target_revision: A digest of the checkpoint's config and tensors.
@@ -79,12 +81,12 @@ class Manifest:
 
     @classmethod
     def of(cls, decoder: Decoder, state: State) -> list["Manifest"]:
-        """One manifest for each row."""
+        """Returns one manifest for each row of a state."""
         return manifests_of(decoder, decoder_fields(decoder), state, range(len(state.length)))
 
     @functools.cached_property
     def digest(self) -> str:
-        """SHA-256 of the compared fields, as JSON with sorted keys and no spaces."""
+        """Returns the SHA-256 of the compared fields, as JSON with sorted keys and no spaces."""
         compared = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.compare}
         canonical = json.dumps(compared, sort_keys=True, separators=(",", ":"))
         return hashlib.sha256(canonical.encode()).hexdigest()
@@ -100,7 +102,7 @@ class Manifest:
             raise _ERRORS[first](f"the manifest's {first} differs: {difference}{others}")
 
     def to_dict(self) -> dict[str, Any]:
-        """Every field, the digest and a format version, ready for `json.dump`."""
+        """Returns every field, the digest and a format version, ready for `json.dump`."""
         fields = dataclasses.asdict(self)
         if self.seed is None:
             del fields["seed"]
@@ -108,7 +110,7 @@ class Manifest:
 
     @classmethod
     def from_dict(cls, record: Mapping[str, Any]) -> Self:
-        """The inverse of `to_dict`. A record that does not match its digest is refused."""
+        """Returns the manifest that `to_dict` wrote, or raises if it does not match its digest."""
         if (version := record.get("format_version")) != FORMAT_VERSION:
             raise ValueError(
                 f"the manifest has format version {version!r:.20}, and this specjax reads "
@@ -132,7 +134,7 @@ _LARGE |= dict.fromkeys(["processors", "draft_processors"])
 def manifests_of(
     decoder: Decoder, shared: Mapping[str, Any], state: State, rows: Iterable[int]
 ) -> list[Manifest]:
-    """`shared` comes from `decoder_fields`."""
+    """Returns the manifests of some rows. `shared` is the result of `decoder_fields`."""
     s = to_host(state.replace(cache=state.cache.length, **_LARGE))
     left = (s.prompt_length + s.settings.max_new_tokens - s.length) * s.running
 
@@ -158,7 +160,7 @@ def manifests_of(
 
 
 def decoder_fields(decoder: Decoder) -> dict[str, Any]:
-    """The fields that all of a decoder's rows share."""
+    """Returns the fields of a manifest that come from the decoder, which all rows share."""
     card, target = decoder.target.card, identify(decoder.target)
     drafts = models_in(decoder.drafter)
     identities = [identify(draft) for draft in drafts]

@@ -1,4 +1,4 @@
-"""A decoding state on disk or in a bucket: a checkpoint of its arrays, with a JSON header."""
+"""This module saves and resumes a state, as a checkpoint of its arrays with a JSON header."""
 
 import dataclasses
 import os
@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjax.batch.compatibility import require_origin
 from specjax.batch.prefill import lay_out, start
 from specjax.core.state import State
+from specjax.decoder.compatibility import require_same_weights
 from specjax.decoder.decoder import Decoder, checked_decoder
+from specjax.decoder.fingerprint import CHECKSUMS
 from specjax.errors import SaveError, ScheduleMismatch
 from specjax.persistence import checkpoints
 from specjax.persistence.manifest import Manifest, decoder_fields
@@ -37,9 +38,13 @@ def save(path: str | os.PathLike[str], decoder: Decoder, state: State) -> None:
         OSError: If it cannot be written, as on a full disk.
     """
     folder = storage.absolute(path)
-    require_origin(decoder, state)
+    require_same_weights(decoder, state)
     whole = without_copies(to_host(state))
+    # Orbax cannot store an empty array.
     arrays = {name: leaf for name, leaf in _named(whole).items() if leaf.size}
+    # Format 1 holds the fingerprint as two arrays: its checksums, and the versions.
+    checksums, arrays["stamps"] = np.split(arrays.pop("fingerprint"), [CHECKSUMS], axis=1)
+    arrays["origin"] = checksums.astype(np.uint32)
     header = {
         "format_version": FORMAT_VERSION,
         "k": decoder.k,
@@ -49,7 +54,7 @@ def save(path: str | os.PathLike[str], decoder: Decoder, state: State) -> None:
 
 
 def resume(path: str | os.PathLike[str], decoder: Decoder) -> State:
-    """The state that `save` wrote, ready for `step` or a `Journal`.
+    """Returns the state that `save` wrote, ready for `step` or a `Journal`.
 
     Raises:
         ManifestMismatch: If the decoder's models or settings are not those it was saved under.
@@ -82,6 +87,8 @@ def resume(path: str | os.PathLike[str], decoder: Decoder) -> State:
 
         with checkpoints.reporting_damage(folder):
             arrays = checkpoints.read_arrays(local, header)
+            halves = arrays.pop("origin").astype(np.int32), arrays.pop("stamps")
+            arrays["fingerprint"] = np.concatenate(halves, axis=1)
             batch, capacity = arrays["tokens"].shape
             own_k = min(int(arrays["settings.k"][0]), decoder.extent.depth)
     first.require(dataclasses.replace(first, schedule=decoder.controller.schedule(own_k)))
@@ -106,7 +113,10 @@ def _upgraded(saved: Manifest, card: Card) -> Manifest:
 
 
 def _assemble(decoder: Decoder, arrays: dict[str, Any], batch: int, capacity: int) -> State:
-    """The decoder gives the tree and the types: a cache may be narrower on an accelerator."""
+    """Returns saved arrays as a state on the decoder's devices.
+
+    The decoder gives the tree and the dtypes, since a cache may be narrower on an accelerator.
+    """
     optional = {name.removeprefix("settings."): array.shape[1:] for name, array in arrays.items()}
     used = {name: optional[name] for name in OPTIONAL if name in optional}
     rows = lay_out(decoder, [Request([0])] * batch, capacity, used)
@@ -134,7 +144,7 @@ def _assemble(decoder: Decoder, arrays: dict[str, Any], batch: int, capacity: in
 
 
 def _like(leaf: jax.ShapeDtypeStruct, saved: np.ndarray) -> jax.Array:
-    """On a mesh with Explicit axes, the sharding is part of the type."""
+    """Returns a saved array on the device, sharded as `leaf` is if the mesh has Explicit axes."""
     array, spec = jnp.asarray(saved), getattr(leaf.sharding, "spec", ())
     return jax.device_put(array, spec) if any(spec) and _has_mesh() else array
 
@@ -144,6 +154,6 @@ def _has_mesh() -> bool:
 
 
 def _named(state: State) -> dict[str, Any]:
-    """Leaves by their path, such as "cache.keys". Orbax cannot store those that are empty."""
+    """Returns a state's leaves by their paths, such as "cache.keys"."""
     leaves = jax.tree.leaves_with_path(state)
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}

@@ -1,4 +1,4 @@
-"""A round as a transaction, for those who drive rounds from the host.
+"""This module runs a round as a transaction, for those who drive rounds from the host.
 
 It calls the stages of `step` one at a time, on a copy of the published state. Nothing that it does
 can be seen until one assignment, under a lock, makes the successor the published state.
@@ -7,16 +7,18 @@ can be seen until one assignment, under a lock, makes the successor the publishe
 import contextlib
 import dataclasses
 import enum
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from specjax import round as stages
-from specjax.batch.compatibility import require_origin
-from specjax.batch.programs import decide, in_place
+from specjax.batch.programs import program_of
 from specjax.core.state import State
+from specjax.decoder.compatibility import require_same_weights
 from specjax.decoder.decoder import Decoder
 from specjax.errors import StaleGeneration
 from specjax.log import RoundInfo
@@ -31,6 +33,8 @@ Hook = Callable[[str], object]
 
 
 class Phase(enum.StrEnum):
+    """A `Phase` says how far a transaction has come."""
+
     READY = "READY"
     VERIFIED = "VERIFIED"
     DECIDED = "DECIDED"
@@ -41,7 +45,7 @@ class Phase(enum.StrEnum):
 
 @dataclasses.dataclass(frozen=True)
 class _Head:
-    """A published state, and the round that gave it."""
+    """A `_Head` is a published state, with the id and the records of the round that gave it."""
 
     state: State
     generation: int
@@ -50,7 +54,7 @@ class _Head:
 
 
 class Journal:
-    """Holds a batch's published state, and the record of its rounds. Threads may share it.
+    """A `Journal` holds a batch's published state and its rounds' records. Threads may share it.
 
     Args:
         state: From `init`, `step` or `resume`, under the same decoder.
@@ -60,7 +64,7 @@ class Journal:
     def __init__(
         self, decoder: Decoder, state: State, *, request_ids: Sequence[str] | None = None
     ) -> None:
-        require_origin(decoder, state)
+        require_same_weights(decoder, state)
         rows = len(state.length)
         names = [str(row) for row in range(rows)] if request_ids is None else request_ids
         if not is_list(names) or len(names) != rows or len(set(map(_text, names))) != rows:
@@ -72,17 +76,18 @@ class Journal:
 
     @property
     def state(self) -> State:
+        """Returns the state that was published last."""
         return self._head.state
 
     @property
     def commits(self) -> list[SpeculativeCommit]:
-        """The record of every published round, oldest first."""
+        """Returns the record of every published round, oldest first."""
         with self._lock:
             rounds = self._earlier | {self._head.round_id: self._head.commits}
         return [commit for commits in rounds.values() for commit in commits]
 
     def begin(self, round_id: str, *, hook: Hook | None = None) -> "Transaction":
-        """A transaction on the published state. It is PUBLISHED already if that round id is.
+        """Returns a transaction on the published state, already PUBLISHED if that round id is.
 
         `hook` is called with the name of each of `POINTS`, and aborts the round by raising.
         """
@@ -91,7 +96,7 @@ class Journal:
             return Transaction(self, _text(round_id), self._head, self._recorded(round_id), hook)
 
     def run(self, round_id: str, *, hook: Hook | None = None) -> list[SpeculativeCommit]:
-        """Takes one transaction through all its phases."""
+        """Takes one transaction through all its phases, and returns its records."""
         return self.begin(round_id, hook=hook).verify().decide().stage().publish()
 
     def _recorded(self, round_id: str | None) -> tuple[SpeculativeCommit, ...] | None:
@@ -99,6 +104,7 @@ class Journal:
         return head.commits if round_id == head.round_id else self._earlier.get(round_id)
 
     def _compare_and_swap(self, successor: _Head) -> tuple[SpeculativeCommit, ...]:
+        """Publishes a successor unless another round came first, and returns its records."""
         with self._lock:
             head = self._head
             if (recorded := self._recorded(successor.round_id)) is not None:
@@ -114,7 +120,7 @@ class Journal:
 
 
 class Transaction:
-    """One attempt at a round, from `Journal.begin`. Any exception leaves it ABORTED.
+    """A `Transaction` is one attempt at a round. Any exception leaves it ABORTED.
 
     A retry begins at the same counters, and so takes the same draws. Where the round id has been
     published, or no row is running, it starts as PUBLISHED and its methods dispatch nothing.
@@ -137,55 +143,57 @@ class Transaction:
         self.phase = Phase.PUBLISHED if settled else Phase.READY
         self.info: RoundInfo | None = None
         self.commits = list(recorded or ())
-        self._journal, self._decoder = journal, journal._decoder
-        self._start, self._state = head, head.state
+        self._journal, self._start, self._stages_left = journal, head, iter(stages.STAGES)
+        self._values: dict[str, Any] = {}  # what the stages have given so far
         self._hook, self._lock = hook or (lambda point: None), threading.Lock()
 
     def verify(self) -> "Transaction":
-        """Drafts, and runs the target. The slots are written to a copy of the cache."""
+        """Drafts and runs the target, on a copy of the state, and returns this transaction."""
         if self.phase != Phase.PUBLISHED:
             with self._move(Phase.READY, Phase.VERIFIED):
-                state = jax.tree.map(jnp.copy, self._state)
-                state, self._draft = in_place(stages.propose)(self._decoder, state)
-                verified = in_place(stages.verify)(self._decoder, state, self._draft)
-                self._state, self._scores = verified
+                self._values["state"] = jax.tree.map(jnp.copy, self._start.state)
+                self._run_through(stages.verify)
                 self._reach("verified")
         return self
 
     def decide(self) -> "Transaction":
+        """Applies the rule and the stops, sets `info`, and returns this transaction."""
         if self.phase != Phase.PUBLISHED:
             with self._move(Phase.VERIFIED, Phase.DECIDED):
-                decided = decide(self._decoder, self._state, self._draft, self._scores)
-                self._decided, self.info = decided, decided[1]
+                self._run_through(stages.decide)
+                self.info = self._values["info"]
                 self._reach("decided")
         return self
 
     def stage(self) -> "Transaction":
-        """Builds the whole successor, and validates it against the state that it follows."""
+        """Builds and validates the next state, sets `commits`, and returns this transaction."""
         if self.phase != Phase.PUBLISHED:
             with self._move(Phase.DECIDED, Phase.STAGED):
-                decoder, decided = self._decoder, self._decided
-                self._state = in_place(stages.commit_cache)(decoder, self._state, *decided)
+                self._run_through(stages.commit_cache)
                 self._reach("cache_staged")
-                state = in_place(stages.commit_output)(decoder, self._state, *decided)
-                self._state = in_place(stages.prepare)(decoder, state, self._scores, *decided)
+                self._run_through(stages.STAGES[-1].function)
                 self._reach("output_staged")
+                values = self._values
                 self.commits = commits_of(
-                    decoder,
-                    (self._start.state, self._state),
-                    (self._scores.block, *decided),
+                    self._journal._decoder,
+                    (self._start.state, values["state"]),
+                    (values["scores"].block, values["decision"], values["info"]),
                     request_ids=self._journal._request_ids,
                     round_id=self.round_id,
                 )
         return self
 
     def publish(self) -> list[SpeculativeCommit]:
-        """Raises `StaleGeneration` if another round id was published first."""
+        """Makes the next state the journal's own, and returns a record for each running row.
+
+        Raises:
+            StaleGeneration: If another round id was published first.
+        """
         if self.phase != Phase.PUBLISHED:
             with self._move(Phase.STAGED, Phase.PUBLISHED):
                 self._reach("publishing")
                 generation = self._start.generation + 1
-                head = _Head(self._state, generation, self.round_id, tuple(self.commits))
+                head = _Head(self._values["state"], generation, self.round_id, tuple(self.commits))
                 with self._lock:
                     self._require(Phase.STAGED, Phase.PUBLISHED)
                     self.commits = list(self._journal._compare_and_swap(head))
@@ -193,14 +201,23 @@ class Transaction:
         return list(self.commits)
 
     def abort(self) -> None:
-        """Any thread may call it. A phase that is under way then raises."""
+        """Gives up this attempt. Any thread may call it, and a phase under way then raises."""
         with self._lock:
             if self.phase == Phase.PUBLISHED:
                 raise RuntimeError(f"round {self.round_id!r} is published and cannot be taken back")
             self.phase = Phase.ABORTED
 
+    def _run_through(self, last: Callable[..., Any]) -> None:
+        """Runs the round's next stages, up to and including the one that is this function."""
+        for stage in self._stages_left:
+            call = functools.partial(program_of(stage), self._journal._decoder)
+            self._values = stage.run(call, self._values)
+            if stage.function is last:
+                return
+
     def _reach(self, point: str) -> None:
-        jax.block_until_ready(self._state)  # a fault on the device surfaces here, and not later
+        """Waits for the device, and then calls the hook with the name of this point."""
+        jax.block_until_ready(self._values["state"])  # a fault on the device surfaces here
         self._hook(point)
 
     def _require(self, source: Phase, destination: Phase) -> None:
@@ -212,6 +229,7 @@ class Transaction:
 
     @contextlib.contextmanager
     def _move(self, source: Phase, destination: Phase) -> Iterator[None]:
+        """Runs the body as the move from one phase to the next, and aborts if it raises."""
         self._require(source, destination)
         try:
             yield

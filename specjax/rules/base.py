@@ -1,4 +1,4 @@
-"""What a rule is given, and what it gives back."""
+"""This module defines the base class of acceptance rules, and the decision that they return."""
 
 import abc
 from typing import ClassVar, Self
@@ -18,50 +18,62 @@ Logits = Float[Array, "batch vocab"]
 
 
 class Decision(struct.PyTreeNode):
-    """A rule's verdict, before any stop cuts it.
+    """A `Decision` is a rule's verdict on one draft, before any stop cuts it short.
+
+    A rule for chains needs only `accepted` and `token`, and a rule for trees also `path`.
 
     Attributes:
         accepted: How many drafts are kept.
         token: The correction or bonus token that follows them.
         draws: At index j, the number of acceptance draws that could have influenced the round's
-            first j + 1 tokens. The counter moves past those of the tokens that are published.
-        path: For a tree, the indices in the block of the frontier (0) and of the kept drafts.
-            None means the first ones.
-        from_residual: For the log, whether `token` came from a residual and not from p itself.
-        chances: For the log, what each draft's uniform was compared with, or -1 if it was not.
-            None means min(1, p/q), for those up to the last of the `draws`.
+            first j + 1 tokens. The next round's draws begin after those of the published tokens.
+            None counts one for every draft that the row could have, which is safe for any rule
+            that takes no more.
+        path: For a tree, the nodes from the frontier to the last kept draft, and then any padding.
+            The frontier is node 0, and draft i is node i + 1. None means the first drafts.
+        from_residual: For the log alone, whether `token` came from a residual and not from p.
+        chances: For the log alone, what each draft's uniform was compared with, or -1 if it was
+            not tested. None means min(1, p/q), for the drafts up to the last of the `draws`.
         terminal_draws: Like `draws`, for the terminal stream. None means one, for `token`.
     """
 
     accepted: Int[Array, " batch"]
     token: Int[Array, " batch"]
-    draws: Int[Array, "batch k+1"]
+    draws: Int[Array, "batch k+1"] = struct.field(default=None)  # `conformed` fills it in
     path: Int[Array, "batch k+1"] | None = None
     from_residual: Bool[Array, " batch"] | None = None
     chances: Float[Array, "batch k"] | None = None
     terminal_draws: Int[Array, "batch k+1"] | None = None
 
+    def conformed(self, p: Float[Array, "batch k+1 vocab"], most: Int[Array, " batch"]) -> Self:
+        """Returns this decision with its shapes checked, and with `draws` filled in.
+
+        `most` is the largest number of drafts that each row could have had.
+        """
+        shapes = dict.fromkeys(["accepted", "token", "from_residual"], p.shape[:1])
+        shapes |= dict.fromkeys(["draws", "path", "terminal_draws"], p.shape[:2])
+        check_shapes("the rule", vars(self), shapes | {"chances": (len(p), p.shape[1] - 1)})
+        draws = jnp.broadcast_to(most[:, None], p.shape[:2]) if self.draws is None else self.draws
+        return self.replace(draws=draws)
+
     @property
     def nodes(self) -> Int[Array, "batch k+1"]:
-        """The path, for a chain too."""
+        """Returns the `path` of a conformed decision, which for a chain is 0, 1, 2 and so on."""
         chain = lax.broadcasted_iota(jnp.int32, self.draws.shape, 1)
         return chain if self.path is None else self.path
 
     def spent(self, count: Int[Array, " batch"]) -> list[Int[Array, " batch"]]:
-        """The acceptance and terminal draws that the first `count` tokens use up."""
+        """Returns the acceptance and the terminal draws that the first `count` tokens use up."""
         last, own = (jnp.arange(len(count)), count - 1), self.terminal_draws
         return [self.draws[last], count > self.accepted if own is None else own[last]]
 
-    def conformed(self, p: Float[Array, "batch k+1 vocab"]) -> Self:
-        """Checks a rule's shapes where they enter the round."""
-        shapes = dict.fromkeys(["accepted", "token", "from_residual"], p.shape[:1])
-        shapes |= dict.fromkeys(["draws", "path", "terminal_draws"], p.shape[:2])
-        check_shapes("rule", self, shapes | {"chances": (len(p), p.shape[1] - 1)})
-        return self
-
 
 class AcceptanceRule(Part):
-    """Subclasses are frozen dataclasses and pytrees. `decide` and `draw` run under `jax.jit`."""
+    """An `AcceptanceRule` decides which drafts are kept, and which token follows them.
+
+    A subclass needs only `decide`. Subclasses are frozen dataclasses and pytrees, and `decide` and
+    `draw` run under `jax.jit`.
+    """
 
     #: Whether the output follows the target's distribution. Every result repeats this claim.
     exact: ClassVar[bool] = False
@@ -76,17 +88,20 @@ class AcceptanceRule(Part):
     def decide(
         self, scores: Scores, draft: Draft, acceptance: Stream, terminal: Stream
     ) -> Decision:
-        """`scores.p[:, 0]` holds the target's logits after the frontier, and i + 1 after draft i.
+        """Returns the verdict on a draft, taking all randomness from the two streams.
 
-        A round may take as many draws from either stream as its `Decision` reports.
+        `scores.p[:, 0]` holds the target's processed logits after the frontier, and `scores.p[:, i
+        + 1]` those after draft i. By default a rule may take one draw from `acceptance` for each
+        draft, and one from `terminal`. If it takes more, its `Decision` must say so.
         """
 
     def draw(
         self, stream: Stream, q: Logits, unused: Logits, index: Array, depth: Array
     ) -> tuple[Int[Array, " batch"], Logits]:
-        """The draft with this index in a tree, and the logits that it was drawn from.
+        """Draws one node of a built-in tree, and returns it with the logits that it was drawn from.
 
-        `unused` is q without the tokens of its elder siblings. `depth` counts from 0.
+        By default siblings are drawn without replacement: `unused` is q without the tokens of the
+        node's elder siblings. `index` is the draft's index in the tree, and `depth` counts from 0.
         """
         return stream.categorical(unused, index), unused
 
@@ -94,6 +109,7 @@ class AcceptanceRule(Part):
         """Raises ValueError if a field is out of range."""
 
     def require_shape(self, is_tree: bool) -> None:
+        """Raises ValueError if the draft is a tree and this rule verifies only chains."""
         if is_tree and not self.trees:
             raise ValueError(
                 f"{type(self).__name__} verifies chains, and this draft is a tree. It would test a "

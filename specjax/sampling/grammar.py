@@ -1,4 +1,4 @@
-"""Output that follows a JSON schema or a regular expression, through llguidance.
+"""This module constrains the output to a JSON schema or a regular expression, with llguidance.
 
 The round asks the host which tokens may follow a text. The answer depends on that text alone: a
 row's matcher is only a cache, which is rolled back to where it agrees with the text.
@@ -32,7 +32,7 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator"
 def source(
     card: Card, json_schema: str | None, regex: str | None, starts_text: bool = True
 ) -> bytes:
-    """A grammar that is known to compile."""
+    """Returns the llguidance grammar for a schema or a regex, or raises if it does not compile."""
     name = "json_schema" if json_schema else "regex"
     if json_schema and regex:
         raise ValueError("give a prompt a json_schema or a regex, not both")
@@ -57,7 +57,7 @@ def source(
 
 
 def _unwrapped(schema: dict[str, Any]) -> dict[str, Any]:
-    """The schema inside OpenAI's wrappers. Read as schemas, they would allow anything."""
+    """Returns the schema inside OpenAI's wrappers, which as schemas would allow anything."""
     for key, others in ("json_schema", {"type"}), ("schema", {"name", "description", "strict"}):
         if isinstance(schema.get(key), dict) and schema.keys() <= {key, *others}:
             schema = schema[key]
@@ -70,7 +70,7 @@ def allowed(
     history: History,
     card: Card,
 ) -> Bool[Array, "batch vocab"]:
-    """The tokens that may come next. A row without a grammar allows all."""
+    """Returns a mask of the tokens that may come next. A row without a grammar allows all."""
     batch, size = len(sources), card.vocab_size
     packed = jax.pure_callback(
         functools.partial(_masks, card),
@@ -82,6 +82,7 @@ def allowed(
 
 
 def _masks(card: Card, *arrays: Any) -> UInt8[np.ndarray, "*rows bytes"]:
+    """Returns the allowed tokens of each row as packed bits. It runs on the host."""
     sources, starts_text, tokens, starts, ends = map(np.asarray, arrays)
     masks = np.full((*ends.shape, -(-card.vocab_size // 8)), 255, np.uint8)
     for at in map(tuple, np.argwhere(sources[..., 0] >= 0)):
@@ -98,7 +99,7 @@ def _compiled(card: Card, padded: bytes, starts_text: bool) -> "Grammar":
 
 
 class Grammar:
-    """A compiled grammar, with a matcher for each row that has asked.
+    """A `Grammar` is a compiled grammar, with a matcher for each row that has used it.
 
     With `starts_text`, the output's first token is spelled as at the start of a text.
     """
@@ -112,7 +113,11 @@ class Grammar:
         self._rows: dict[int, tuple[Any, list[int]]] = {}
 
     def after(self, row: int, output: list[int]) -> bytes | None:
-        """None if `output` has ended or broken the grammar, so that nothing is drawn after it."""
+        """Returns the tokens that may follow `output`, as packed bits.
+
+        It returns None if `output` has ended or broken the grammar, so that nothing is drawn after
+        it.
+        """
         if not all(0 <= t < self._card.vocab_size and t not in self._card.eos_ids for t in output):
             return None
         output = [output[0] + self._first, *output[1:]] if output else []
@@ -134,7 +139,7 @@ class Grammar:
 
 @functools.lru_cache(maxsize=8)
 def _vocabulary(card: Card) -> tuple[Any, int]:
-    """llguidance's tokenizer, and what to add to the id of a text's first token.
+    """Returns llguidance's tokenizer, and the offset to add to the id of a text's first token.
 
     Where a first token loses its leading space, a second copy of the vocabulary spells it so.
     """

@@ -1,4 +1,4 @@
-"""The built-in settings that change logits before the temperature."""
+"""This module applies the built-in settings that change logits before the temperature."""
 
 import jax.numpy as jnp
 from jax import lax
@@ -13,7 +13,7 @@ Logits = Float[Array, "batch vocab"]
 
 
 def penalise(logits: Logits, history: History, settings: Settings, card: Card) -> Logits:
-    """Applies those that are on, in the order of transformers."""
+    """Returns the logits after the biases, penalties, bans and grammar, in transformers' order."""
     s, text = settings, history.tokens
 
     def tally(ids: Int[Array, "batch n"], weights: Array) -> Logits:
@@ -51,7 +51,7 @@ def penalise(logits: Logits, history: History, settings: Settings, card: Card) -
 
 
 def end_ids(settings: Settings, card: Card) -> Int[Array, "batch ids"]:
-    """The checkpoint's EOS ids and each row's own. A negative one is padding."""
+    """Returns the ids that end each row: the EOS ids and its own. A negative one is padding."""
     eos = jnp.tile(jnp.array([card.eos_ids], jnp.int32), (len(settings.k), 1))
     own = settings.stop_token_ids
     return eos if own is None else jnp.concatenate([eos, own], axis=1)
@@ -60,7 +60,7 @@ def end_ids(settings: Settings, card: Card) -> Int[Array, "batch ids"]:
 def _completions(
     history: History, start: Int[Array, " batch"], size: Int[Array, " batch"]
 ) -> Bool[Array, "batch capacity"]:
-    """The positions that end an n-gram whose other tokens are the text's last ones."""
+    """Returns a mask of the earlier tokens that would repeat an n-gram if they came next."""
     text, size = history.tokens, jnp.where(size > history.length, 0, size)
 
     def compare(back: Int[Array, ""], same: Array) -> Array:

@@ -1,4 +1,4 @@
-"""From a model's logits to the distribution that tokens are drawn from."""
+"""This module defines `Policy`, which turns logits into the distribution of the next token."""
 
 from typing import Any, Protocol, Self
 
@@ -12,6 +12,8 @@ from specjax.sampling.history import History
 from specjax.sampling.penalties import penalise
 from specjax.sampling.settings import Settings
 from specjax.sampling.temperature import temper
+from specjax.support.pytrees import where_rows
+from specjax.support.validation import check_shapes
 from specjax_models import Card
 
 
@@ -23,7 +25,11 @@ class _Processor(Protocol):
 
 
 class Policy(struct.PyTreeNode):
-    """At some point of each row's text: its penalties, the processors, and then its sampling."""
+    """A `Policy` turns a model's logits into those that the next token is drawn from.
+
+    It applies each row's penalties, the processors, and then the temperature and truncation, all as
+    of one point in that row's text.
+    """
 
     processors: tuple[_Processor, ...]
     states: tuple[Any, ...]
@@ -32,34 +38,30 @@ class Policy(struct.PyTreeNode):
     card: Card = struct.field(pytree_node=False)
 
     def __call__(self, logits: Float[Array, "batch vocab"]) -> Float[Array, "batch vocab"]:
-        """The logits that the next token is drawn from."""
+        """Returns the logits that the next token is drawn from: a point mass if greedy."""
         return temper(self.adjust(logits), self.settings)
 
     def adjust(self, logits: Float[Array, "batch vocab"]) -> Float[Array, "batch vocab"]:
-        """The penalties and the processors alone, in at least float32."""
+        """Returns the logits after the penalties and the processors alone, in at least float32."""
         logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
         logits = penalise(logits, self.history, self.settings, self.card)
         for processor, state in zip(self.processors, self.states, strict=True):
             changed = processor.process(state, logits)
-            if jnp.shape(changed) != logits.shape:
-                raise ValueError(
-                    f"{type(processor).__name__} gave logits of shape {jnp.shape(changed)}, "
-                    f"not {logits.shape}"
-                )
+            check_shapes(type(processor).__name__, {"logits": changed}, {"logits": logits.shape})
             logits = changed.astype(logits.dtype)
         return logits
 
     def advance(
         self, token: Int[Array, " batch"], live: Bool[Array, " batch"] | bool = True
     ) -> Self:
-        """The policy after `token`, in the rows that are live."""
+        """Returns the policy for the position after `token`. Rows that are not `live` stay."""
         pairs = zip(self.processors, self.states, strict=True)
         states = tuple(processor.advance(state, token) for processor, state in pairs)
         live = jnp.broadcast_to(live, token.shape)
         return self._at(where_rows(live, (states, self.history.append(token)), self._memory))
 
     def after(self, tokens: Int[Array, "batch n"]) -> Self:
-        """The policy after each row's tokens, of which a negative one is padding."""
+        """Returns the policy with its processors advanced over tokens. A negative is padding."""
         if not self.processors:
             return self
         return lax.scan(lambda at, token: (at.advance(token, token >= 0), None), self, tokens.T)[0]
@@ -71,8 +73,9 @@ class Policy(struct.PyTreeNode):
         parents: Int[Array, "batch k"],
         wanted: Int[Array, "batch n"] | None = None,
     ) -> Float[Array, "batch n vocab"]:
-        """Node 0 is as of now, and node i + 1 after `tokens[i]`, which follows node `parents[i]`.
+        """Returns `adjust` of the logits after each node of a draft, each with its own history.
 
+        Node 0 is the frontier. Node i + 1 is `tokens[:, i]`, which follows node `parents[:, i]`.
         The logits are those of the `wanted` nodes, or else of all.
         """
         if not self.processors and not self.settings.shapes:
@@ -96,12 +99,3 @@ class Policy(struct.PyTreeNode):
 
     def _at(self, memory: tuple[tuple[Any, ...], History]) -> Self:
         return self.replace(states=memory[0], history=memory[1])
-
-
-def where_rows(rows: Bool[Array, " batch"], new: Any, old: Any) -> Any:
-    """A state that has those rows of `new`, and the others of `old`."""
-
-    def select(new: Array, old: Array) -> Array:
-        return jnp.where(jnp.expand_dims(rows, range(1, old.ndim)), new.astype(old.dtype), old)
-
-    return jax.tree.map(select, new, old)

@@ -1,7 +1,8 @@
-"""Top-k, top-p and min-p, as transformers has them, without sorting the vocabulary.
+"""This module applies the temperature, and top-k, top-p and min-p as transformers has them.
 
-Each keeps the tokens within some distance of the best logit. Non-negative floats are ordered as
-their bits are, so that distance is found exactly, one bit for each pass over the row.
+Nothing sorts the vocabulary. Each truncation keeps the tokens within some distance of the best
+logit. Non-negative floats are ordered as their bits are, so that distance is found exactly, one bit
+for each pass over the row.
 """
 
 import jax
@@ -15,7 +16,7 @@ Rows = Float[Array, "batch *rows vocab"]
 
 
 def is_distribution(logits: Float[Array, "*rows vocab"]) -> Bool[Array, "*rows"]:
-    """False where logits hold NaN or +inf, or rule out every token."""
+    """Returns False for logits that hold NaN or +inf or rule out every token, and else True."""
     return (logits < jnp.inf).all(axis=-1) & (logits > -jnp.inf).any(axis=-1)
 
 
@@ -30,30 +31,35 @@ def temper(
     logits, temperature = _aligned(logits, settings.temperature)
     token = lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1)
     greedy = jnp.where(token == logits.argmax(axis=-1, keepdims=True), 0, -jnp.inf)
-    return truncate(jnp.where(temperature > 0, _heated(logits, temperature), greedy), settings)
+    return truncate(jnp.where(temperature > 0, _scaled(logits, temperature), greedy), settings)
 
 
 def soften(
     logits: Float[Array, "batch *rows vocab"], temperature: Float[Array, " batch"]
 ) -> Float[Array, "batch *rows vocab"]:
-    """Log-probabilities that show how sure a model is: uncut, and at temperature 1 if greedy."""
-    return jax.nn.log_softmax(_heated(*_aligned(logits, temperature)))
+    """Returns log-probabilities without truncation, and at temperature 1 in a greedy row.
+
+    They show how sure a model is, even where its sampling is deterministic.
+    """
+    return jax.nn.log_softmax(_scaled(*_aligned(logits, temperature)))
 
 
 def _aligned(logits: Array, temperature: Array) -> tuple[Array, Array]:
+    """Returns sound logits in at least float32, and the temperature shaped to broadcast."""
     logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
     logits = jnp.where(is_distribution(logits)[..., None], logits, 0)
     return logits, jnp.expand_dims(temperature, range(1, logits.ndim)).astype(logits.dtype)
 
 
-def _heated(logits: Array, temperature: Array) -> Array:
+def _scaled(logits: Array, temperature: Array) -> Array:
+    """Returns the logits less their maximum, divided by the temperature, or by 1 if that is 0."""
     return (logits - logits.max(axis=-1, keepdims=True)) / jnp.where(
         temperature > 0, temperature, 1
     )
 
 
 def truncate(logits: Rows, settings: Settings) -> Rows:
-    """The best logit of each row is 0."""
+    """Returns the logits with -inf outside top-k, top-p and min-p. The best must be 0."""
 
     def column(values: Array) -> Float[Array, "batch *rows 1"]:
         shaped = jnp.expand_dims(values, range(1, logits.ndim)).astype(logits.dtype)
@@ -74,7 +80,10 @@ def truncate(logits: Rows, settings: Settings) -> Rows:
 def _nucleus(
     logits: Rows, spare: Float[Array, "batch *rows 1"]
 ) -> Bool[Array, "batch *rows vocab"]:
-    """Drops the worst tokens while their mass is within `spare`; of equal ones, low ids first."""
+    """Returns a mask of the tokens that top-p keeps.
+
+    It drops the worst tokens while their mass is within `spare`, and of equal ones low ids first.
+    """
     distance, mass = _distance(logits), jax.nn.softmax(logits)
     reach = _reach(distance, mass, spare)
     tied = distance == reach
@@ -88,11 +97,12 @@ def _nucleus(
 
 
 def _distance(logits: Rows) -> Int[Array, "batch *rows vocab"]:
+    """Returns each logit's distance below 0 as the bits of its float, which keep the order."""
     return jnp.abs(logits).view(f"int{8 * logits.dtype.itemsize}")
 
 
 def _reach(distance: Array, weight: Rows, spare: Float[Array, "batch *rows 1"]) -> Array:
-    """The least distance beyond which the weights add up to no more than `spare`."""
+    """Returns the least distance beyond which the weights add up to no more than `spare`."""
     bits, one = 8 * distance.dtype.itemsize - 1, jnp.ones(spare.shape, distance.dtype)
 
     def refine(step: Array, found: Array) -> Array:

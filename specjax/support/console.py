@@ -1,6 +1,7 @@
-"""Progress on standard error: a bar in a terminal or a notebook, and a few lines in a log."""
+"""This module writes progress to standard error, and formats text for a terminal."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
 
 import rich.console
@@ -17,20 +18,29 @@ def columns(rows: Sequence[Sequence[str]], *, labels: int = 0) -> str:
 
 
 def visible(text: str) -> str:
-    """Spells out whatever does not print: newlines, escapes, and marks that reorder text."""
+    """Returns the text with what does not print spelled out: newlines, escapes, bidi marks."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def say(text: str, *, show: bool) -> None:
+    """Prints a line to standard error as plain text, if `show`."""
     if show:
         rich.console.Console(stderr=True).print(text, markup=False, highlight=False, soft_wrap=True)
 
 
+def is_interactive() -> bool:
+    """Returns whether standard error goes to a terminal or a notebook, and not to a log."""
+    console = rich.console.Console(stderr=True)
+    return console.is_terminal or console.is_jupyter
+
+
 @contextlib.contextmanager
 def bar(label: str, total: int, *, show: bool) -> Iterator[Callable[[int, str], None]]:
-    """Gives a function of how much is done, and of a remark."""
-    console = rich.console.Console(stderr=True)
-    if not (show and (console.is_terminal or console.is_jupyter)):
+    """Shows a progress bar, and yields a function that takes the count done and a remark.
+
+    In a log it prints about ten lines instead.
+    """
+    if not (show and is_interactive()):
         shown = {0}
 
         def line(done: int, remark: str) -> None:
@@ -47,6 +57,9 @@ def bar(label: str, total: int, *, show: bool) -> Iterator[Callable[[int, str], 
         rich.progress.TimeRemainingColumn(),
         rich.progress.TextColumn("{task.description}", markup=False),
     )
-    with rich.progress.Progress(*columns, console=console, transient=True) as progress:
+    console, is_shared = rich.console.Console(stderr=True), sys.stdout.isatty()
+    with rich.progress.Progress(
+        *columns, console=console, transient=True, redirect_stdout=is_shared
+    ) as progress:
         task = progress.add_task("", total=total)
         yield lambda done, remark: progress.update(task, completed=done, description=remark)

@@ -1,4 +1,4 @@
-"""A plug-in as one line of text, which is the same in every process."""
+"""This module describes a plug-in as one line of text, which is the same in every process."""
 
 import dataclasses
 import functools
@@ -18,7 +18,7 @@ _MAX_DEPTH = 12  # which also ends a cycle
 
 
 def describe(value: Any, depth: int = 0) -> str:
-    """The class's name and its fields. Arrays appear as digests, and code appears by name alone.
+    """Returns a value's class and fields as text, with arrays as digests and code by name alone.
 
     Modules are left out, because a script's is `__main__` in one process and not in the next.
     """
@@ -62,7 +62,10 @@ def describe(value: Any, depth: int = 0) -> str:
 
 
 def _bound_values(function: Any) -> dict[str, Any]:
-    """What a function carries besides its code. A library's own are left out: they may change."""
+    """Returns a function's defaults and closed-over values, or a method's object.
+
+    Those of a library's functions are left out, because they may change between versions.
+    """
     if isinstance(function, types.MethodType):
         return {"self": function.__self__}
     function = inspect.unwrap(function) if callable(function) else function
@@ -76,5 +79,6 @@ def _bound_values(function: Any) -> dict[str, Any]:
 
 
 def models_in(tree: Any) -> list[Model]:
+    """Returns the models inside a pytree, such as a drafter, in order."""
     leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Model))
     return [leaf for leaf in leaves if isinstance(leaf, Model)]

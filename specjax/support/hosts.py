@@ -1,4 +1,4 @@
-"""Writing to a folder that several hosts share."""
+"""This module coordinates writes to a folder that several hosts share."""
 
 from collections.abc import Callable
 

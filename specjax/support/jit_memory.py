@@ -1,4 +1,4 @@
-"""Keeping a long sweep over methods from running out of room for compiled code."""
+"""This module keeps a long sweep over methods from running out of room for compiled code."""
 
 import contextlib
 import gc

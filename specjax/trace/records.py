@@ -1,4 +1,4 @@
-"""One prompt's acceptance log, round by round, as plain Python values."""
+"""This module reads one sample's acceptance log, round by round, into plain Python values."""
 
 import codecs
 import dataclasses
@@ -13,7 +13,7 @@ from specjax_models.text.tokenizer import Tokenizer
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DraftRecord:
-    """One verified draft.
+    """A `DraftRecord` describes one verified draft.
 
     Attributes:
         text: What the token spells. A character split between tokens goes to the last of them.
@@ -39,7 +39,9 @@ class DraftRecord:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TerminalRecord:
-    """The token that the target added. In plain decoding every token is a bonus.
+    """A `TerminalRecord` describes the correction or bonus token that ended a round.
+
+    In plain decoding every token is a bonus.
 
     Attributes:
         source: What it was drawn from at its position: the "residual" max(p - q, 0), or the
@@ -56,7 +58,13 @@ class TerminalRecord:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RoundRecord:
-    """`terminal` is None if an accepted draft ended the text. `committed` counts new tokens."""
+    """A `RoundRecord` describes one round.
+
+    Attributes:
+        drafts: The verified drafts, in order.
+        terminal: The token that the target added, or None if an accepted draft ended the text.
+        committed: The number of tokens that the round published.
+    """
 
     drafts: tuple[DraftRecord, ...]
     terminal: TerminalRecord | None
@@ -64,14 +72,14 @@ class RoundRecord:
 
 
 class TraceWriter:
-    """Reads one row's rounds out of the logs. `position` is that of its first new token."""
+    """A `TraceWriter` collects one row's rounds. `position` is that of its first new token."""
 
     def __init__(self, tokenizer: Tokenizer, position: int) -> None:
         self.rounds: list[RoundRecord] = []
         self._speller, self._position = _Speller(tokenizer), position
 
     def add(self, infos: RoundInfo, row: int) -> None:
-        """`infos` holds NumPy arrays of [rounds, batch, ...]."""
+        """Appends one row's rounds from logs that are NumPy arrays of [rounds, batch, ...]."""
         log = infos.log
         per_round = (infos.tokens, infos.count, log.terminal, log.source, log.terminal_p)
         per_draft = (
@@ -106,6 +114,7 @@ class TraceWriter:
 def _drafts(
     columns: Sequence[list[Any]], start: int, published: Sequence[str], speller: "_Speller"
 ) -> Iterator[DraftRecord]:
+    """Yields a record for each draft of one round that was verified."""
     places: dict[int, int] = {}
     for index, draft in enumerate(zip(*columns, strict=True)):
         verdict, token, depth, q, p, ratio, uniform, parent = draft
@@ -129,14 +138,16 @@ def _word(member: Verdict | Terminal | Source) -> Any:
 
 
 class _Speller:
-    """Bytes that form no character are written as escapes."""
+    """A `_Speller` gives tokens' text, with escapes for bytes that form no character."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._bytes = tokenizer.token_bytes
         self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
 
     def publish(self, token: int) -> str:
+        """Returns the text that the next published token completes."""
         return self._decoder.decode(self._bytes(token))
 
     def alone(self, token: int) -> str:
+        """Returns the text of a token on its own, as for a rejected draft."""
         return self._bytes(token).decode("utf-8", "backslashreplace")

@@ -1,4 +1,4 @@
-"""Traces as terminal text and as HTML. A model's text is shown and never obeyed."""
+"""This module draws traces as terminal text and as HTML, in which a model's text stays text."""
 
 import dataclasses
 import html
@@ -12,7 +12,10 @@ from specjax.trace.records import DraftRecord, RoundRecord, TerminalRecord
 
 @dataclasses.dataclass(frozen=True)
 class _Look:
-    """Every kind differs by more than its colour. The tints suit light and dark pages alike."""
+    """A `_Look` is how one kind of token is marked, in plain text, in colour and in HTML.
+
+    Every kind differs by more than its colour. The tints suit light and dark pages alike.
+    """
 
     brackets: str
     style: str
@@ -37,7 +40,7 @@ _TOKEN_CSS = "white-space:pre;display:inline-block;min-width:.5em;margin:1px;pad
 
 
 def as_text(trace: Sequence[RoundRecord]) -> rich.text.Text:
-    """A line for each round, under a legend."""
+    """Returns the rounds as coloured text, with one line for each under a legend."""
 
     def marked(kind: str, text: str) -> tuple[str, str]:
         return _LOOKS[kind].brackets.format(text), _LOOKS[kind].style
@@ -51,6 +54,7 @@ def as_text(trace: Sequence[RoundRecord]) -> rich.text.Text:
 
 
 def as_table(trace: Sequence[RoundRecord]) -> str:
+    """Returns the rounds as a table, with one line of numbers for each token."""
     line = "{:>5} {:>8} {:>7} {:>9} {:>9} {:>9} {:>9}  {:<24} {}".format
     lines = [line("round", "position", "token", "q", "p", "ratio", "uniform", "verdict", "text")]
     for number, round_ in enumerate(trace, start=1):
@@ -62,6 +66,8 @@ def as_table(trace: Sequence[RoundRecord]) -> str:
 
 
 def as_html(trace: Sequence[RoundRecord]) -> str:
+    """Returns the rounds as an HTML grid, with one row for each under a legend."""
+
     def span(kind: str, text: str, title: str = "") -> str:
         return (
             f'<span class="specjax-{kind}" style="{_TOKEN_CSS};{_LOOKS[kind].css}" '
@@ -91,7 +97,7 @@ def _tokens(round_: RoundRecord) -> Iterator[tuple[str, DraftRecord | TerminalRe
 
 
 def _on_one_line(round_: RoundRecord) -> Iterator[tuple[str, DraftRecord | TerminalRecord]]:
-    """A tree's discarded branches would not read as a text, so they are left out."""
+    """Returns a round's tokens without a tree's discarded branches, which would read badly."""
     is_chain = len({draft.parent for draft in round_.drafts}) == len(round_.drafts)
     return (token for token in _tokens(round_) if is_chain or token[0] != "discarded")
 

@@ -12,7 +12,10 @@ from specjax.trace.records import RoundRecord
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Trace(Sequence[RoundRecord]):
-    """A sequence of rounds. Print it in a terminal, or leave it last in a notebook's cell."""
+    """A `Trace` is a result's sequence of rounds.
+
+    Print it in a terminal, or leave it last in a notebook's cell.
+    """
 
     rounds: tuple[RoundRecord, ...]
 
@@ -42,9 +45,9 @@ class Trace(Sequence[RoundRecord]):
         return self.html()
 
     def table(self) -> str:
-        """The whole log, with one line for each draft, correction and bonus."""
+        """Returns the whole log as text, with one line for each draft, correction and bonus."""
         return rendering.as_table(self)
 
     def html(self) -> str:
-        """A self-contained fragment, without scripts. Each token's numbers are its tooltip."""
+        """Returns the trace as an HTML fragment without scripts, with numbers in tooltips."""
         return rendering.as_html(self)

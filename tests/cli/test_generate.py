@@ -64,6 +64,7 @@ def test_json_has_the_results_of_generate_and_nothing_else(cli, tiny, folder, tm
             "text": result.text,
             "tokens": result.tokens,
             "finish_reason": "length",
+            "stop_reason": None,
             "exact": True,
             "drafter": "model",
             "prompt_index": index,

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import specjax as sj
-from specjax.generation import scheduler
+from specjax.batch import scheduler
+from specjax.batch.loop import AcceptanceLog
 from specjax.support import jit_memory
 from tests.support.checkpoints import llama, write
 from tests.support.compiling import own_programs
@@ -114,7 +115,7 @@ def test_the_loop_copies_neither_the_cache_nor_the_weights(tmp_path, method):
         decoder = sj.Decoder(model, **{"draft": model, "k": 4} | method)
         state = sj.init(decoder, [1], jax.random.key(0), max_new_tokens=4000)
         memory = (
-            scheduler.loop.lower(decoder, state, np.int32(1), np.int32(0))
+            scheduler.loop.lower(decoder, state, AcceptanceLog(), np.int32(1), np.int32(0))
             .compile()
             .memory_analysis()
         )
@@ -140,7 +141,9 @@ def test_a_function_that_may_be_scored_again_keeps_its_cache_in_place():
     decoder = sj.Decoder(model, draft="lookup", k=4)
     start = functools.partial(sj.init, decoder, [1], max_new_tokens=4000)
     state = jax.eval_shape(start, jax.random.key(0))
-    program = scheduler.loop.lower(decoder, state, np.int32(1), np.int32(0)).compile()
+    program = scheduler.loop.lower(
+        decoder, state, AcceptanceLog(), np.int32(1), np.int32(0)
+    ).compile()
     assert program.memory_analysis().temp_size_in_bytes < 4 * state.cache.buffers.size
 
 

@@ -3,6 +3,7 @@
 import gc
 import io
 import json
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,9 @@ import pytest
 import rich.console
 
 import specjax as sj
+from specjax.batch import scheduler
 from specjax.cli import main
-from specjax.generation import scheduler
+from specjax.generation.run import Run
 from specjax.sampling.settings import Request
 from tests.support.checkpoints import counting, llama, write, write_table
 
@@ -45,7 +47,7 @@ def counter(table):
 
 def test_a_finished_row_is_refilled_while_the_others_go_on(counter):
     requests = [Request([i], max_new_tokens=n) for i, n in enumerate([20, 2, 0, 3, 4, 30])]
-    updates = scheduler.Run(sj.Decoder(counter), requests, batch_size=2)
+    updates = Run(sj.Decoder(counter), requests, batch_size=2)
     assert [update.index for update in updates if update.result] == [1, 2, 3, 4, 0, 5]
 
 
@@ -78,7 +80,7 @@ def test_samples_share_one_prefill_and_are_independent(tiny, calls):
 def test_work_grows_with_the_prompts_and_memory_does_not(counter, calls):
     def peak(count):
         requests = [Request([0], max_new_tokens=1 + i % 5) for i in range(count)]
-        run = scheduler.Run(sj.Decoder(counter), requests, batch_size=2)
+        run = Run(sj.Decoder(counter), requests, batch_size=2)
         gc.collect()
         calls.clear()
         return max(sum(array.nbytes for array in jax.live_arrays()) for _ in run), len(calls)
@@ -154,16 +156,13 @@ def test_the_command_writes_results_as_they_come_and_keeps_them_when_interrupted
 
 
 def test_ctrl_c_keeps_the_results_that_had_finished(counter, monkeypatch):
-    collect = sj.scheduling.Run._collect
+    advance = Run.advance
 
-    def interrupt(*_):
-        raise KeyboardInterrupt
+    def advance_once(run, rounds):
+        monkeypatch.setattr(Run, "advance", mock.Mock(side_effect=KeyboardInterrupt))
+        return advance(run, rounds)
 
-    def collect_once(run, infos):
-        monkeypatch.setattr(sj.scheduling.Run, "_advance", interrupt)
-        return collect(run, infos)
-
-    monkeypatch.setattr(sj.scheduling.Run, "_collect", collect_once)
+    monkeypatch.setattr(Run, "advance", advance_once)
     with pytest.raises(KeyboardInterrupt) as caught:
         sj.generate(counter, [[0], [1]], max_new_tokens=[9, 2])
     assert [result and result.tokens for result in caught.value.results] == [None, [2, 3]]

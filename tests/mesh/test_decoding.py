@@ -6,8 +6,8 @@ import jax
 import pytest
 
 import specjax as sj
+from specjax.batch.loop import AcceptanceLog, loop
 from specjax.cli import main
-from specjax.generation import scheduler
 from tests.mesh.meshes import PROMPTS, SHAPES, largest_exchange, mesh_of, shapes_in
 from tests.support import catalogue
 from tests.support.checkpoints import llama
@@ -67,7 +67,7 @@ def test_no_weight_or_cache_is_gathered(shape):
     draft = sj.random_model(llama(vocab_size=400), mesh=mesh_of(shape), replicate=True)
     decoder = sj.Decoder(target, draft=draft, tree=[2, 1])
     state = sj.init(decoder, PROMPTS[:4], jax.random.key(0))
-    program = scheduler.loop.lower(decoder, state, 1, 0).compile()
+    program = loop.lower(decoder, state, AcceptanceLog(), 1, 0).compile()
 
     large = [state.cache.keys, *(x for x in target.params.values() if x.ndim == 3)]
     sharded = {x.shape for x in large if not x.is_fully_replicated}

@@ -140,7 +140,7 @@ def test_samples_are_kept_in_a_bucket(bucket, tiny, monkeypatch):
     options = {"length": 8, "chat": False, "folder": "gs://b/run", "progress": False}
     with monkeypatch.context() as patch:
         answers = [SimpleNamespace(tokens=[7, 8]), SimpleNamespace(tokens=[9])]
-        patch.setattr(training.sampling, "generate", lambda *_, **__: answers)
+        patch.setattr(training.target_samples, "generate", lambda *_, **__: answers)
         first = training.sample(tiny(), ["a", "b"], **options)
     assert_equal(training.sample(tiny(), ["a", "b"], **options), first)
 
@@ -254,14 +254,14 @@ def test_a_save_without_room_names_the_file_and_changes_nothing(
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_training_without_room_prints_one_error(train, tmp_path, monkeypatch, capsys, caplog):
-    save = training.folders.save
+    save = training.run_folder.save
 
     def save_without_room(folder, step, *rest):
         with files_of_at_most(4096 if step == 4 else 2**30):
             save(folder, step, *rest)
 
     with monkeypatch.context() as patch:
-        patch.setattr(training.folders, "save", save_without_room)
+        patch.setattr(training.run_folder, "save", save_without_room)
         assert train(run := tmp_path / "run") == 1
     *_, progress, error = capsys.readouterr().err.splitlines()
     assert progress.startswith("training 4 of 4")

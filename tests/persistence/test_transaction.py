@@ -9,6 +9,7 @@ import pytest
 import specjax as sj
 from specjax.decoder.layouts import LAYOUTS
 from specjax.persistence import transaction
+from specjax.round import commit_cache
 from tests.support.plug_ins import Penalty
 
 
@@ -137,21 +138,26 @@ def test_of_commits_on_one_generation_exactly_one_wins(journal):
 def test_a_repeated_round_id_publishes_once(journal, monkeypatch):
     twin = journal.begin("r").verify().decide().stage()
     first, _, state = journal.run("r"), journal.run("s"), journal.state
-    monkeypatch.setattr(transaction, "in_place", None)  # nothing is dispatched from here on
+    monkeypatch.setattr(transaction, "program_of", None)  # nothing is dispatched from here on
     assert journal.run("r") == twin.publish() == twin.publish() == first
     assert journal.state is state
 
 
 def test_a_zero_budget_dispatches_no_round(decoder, monkeypatch):
     state = sj.init(decoder, ["one", "two", "three"], jax.random.key(1), max_new_tokens=0)
-    monkeypatch.setattr(transaction, "in_place", None)
+    monkeypatch.setattr(transaction, "program_of", None)
     journal = sj.Journal(decoder, state)
     assert journal.run("r") == [] and journal.state is state
 
 
 def test_a_successor_that_does_not_follow_is_never_published(journal, monkeypatch):
     first = journal.state
-    monkeypatch.setattr(transaction.stages, "commit_cache", lambda decoder, state, *_: state)
+    real = transaction.program_of
+
+    def program_of(stage):
+        return (lambda _, state, *rest: state) if stage.function is commit_cache else real(stage)
+
+    monkeypatch.setattr(transaction, "program_of", program_of)
     with pytest.raises(sj.errors.CacheLengthMismatch):
         journal.run("r")
     assert journal.state is first

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 
 import specjax as sj
 from specjax.checker import reference_settings
+from specjax.decoder.plug_ins import target_policy
 from specjax.sampling.settings import Request, Settings
 from specjax.sampling.temperature import temper
 from tests import golden
@@ -45,7 +46,7 @@ def test_truncated_laws_equal_those_of_transformers(tiny):
     decoder = sj.Decoder(tiny(), layout="retained_frontier")
     options = columns([case["settings"] for case in cases])
     state = sj.init(decoder, [PROMPTS[2]] * len(cases), jax.random.key(0), **options)
-    laws = jax.jit(lambda s: jax.nn.softmax(decoder.target_policy(s)(s.frontier_logits)))(state)
+    laws = jax.jit(lambda s: jax.nn.softmax(target_policy(decoder, s)(s.frontier_logits)))(state)
     for law, case in zip(np.asarray(laws), cases, strict=True):
         assert np.flatnonzero(law).tolist() == list(map(int, case["law"]))
         assert_allclose(law[law > 0], list(case["law"].values()), atol=1e-5)

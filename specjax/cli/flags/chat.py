@@ -1,4 +1,4 @@
-"""The flags that say how prompts are found in a file and put through the chat template."""
+"""This module has the flags for finding prompts in a file and applying the chat template."""
 
 import argparse
 import json
@@ -11,6 +11,7 @@ from specjax.inputs.files.text import read_text
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds `--prompt-key` and the chat template's flags to a command."""
     add = parser.add_argument_group("prompts and the chat template").add_argument
     add("--prompt-key", metavar="KEY", help="the key or column of --prompts that holds the prompt")
     add("--no-chat", action="store_true", help="skip the checkpoint's chat template")

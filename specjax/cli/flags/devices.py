@@ -1,4 +1,4 @@
-"""The flag that spreads the work over several devices."""
+"""This module has the flag that spreads the work over several devices."""
 
 import argparse
 import re
@@ -10,6 +10,7 @@ from specjax_models.devices.mesh import DATA, MODEL
 
 
 def add_flag(parser: argparse.ArgumentParser) -> None:
+    """Adds `--mesh` to a command."""
     parser.add_argument(
         "--mesh",
         metavar="DATAxMODEL",
@@ -18,6 +19,7 @@ def add_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def mesh(text: str | None) -> Mesh | None:
+    """Returns the mesh that a value such as "2x4" describes, or None without one."""
     if text is None:
         return None
     sizes = re.fullmatch(r"\s*(\d{1,9})\s*[x\N{MULTIPLICATION SIGN},]\s*(\d{1,9})\s*", text.lower())

@@ -1,4 +1,4 @@
-"""The flags that choose a drafter, a tree and a controller."""
+"""This module has the flags that choose a drafter, a tree and a controller."""
 
 import argparse
 
@@ -13,6 +13,7 @@ from specjax_models.checkpoints import loading
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds `--k` and `--tree` to a command."""
     parser.add_argument(
         "--k",
         metavar="N",
@@ -26,6 +27,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def find_draft(
     source: str, revision: str | None, how: loading.Options
 ) -> loading.Checkpoint | Learned:
+    """Returns the learned drafter or the unread checkpoint that a `--draft` names."""
     try:
         return find(source, revision, how)
     except CheckpointError as error:
@@ -35,6 +37,7 @@ def find_draft(
 
 
 def k(text: str | None) -> KLike:
+    """Returns the value of `--k` as a number if it is one, and otherwise as a controller's name."""
     try:
         return text if text is None else int(text)
     except ValueError:
@@ -42,6 +45,7 @@ def k(text: str | None) -> KLike:
 
 
 def tree(text: str | None) -> TreeLike:
+    """Returns the tree that a value such as "3,2,1" or "dynamic:8" describes."""
     if text is None:
         return None
     try:

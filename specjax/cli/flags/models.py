@@ -1,4 +1,4 @@
-"""The flags that say how a target and its drafts are loaded."""
+"""This module has the flags that say how a target and its drafts are loaded."""
 
 import argparse
 import dataclasses
@@ -17,6 +17,7 @@ from specjax_models.devices import backends
 
 
 def add_flags(parser: argparse.ArgumentParser, *, required: bool) -> None:
+    """Adds `--target` and the flags for loading models to a command."""
     add = parser.add_argument
     add("--target", required=required, metavar="ID", help="a hub id or a folder")
     add("--dtype", choices=loading.DTYPES, help="of the weights (default: each checkpoint's)")
@@ -34,7 +35,7 @@ def add_flags(parser: argparse.ArgumentParser, *, required: bool) -> None:
 def options(
     a: argparse.Namespace, drafts: Sequence[str]
 ) -> tuple[loading.Options, loading.Options]:
-    """The target's, and those of these drafts."""
+    """Returns the options for loading the target, and those for loading these drafts."""
     has_weights = not all(map(is_name, drafts))
     if not has_weights and (a.quantize_draft or a.draft_revision):
         raise ValueError("--quantize-draft and --draft-revision need a --draft that is a model")
@@ -48,7 +49,7 @@ def options(
 
 
 def load(a: argparse.Namespace, drafts: Sequence[str]) -> tuple[Model, dict[str, Any]]:
-    """The target, and each draft by a short name. All are found before any weights are read."""
+    """Returns the target, and each draft by a short name. All are found before weights are read."""
     code = {d: plug_ins.find(d) for d in drafts if plug_ins.names_code(d) and not is_name(d)}
     how, small = options(a, [draft for draft in drafts if draft not in code])
     stored = loading.Checkpoint(a.target, a.revision)

@@ -1,33 +1,24 @@
-"""The flags for the keywords that shape and end the output."""
+"""This module has the flags for the keywords that shape and end the output."""
 
 import argparse
 import json
 from pathlib import Path
 from typing import Any
 
-from specjax.inputs.files.text import read_text
-from specjax.inputs.keywords import Sampling
+import numpy as np
 
-_NUMBERS = {
-    "top_k": (int, "keep the N likeliest tokens"),
-    "top_p": (float, "keep the likeliest tokens up to this mass"),
-    "min_p": (float, "drop tokens below this share of the likeliest one's probability"),
-    "repetition_penalty": (float, "divide the logits of tokens in the text by this"),
-    "presence_penalty": (float, "subtract this from tokens in the output"),
-    "frequency_penalty": (float, "subtract this for each time in the output"),
-    "no_repeat_ngram_size": (int, "let no run of N tokens occur twice"),
-    "min_new_tokens": (int, "ban stop tokens until there are N"),
-    "draft_temperature": (float, "the draft's own"),
-    "draft_top_k": (int, "the draft's own"),
-    "draft_top_p": (float, "the draft's own"),
-}
+from specjax.inputs.files.text import read_text
+from specjax.inputs.keywords import SAMPLING_KEYWORDS
+from specjax.sampling.settings import OPTIONAL
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds a flag for each sampling keyword."""
     add = parser.add_argument_group("sampling and stopping (all off by default)").add_argument
-    for name, (kind, meaning) in _NUMBERS.items():
-        metavar = "N" if kind is int else "X"
-        add(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=meaning)
+    for name, declared in OPTIONAL.items():
+        if declared.help:
+            kind, metavar = (int, "N") if declared.dtype is np.int32 else (float, "X")
+            add(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=declared.help)
     add("--logit-bias", metavar="JSON", help='token ids and what to add, as in {"13": -5}')
     add(
         "--stop",
@@ -41,7 +32,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def keywords(arguments: argparse.Namespace) -> dict[str, Any]:
-    given = {name: getattr(arguments, name) for name in Sampling.__annotations__}
+    """Returns the sampling keywords that the flags set, with files and JSON read."""
+    given = {name: getattr(arguments, name) for name in SAMPLING_KEYWORDS}
     if (schema := given["json_schema"]) is not None and not schema.lstrip().startswith("{"):
         given["json_schema"] = read_text(Path(schema))
     if given["logit_bias"] is not None:

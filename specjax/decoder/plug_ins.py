@@ -1,0 +1,97 @@
+"""This module has the calls that a round makes to its drafter, controller and processors."""
+
+import functools
+
+import jax.numpy as jnp
+from jax.tree_util import Partial
+from jaxtyping import Array, Bool, Int
+
+from specjax.controllers import Outlook, Price
+from specjax.core.context import Context, Feedback, Hidden
+from specjax.core.state import State
+from specjax.decoder.decoder import Decoder
+from specjax.drafters import Drafter
+from specjax.sampling.policy import Policy
+from specjax.support.pytrees import where_rows
+from specjax_models.contract.model import States
+
+
+def context_for(decoder: Decoder, state: State) -> Context:
+    """Returns what the drafter may see of a state, with the limit that the controller sets."""
+    controller, target, depth = decoder.controller, decoder.target, decoder.extent.depth
+    # One draft fewer would fill the budget too, but the last token would then take other draws,
+    # and a shorter budget would not give a prefix of a longer one's text.
+    most = jnp.minimum(state.settings.k, state.remaining)
+
+    def limit_for(drafter: Drafter) -> Int[Array, " batch"]:
+        prices = (Price.of(each, target, depth) for each in drafter.members)
+        limits = (controller.limit(state.controller, price) for price in prices)
+        return jnp.clip(functools.reduce(jnp.maximum, limits), 0, most).astype(jnp.int32)
+
+    def go_on(
+        drafts: Array | int, latest: Array, path: Array, drafter: Drafter = decoder.drafter
+    ) -> Bool[Array, " batch"]:
+        greedy = state.settings.temperature == 0
+        outlook = Outlook(jnp.broadcast_to(drafts, most.shape), latest, path, greedy)
+        return controller.go_on(state.controller, Price.of(drafter, target, depth), outlook)
+
+    return Context(
+        tokens=state.tokens,
+        length=state.length,
+        prompt_length=state.prompt_length,
+        settings=state.settings,
+        limit=limit_for(decoder.drafter),
+        extent=decoder.extent,
+        vocab_size=target.card.vocab_size,
+        policy=draft_policy(decoder, state),
+        target=target,
+        cache=state.cache,
+        limit_for=Partial(limit_for),
+        go_on=Partial(go_on),
+        draw=Partial(type(decoder.rule).draw, decoder.rule),
+    )
+
+
+def observe(decoder: Decoder, state: State, feedback: Feedback, states: States) -> State:
+    """Returns the state once the controller and the drafter have been told how a round went.
+
+    The round's tokens are already in `state`. `states` are the target's hidden states at the block.
+    """
+    count, after = feedback.published, decoder.controller.observe(state.controller, feedback)
+    state = state.replace(controller=where_rows(count > 0, after, state.controller))
+    context, path = context_for(decoder, state), feedback.path[:, : decoder.extent.depth + 1]
+    on_path = {layer: x[jnp.arange(len(count))[:, None], path] for layer, x in states.items()}
+    hidden = Hidden(state.length - 1 - count, count, on_path, path.shape[1])
+    drafter_state = decoder.drafter.absorb(state.drafter, context, hidden)
+    return state.replace(drafter=decoder.drafter.observe(drafter_state, context, feedback))
+
+
+def target_policy(decoder: Decoder, state: State) -> Policy:
+    """Returns the policy that turns the target's logits into p, after the published tokens."""
+    card = decoder.target.card
+    return Policy(decoder.processors, state.processors, state.settings, state.history, card)
+
+
+def draft_policy(decoder: Decoder, state: State) -> Policy:
+    """Returns the policy that turns a drafter's logits into q, after the published tokens."""
+    policy = target_policy(decoder, state).replace(settings=state.settings.for_draft())
+    if decoder.draft_processors is None:
+        return policy
+    return policy.replace(processors=decoder.draft_processors, states=state.draft_processors)
+
+
+def start_processors(decoder: Decoder, state: State) -> State:
+    """Returns the state with all processors started on its text, which must be the prompts."""
+    bare = state.replace(processors=(), draft_processors=())
+    prompts = context_for(decoder.replace(processors=(), draft_processors=None), bare)
+    return state.replace(
+        processors=tuple(each.init(prompts) for each in decoder.processors),
+        draft_processors=tuple(each.init(prompts) for each in decoder.draft_processors or ()),
+    )
+
+
+def advance_processors(decoder: Decoder, state: State, tokens: Int[Array, "batch n"]) -> State:
+    """Returns the state with all processors advanced over `tokens`. A negative one is padding."""
+    if decoder.draft_processors is not None:
+        state = state.replace(draft_processors=draft_policy(decoder, state).after(tokens).states)
+    return state.replace(processors=target_policy(decoder, state).after(tokens).states)

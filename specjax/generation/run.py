@@ -1,0 +1,146 @@
+"""This module drives the scheduler for `generate` and `stream`, and turns its logs into results."""
+
+import dataclasses
+import time
+from collections.abc import Generator, Iterable, Iterator, Sequence
+
+import jax
+
+from specjax.batch.loop import LOG_ROUNDS, AcceptanceLog
+from specjax.batch.profiling import timed_step
+from specjax.batch.programs import Clock
+from specjax.batch.scheduler import Scheduler
+from specjax.core.state import Status
+from specjax.decoder.decoder import Decoder
+from specjax.generation.result_builder import ResultBuilder, slot_bytes
+from specjax.generation.results import Result
+from specjax.log import RoundInfo
+from specjax.persistence.manifest import decoder_fields, manifests_of
+from specjax.sampling.settings import Request
+from specjax.support import console
+from specjax_models.devices.mesh import to_host
+
+
+@dataclasses.dataclass(frozen=True)
+class Update:
+    """An `Update` has new text of the result at `index`, and that result once it is whole."""
+
+    index: int
+    text: str
+    result: Result | None
+
+
+class Run:
+    """A `Run` decodes requests as it is iterated over, and yields an `Update` for each new text.
+
+    Args:
+        batch_size: The most rows in flight.
+        logprobs: Whether the results keep their tokens' log-probabilities.
+        profile: Whether to time each stage. The host then runs one round at a time.
+        rounds_per_call: The most rounds that the device runs before the host hears of them.
+    """
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        requests: Sequence[Request],
+        *,
+        batch_size: int,
+        logprobs: bool = False,
+        profile: bool = False,
+        rounds_per_call: int = LOG_ROUNDS,
+    ) -> None:
+        self._scheduler = Scheduler(decoder, requests, batch_size)
+        self.decoder, self.total, self._requests = decoder, self._scheduler.total, requests
+        self._logprobs, self._profile, self._rounds_per_call = logprobs, profile, rounds_per_call
+        self._manifest_fields, self._slot_bytes = (
+            decoder_fields(decoder),
+            slot_bytes(decoder.target),
+        )
+        self._builders: dict[int, tuple[int, ResultBuilder]] = {}  # by row, with the sample
+        self._seconds = 0.0
+
+    def __iter__(self) -> Iterator[Update]:
+        while self._scheduler.is_busy:
+            self._scheduler.raise_on_fault()
+            yield from self.advance(self._rounds_per_call)
+
+    def with_progress(self, *, show: bool) -> Generator[Update, None, None]:
+        """Yields the updates, under a progress bar if there are several results and a terminal."""
+        show, done = show and self.total > 1 and console.is_interactive(), 0
+        with console.bar("generating", self.total, show=show) as report:
+            for update in self:
+                report(done := done + (update.result is not None), "")
+                yield update
+
+    @property
+    def clock(self) -> Clock:
+        """Returns the time spent in `advance`. What the caller does between updates is left out."""
+        return self._clock_at(self._seconds)
+
+    def advance(self, rounds: int) -> list[Update]:
+        """Fills the free rows, runs up to so many rounds, and returns their updates."""
+        origin = time.perf_counter() - self._seconds
+        with self.decoder.backend.placement.entered():
+            while self._scheduler.can_admit:
+                self._admit(origin)
+            infos = self._run(rounds)
+            updates = list(self._collect(infos, self._clock_at(time.perf_counter() - origin)))
+        self._seconds = time.perf_counter() - origin
+        return updates
+
+    def _clock_at(self, wall_seconds: float) -> Clock:
+        """Returns the programs' clock, with the host's own time counted in its `seconds`."""
+        clock = self._scheduler.programs.clock
+        return dataclasses.replace(clock, seconds=wall_seconds - clock.compile_seconds)
+
+    def _admit(self, origin: float) -> None:
+        """Admits one group of samples, and starts a result for each."""
+        scheduler = self._scheduler
+        rows, cost = scheduler.admit()
+        began = self._clock_at(time.perf_counter() - origin) - cost
+        manifests = manifests_of(self.decoder, self._manifest_fields, scheduler.state, rows)
+        for row, manifest in zip(rows.tolist(), manifests, strict=True):
+            request = self._requests[scheduler.prompt_of(sample := int(scheduler.samples[row]))]
+            self._builders[row] = sample, ResultBuilder(self.decoder, request, manifest, began)
+
+    def _run(self, rounds: int) -> RoundInfo | None:
+        """Runs rounds, and returns their logs as NumPy arrays of [rounds, batch, ...], if any."""
+        scheduler = self._scheduler
+        if not self._profile:
+            infos, done = scheduler.run(AcceptanceLog(), rounds)
+            return jax.tree.map(lambda log: log[:done], to_host(infos))
+        if scheduler.make_room() is None:
+            return None
+        scheduler.state, info = timed_step(scheduler.programs, scheduler.state)
+        return jax.tree.map(lambda leaf: leaf[None], to_host(info))
+
+    def _collect(self, infos: RoundInfo | None, now: Clock) -> Iterator[Update]:
+        """Adds the logs to each row's result, and frees the rows that have finished."""
+        state, status = self._scheduler.state, self._scheduler.release()
+        tally, counts = to_host((state.tally, self.decoder.drafter.counts(state.drafter)))
+        for row, (index, builder) in list(self._builders.items()):
+            if status[row] >= Status.BAD_LOGITS:
+                continue
+            result, finished = None, bool(status[row] != Status.RUNNING)
+            text = builder.add(infos, row, final=finished)
+            if finished:
+                del self._builders[row]
+                stats = builder.stats(tally, counts, row, now, self._slot_bytes, self._profile)
+                result = builder.result(Status(status[row]), stats, self._logprobs)
+            if text or result:
+                yield Update(index, text, result)
+
+
+def in_order(updates: Iterable[Update], early: dict[int, Result]) -> Iterator[tuple[int, Result]]:
+    """Yields each index and result as soon as all results before it are whole.
+
+    Until then a result waits in `early`, where the caller finds it if the run is interrupted.
+    """
+    due = 0
+    for update in updates:
+        if update.result:
+            early[update.index] = update.result
+        while due in early:
+            yield due, early.pop(due)
+            due += 1
