@@ -69,6 +69,40 @@ def test_the_cache_grows_for_a_long_prompt_beside_a_running_row(counter):
     assert [r.tokens for r in results] == [[(s + 1 + i) % 16 for i in range(n)] for s, n in starts]
 
 
+class PaddedWithOnes(sj.Drafter):
+    """Drafts well only while its state, which is as long as the cache, holds ones alone."""
+
+    def init(self, context):
+        return jnp.ones_like(context.tokens)
+
+    def propose(self, state, context, stream):
+        right = (context.policy.history.last + 1) % 16
+        return sj.Draft(jnp.where(state.all(axis=1), right, -1)[:, None], context.limit), state
+
+    def grow(self, state, like):
+        return jnp.ones(like.shape, like.dtype)
+
+
+def test_a_drafter_grows_its_own_state_even_inside_another(counter):
+    (result,) = sj.generate(counter, [0], draft=[PaddedWithOnes()] * 2, k=1, max_new_tokens=300)
+    assert (len(result.tokens), result.stats.acceptance) == (300, 1)
+
+
+def test_rollout_refills_its_rows_and_gives_what_generate_does(table, calls):
+    model, prompts = table([0.1, 0.2, 0.3, 0.4]), [[i % 4] for i in range(6)]
+    options = {"max_new_tokens": [20, 2, 0, 3, 4, 9], "n": [1, 2, 1, 1, 1, 1], "temperature": 1.0}
+    options |= {"batch_size": 2}
+    found = sj.rollout(model, prompts, **options)
+    assert calls.count("start") == 6 and "place_rows" in calls
+    results = sj.generate(model, prompts, logprobs=True, **options)
+    assert found.output() == [result.tokens for result in results]
+    for logprobs, mask, result in zip(
+        *jax.device_get((found.logprobs, found.mask)), results, strict=True
+    ):
+        assert logprobs[mask].tolist() == pytest.approx(result.logprobs)
+        assert not logprobs[~mask].any()
+
+
 def test_samples_share_one_prefill_and_are_independent(tiny, calls):
     options = {"draft": tiny(noise=0.05), "k": 4, "temperature": 1.0, "max_new_tokens": 12}
     results = sj.generate(tiny(), ["one", "two"], n=10, **options)

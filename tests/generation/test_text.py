@@ -11,39 +11,15 @@ from scipy.special import log_softmax
 
 import specjax as sj
 from specjax.checker.toy import Toy
-from specjax_models import Card, prefill
+from specjax_models import prefill
 from specjax_models.devices.backends import choose
 from specjax_models.text.sources import from_definition
 from tests import golden
 from tests.support.checkpoints import byte_tokenizer
 from tests.support.plug_ins import Penalty
+from tests.support.small_vocabulary import CARD, EOS, FACE, PAD, PIECES
 
-FACE = "\N{SLIGHTLY SMILING FACE}"
-PIECES = ["a", "b", "END", "E", "N", "D", "EN", "\N{LOWER ONE EIGHTH BLOCK}ab", "y", "z"]
-PIECES += [f"<0x{byte:X}>" for byte in FACE.encode()] + ["<pad>", "</s>"]
-PAD, EOS, LONGEST = 14, 15, 12
-
-
-def sentence_piece():
-    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
-    steps = [
-        {"type": "Replace", "pattern": {"String": "\N{LOWER ONE EIGHTH BLOCK}"}, "content": " "},
-        *({"type": name} for name in ("ByteFallback", "Fuse")),
-        {"type": "Strip", "content": " ", "start": 1, "stop": 0},
-    ]
-    return from_definition(
-        {
-            "version": "1.0",
-            "added_tokens": [
-                {"id": i, "content": PIECES[i], "special": True, **flags} for i in (PAD, EOS)
-            ],
-            "decoder": {"type": "Sequence", "decoders": steps},
-            "model": {"type": "BPE", "vocab": {p: i for i, p in enumerate(PIECES)}, "merges": []},
-        }
-    )
-
-
-CARD = Card("script", len(PIECES), 32, (EOS,), sentence_piece())
+LONGEST = 12
 
 
 class Script(Toy):

@@ -219,3 +219,37 @@ def test_a_state_that_rows_would_share_is_refused(tiny):
 
     with pytest.raises(ValueError, match="first axis must be the batch"):
         sj.generate(tiny(), [1], draft=Shared(tiny()), k=4)
+
+
+class Uncounted(sj.rules.TokenRule):
+    """The token rule, which leaves the counting of its draws to the round."""
+
+    def decide(self, scores, draft, acceptance, terminal):
+        decision = super().decide(scores, draft, acceptance, terminal)
+        return sj.Decision(decision.accepted, decision.token)
+
+
+def test_a_rule_that_counts_no_draws_spends_one_for_each_possible_draft(table):
+    model = table([0.2, 0.5, 0.3])
+    decoder = sj.Decoder(model, draft=table([0.6, 0.35, 0.05]), k=3, rule=Uncounted())
+    keys = jnp.stack([KEY] * 5)
+    state = sj.init(decoder, [[0]] * 5, keys, temperature=1, max_new_tokens=[12, 7, 4, 2, 1])
+    while state.running.any():
+        state, _ = sj.step(decoder, state)
+    assert_equal(state.counters[:, Purpose.ACCEPTANCE], 3 * state.generation)
+    assert state.output() == [state.output()[0][:n] for n in (12, 7, 4, 2, 1)]
+
+
+def test_a_round_halts_on_a_cache_that_another_checkpoint_filled(tiny, decoder):
+    state = sj.init(decoder, PROMPTS, KEY)
+    other = sj.Decoder(tiny(seed=9), draft=tiny(noise=0.05), k=4)
+    halted, info = sj.step(other, state)
+    assert not info.count.any() and (halted.status == sj.Status.STALE).all()
+    assert sj.step(decoder.replace(target=tiny(seed=9)), state)[1].count.sum() == 0
+
+    # Weights that were edited, or read under jit, are no reason to halt.
+    edited = jax.tree.map(lambda leaf: leaf * 2 if leaf.ndim else leaf, decoder)
+    unknown = state.replace(fingerprint=state.fingerprint.at[:, :3].set(0))
+    assert sj.step(edited, state)[1].count.all() and sj.step(other, unknown)[1].count.all()
+    with pytest.raises(sj.errors.AdapterMismatch):
+        sj.Journal(edited, state)

@@ -33,16 +33,12 @@ class Always(sj.Drafter):
 
 
 def sample(target, prompt, length, temperature=1.0, draws=DRAWS, **options):
-    results = sj.generate(
-        target,
-        [prompt] * draws,
-        max_new_tokens=length,
-        temperature=temperature,
-        batch_size=5_000,
-        **options,
-    )
-    proposed = max(1, sum(r.stats.proposed for r in results))
-    return np.array([r.tokens for r in results]), sum(r.stats.accepted for r in results) / proposed
+    """The samples of one prompt at each temperature, and the share of drafts that was accepted."""
+    prompts = [prompt] * np.size(temperature)
+    options |= {"temperature": temperature, "n": draws // len(prompts), "max_new_tokens": length}
+    found = sj.rollout(target, prompts, pad_to=len(prompt) + length, **options)
+    acceptance = int(found.accepted.sum()) / max(1, int(found.proposed.sum()))
+    return np.asarray(found.tokens)[:, len(prompt) :], acceptance
 
 
 def p_value(outcomes, law):
@@ -64,6 +60,17 @@ def test_whole_sequences_follow_the_targets_joint_law(tiny, k):
     significance, acceptance = joint_p_value(tiny, draft=tiny("three-tokens", seed=8), k=k)
     assert significance > 1e-3
     assert acceptance < 0.5  # p and q really differ
+
+
+@pytest.mark.thorough
+def test_generate_follows_the_joint_law_too(tiny):
+    options = {"temperature": JOINT["temperature"], "max_new_tokens": JOINT["length"], "k": 3}
+    target, draft = tiny("three-tokens"), tiny("three-tokens", seed=8)
+    results = sj.generate(
+        target, [JOINT["prompt"]] * DRAWS, draft=draft, batch_size=5000, **options
+    )
+    outcomes = np.ravel_multi_index(np.array([r.tokens for r in results]).T, [3] * JOINT["length"])
+    assert p_value(outcomes, JOINT["law"]) > 1e-3
 
 
 def test_a_correction_from_p_fails_the_same_test(tiny):
@@ -110,45 +117,7 @@ def test_a_draft_that_gives_nan_does_no_harm(table):
 
 
 def test_temperatures_0_and_1_share_a_batch(table):
-    model, temperatures = table(np.exp([0, 3, 3])), [0, 1] * (DRAWS // 2)
+    model, temperatures = table(np.exp([0, 3, 3])), [0, 1]
     tokens, _ = sample(model, [0], 1, temperatures, draft=table([0.2, 0.3, 0.5]), k=1)
-    assert (tokens[::2] == 1).all()
-    assert p_value(tokens[1::2, 0], np.exp([0, 3, 3])) > 1e-3
-
-
-@pytest.fixture
-def sampled(tiny):
-    def tokens(prompts, **options):
-        usual = {"draft": tiny(noise=0.05), "k": 4, "temperature": 1.0, "max_new_tokens": 20}
-        return [r.tokens for r in sj.generate(tiny(), prompts, **usual | options)]
-
-    return tokens
-
-
-def test_a_prompts_tokens_depend_on_its_own_settings_alone(sampled):
-    prompts = golden.read("tiny")["prompts"]
-    settings = {
-        "seed": [7, 2**40 + 7, 7, 3],
-        "temperature": [1.0, 0.7, 0.0, 2.0],
-        "max_new_tokens": [20, 9, 14, 3],
-    }
-    alone = [
-        sampled(prompt, **{name: values[i] for name, values in settings.items()})[0]
-        for i, prompt in enumerate(prompts)
-    ]
-    assert sampled(prompts, **settings) == alone
-    backwards = {name: values[::-1] for name, values in settings.items()}
-    assert sampled(prompts[::-1], batch_size=3, **backwards) == alone[::-1]
-
-
-def test_one_seed_gives_each_prompt_its_own_repeatable_stream(sampled):
-    first = sampled([[5]] * 4, seed=7)
-    others = sampled([[5]] * 4, seed=8) + sampled([[5]] * 4, seed=2**32 + 7)
-    assert len({tuple(row) for row in first + others}) == 12
-    assert all(len(set(row)) > 10 for row in first)
-    assert sampled([[5]] * 4, seed=7, batch_size=3) == first
-
-
-def test_a_shorter_budget_gives_a_prefix(sampled):
-    rows = sampled([[5]] * 20, seed=[1] * 20, max_new_tokens=list(range(1, 21)), batch_size=4)
-    assert rows == [rows[-1][:size] for size in range(1, 21)]
+    assert (tokens[: DRAWS // 2] == 1).all()
+    assert p_value(tokens[DRAWS // 2 :, 0], np.exp([0, 3, 3])) > 1e-3

@@ -8,8 +8,8 @@ import pytest
 
 import specjax as sj
 from specjax.sampling import grammar
-from tests.generation.test_text import CARD
 from tests.support import checkpoints
+from tests.support.small_vocabulary import CARD
 
 SCHEMA = {
     "type": "object",
@@ -59,8 +59,11 @@ def test_rows_differ_in_their_grammar_and_rejections_leave_no_trace(pair):
     plain = generate(pair, prompts, temperature=0, k=[0] * 8 + [4], **options)
     assert [r.tokens for r in found] == [r.tokens for r in plain]
     assert any(r.stats.acceptance < 1 for r in found[::3] + found[1::3])
-    for result in generate(pair, "a", n=16, regex=PATTERN):
-        assert re.fullmatch(PATTERN, result.text) or result.finish_reason == "length"
+    results = generate(pair, "a", n=16, regex=PATTERN)
+    assert sum(result.finish_reason == "stop" for result in results) >= 8
+    for result in results:  # a text that was cut must be the start of a match
+        endings = [""] if result.finish_reason == "stop" else ["", "é"]
+        assert any(re.fullmatch(PATTERN, result.text + ending) for ending in endings)
 
 
 def test_a_rolled_back_matcher_allows_what_a_fresh_one_does(pair):

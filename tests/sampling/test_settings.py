@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 import specjax as sj
 from specjax.checker import reference_settings
 from specjax.decoder.plug_ins import target_policy
+from specjax.inputs.keywords import SAMPLING_KEYWORDS
 from specjax.sampling.settings import Request, Settings
 from specjax.sampling.temperature import temper
 from tests import golden
@@ -88,6 +89,10 @@ def test_truncation_equals_a_sort(logits, top_k, top_p, min_p):
         np.array(logits), Request([0], temperature=1.0, **options)
     )
     assert_allclose(law(logits, **options), expected, atol=1e-6)
+
+
+def test_the_typed_keywords_are_those_that_are_checked():
+    assert sj.Sampling.__annotations__.keys() == SAMPLING_KEYWORDS.keys()
 
 
 def test_nothing_sorts_the_vocabulary():

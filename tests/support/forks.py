@@ -44,7 +44,7 @@ def after_the_import():
     model, key = load(), jax.random.key(0)
     decoder = sj.Decoder(model)
     state, pieces = sj.init(decoder, [1], key), sj.stream(model, [1])
-    sj.step(decoder, state)
+    journal = sj.Journal(decoder, sj.step(decoder, state)[0])
     for name, call in {
         "load": load,
         "generate": lambda: sj.generate(model, [1]),
@@ -53,6 +53,7 @@ def after_the_import():
         "rollout": lambda: sj.rollout(model, [1]),
         "init": lambda: sj.init(decoder, [1], key),
         "step": lambda: sj.step(decoder, state),
+        "begin": lambda: journal.begin("r"),
         "forward": lambda: model.forward(state.tokens),
         "check": lambda: sj.check(model=model),
         "from_function": lambda: sj.from_function(lambda _, x: x, (), vocab_size=2),
