@@ -1,7 +1,8 @@
-"""The public surface, and the direction of imports."""
+"""The public surface, and what each package may import. `.importlinter` has the inner order."""
 
 import ast
 import dataclasses
+import importlib.metadata
 import inspect
 from pathlib import Path
 
@@ -29,7 +30,7 @@ def signature(function):
 
 
 def test_the_public_names():
-    assert {module.__name__: " ".join(module.__all__) for module in MODULES} == {
+    expected = {
         "specjax": "AcceptanceRule Block Card CheckpointError Context Controller Decision Decoder "
         "Draft Drafter Extent Feedback Hidden History Journal LogitsProcessor Manifest Model "
         "Policy Purpose Report Result Rollouts RoundInfo Sampling Scores Settings Slots "
@@ -52,6 +53,13 @@ def test_the_public_names():
         "init language_model read sample train train_step",
         "specjax.trees": "Dynamic Shape Tree expected_tokens fastest measure plan",
     }
+    found = {module.__name__: set(module.__all__) for module in MODULES}
+    assert found == {module: set(names.split()) for module, names in expected.items()}
+    assert all(hasattr(module, name) for module in MODULES for name in module.__all__)
+
+
+def test_the_version_is_that_of_the_distribution():
+    assert sj.__version__ == importlib.metadata.version("specjax")
 
 
 SIGNATURES = {

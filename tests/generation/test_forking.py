@@ -19,7 +19,8 @@ def outcomes(checkpoint, when):
 
 
 def test_a_fork_works_until_jax_has_started_and_is_then_told_to_use_spawn(folder):
-    calls = "load generate stream next rollout init step begin forward check from_function language_model"
+    calls = "load generate stream next rollout init step begin forward check from_function"
+    calls += " language_model"
     expected = {"early": "works", **dict.fromkeys(calls.split(), "refused"), "parent": "1"}
     assert outcomes(folder("llama"), "after") == expected
 
