@@ -1,4 +1,9 @@
-"""Methods timed against plain decoding on the same engine, by Spec-Bench's protocol."""
+"""This package times methods against plain decoding on the same engine, as Spec-Bench does.
+
+`bench` runs each `Setting` (a method at one batch size, temperature and prompt length) on each
+`Question`. It returns a `Benchmark`, which holds a `Sample` for every timed answer, and a `Row` of
+summary figures for every setting and category.
+"""
 
 from specjax.benchmark.api import bench
 from specjax.benchmark.machine import hardware

@@ -1,4 +1,4 @@
-"""What the figures say, in sentences."""
+"""This module finds a benchmark's best method, and explains its result in sentences."""
 
 import itertools
 import math
@@ -7,24 +7,30 @@ from collections.abc import Iterable, Iterator, Sequence
 from specjax.benchmark.summary import Row
 from specjax.ledger import Costs, Ledger
 
-_FEW = 8
+_FEWEST_BATCHES = 8  # with fewer, a bootstrap interval is too narrow
 
 
-def fastest(rows: Iterable[Row]) -> Row | None:
-    """Of the exact methods, on all categories together."""
+def fastest_exact(rows: Iterable[Row]) -> Row | None:
+    """Returns the row of the fastest exact speculative method over all categories, if any."""
     exact = (r for r in rows if r.category is None and r.setting.exact and r.setting.depth)
     return max(exact, key=lambda row: row.speedup.value, default=None)
 
 
 def by_batch_size(rows: Sequence[Row], temperature: float, context: int | None) -> list[Row]:
-    """The fastest at each, from the smallest on."""
+    """Returns the fastest exact method's row at each batch size, from the smallest on."""
     sizes = sorted({row.setting.batch_size for row in rows})
-    best = (fastest(r for r in rows if r.setting.point == (n, temperature, context)) for n in sizes)
+    best = (
+        fastest_exact(r for r in rows if r.setting.point == (n, temperature, context))
+        for n in sizes
+    )
     return [row for row in best if row]
 
 
 def stops_paying(best: Sequence[Row]) -> int | None:
-    """The batch size from which on none of these gains."""
+    """Returns the batch size from which on no row has a speed-up above 1, or None.
+
+    `best` is as `by_batch_size` returns it.
+    """
     losing = None
     for row in best:
         losing = None if row.speedup.value > 1 else losing or row.setting.batch_size
@@ -32,6 +38,7 @@ def stops_paying(best: Sequence[Row]) -> int | None:
 
 
 def advise(rows: Sequence[Row]) -> Iterator[str]:
+    """Yields a paragraph for each temperature and prompt length, and then any warnings."""
     conditions = dict.fromkeys(row.setting.point[1:] for row in rows)
     for temperature, context in conditions:
         where = [f"at temperature {temperature:g}"] * (len({t for t, _ in conditions}) > 1)
@@ -39,12 +46,15 @@ def advise(rows: Sequence[Row]) -> Iterator[str]:
         if best := by_batch_size(rows, temperature, context):
             size = best[0].setting.batch_size
             where += [f"at batch size {size}"] * (size > 1 or len(best) > 1)
-            yield " ".join([*_verdict(best[0], rows, " ".join(where) or "here"), *_batches(best)])
-    yield from _narrow(rows)
+            yield " ".join(
+                [*_verdict(best[0], rows, " ".join(where) or "here"), *_batch_size_advice(best)]
+            )
+    yield from _interval_warning(rows)
     yield from _caveats([row for row in rows if row.category is None])
 
 
 def _verdict(best: Row, rows: Sequence[Row], where: str) -> Iterator[str]:
+    """Yields sentences on whether the best method gains, why, and on which categories it loses."""
     label, gain = best.setting.label, best.speedup
     speed = f"{gain:.2f} times the speed of plain decoding"
     if gain.value <= 1:
@@ -54,14 +64,15 @@ def _verdict(best: Row, rows: Sequence[Row], where: str) -> Iterator[str]:
     else:
         yield f"The best {where} is {label}, at {speed}."
     plain = next(r for r in rows if r.setting.is_plain and r.setting.point == best.setting.point)
-    yield from _why(best, plain)
+    yield from _explanation(best, plain)
     own = (row for row in rows if row.setting == best.setting and row.category is not None)
     losing = [f"{row.category} ({row.speedup.value:.2f})" for row in own if row.speedup.value < 1]
     if losing and gain.value > 1:
         yield f"It loses on {', '.join(losing)}."
 
 
-def _why(best: Row, plain: Row) -> Iterator[str]:
+def _explanation(best: Row, plain: Row) -> Iterator[str]:
+    """Yields sentences that set a round's tokens against its time, and say why a method loses."""
     if not (best.time_per_round and plain.time_per_round):
         yield "The answers end within one round, so their time is all prefill."
         return
@@ -86,11 +97,15 @@ def _why(best: Row, plain: Row) -> Iterator[str]:
 
 
 def _rate_for(tokens: float, k: int) -> float | None:
-    """The rate that, at each of k positions, gives so many tokens a round."""
+    """Returns the acceptance rate at which k drafts give `tokens` tokens a round, or None.
+
+    That is the break-even rate of a round that takes as long as `tokens` plain steps.
+    """
     return Ledger([1.0] * k, Costs(verify=[1, *[tokens] * k])).break_even
 
 
-def _batches(best: Sequence[Row]) -> Iterator[str]:
+def _batch_size_advice(best: Sequence[Row]) -> Iterator[str]:
+    """Yields a sentence on how the gain changes with the batch size, if that was swept."""
     losing, last = stops_paying(best), best[-1]
     if len(best) == 1 or losing == best[0].setting.batch_size:
         return
@@ -109,14 +124,22 @@ def _batches(best: Sequence[Row]) -> Iterator[str]:
     )
 
 
-def _narrow(rows: Sequence[Row]) -> Iterator[str]:
-    few = [row for row in rows if math.ceil(row.questions / row.setting.batch_size) < _FEW]
+def _interval_warning(rows: Sequence[Row]) -> Iterator[str]:
+    """Yields a warning if some row has too few batches for its intervals to be trusted."""
+    few = [
+        row for row in rows if math.ceil(row.questions / row.setting.batch_size) < _FEWEST_BATCHES
+    ]
     if few:
         where = "here" if any(row.category is None for row in few) else "in a category here"
-        yield f"Intervals from fewer than {_FEW} batches of prompts, as {where}, are too narrow."
+        yield (
+            f"Intervals from fewer than {_FEWEST_BATCHES} batches of prompts, as {where}, are too "
+            "narrow."
+        )
 
 
 def _caveats(rows: Sequence[Row]) -> Iterator[str]:
+    """Yields warnings about inexact methods, and about exact ones whose greedy text differs."""
+
     def names(some: Iterable[Row]) -> str:
         return ", ".join(dict.fromkeys(row.setting.method for row in some))
 

@@ -1,4 +1,7 @@
-"""`bench`: every method in turn on each batch, so that a machine's drift hits all alike."""
+"""This module holds `bench`, which times all methods in turn on each batch of prompts.
+
+Taking turns means that any drift in the machine's speed affects all methods alike.
+"""
 
 import dataclasses
 import itertools
@@ -12,8 +15,9 @@ from specjax.benchmark.own_code import code_digest
 from specjax.benchmark.questions import Questions, limited, questions_from
 from specjax.benchmark.records import Sample, Setting
 from specjax.benchmark.result import Benchmark
-from specjax.benchmark.sample_file import Logbook
+from specjax.benchmark.sample_file import SampleFile
 from specjax.benchmark.timing import timed
+from specjax.benchmark.workload import Workload
 from specjax.core.processor import LogitsProcessor
 from specjax.decoder.decoder import Decoder, checked_target
 from specjax.decoder.method import KLike, TreeLike
@@ -55,23 +59,29 @@ def bench(
     progress: bool = True,
     **sampling: Unpack[Sampling],
 ) -> Benchmark:
-    """Times methods against plain decoding. Print the result, or leave it last in a cell.
+    """Times speculative methods against plain decoding, and says which to use.
 
     `k`, `batch_size`, `temperature` and `context` may each be a list, and every combination runs.
     The keywords that are not described here are those of `generate`.
 
     Args:
+        target: The model whose decoding is timed.
         prompts: A prompt file such as Spec-Bench's, a list of prompts or `Question`s, or a mapping
             from categories to prompts. By default, the few that come with specjax.
-        draft: With `tree` and `rule`, the one method to time.
-        methods: Or several, by name. Each is a draft, or a mapping with any of draft, k, tree,
-            rule, layout and draft_processors.
-        context: A length in tokens. Each first turn is cut to it, or padded with the others' text.
-        repeats: How often each prompt runs. Each time it samples anew.
-        limit: The most prompts from each category.
-        scorer: A function from an `Answer` to its quality.
-        folder: Gets the samples as they come, and then the results, the tables and the report. A
-            run that was interrupted goes on from there when it is called again. It must be local.
+        draft: The drafter of the one method to time, which also has `tree` and `rule`.
+        methods: Several methods by name, in place of `draft`. Each is a draft, or a mapping with
+            any of draft, k, tree, rule, layout and draft_processors.
+        context: A prompt length in tokens. Each first turn is cut to it, or padded to it with the
+            other prompts' text.
+        repeats: How often each prompt runs. Each repeat samples anew.
+        limit: The most prompts to take from each category.
+        scorer: A function that returns the quality of an `Answer`. By default there is none, unless
+            a rule is inexact; then it is the target's mean log-probability.
+        folder: A local folder for the samples as they come, and then for the results, tables and
+            report. Calling `bench` again with it resumes an interrupted run.
+
+    Returns:
+        A `Benchmark`. Print it, or leave it last in a notebook's cell to see its plots too.
     """
     card, repeats = checked_target(target).card, integer("repeats", repeats, minimum=1)
     if methods is not None and (draft is not None or tree is not None or rule != "token"):
@@ -81,67 +91,69 @@ def bench(
         methods = {name: {"draft": draft, "tree": tree, "rule": rule}}
     if not (scorer is None or callable(scorer)):
         raise TypeError(f"scorer must be a function of an Answer, not {scorer!r:.60}")
-    points, variants = (
-        plan.points_of(batch_size, temperature, context),
-        plan.variants_of(methods, k),
-    )
-    decoders = plan.settings_of(target, list(variants), points, processors=processors)
-    options = {"max_new_tokens": integer("max_new_tokens", max_new_tokens, minimum=1)}
-    options |= {"seed": integer("seed", seed), **checked_keywords("bench", sampling)}
+    points = plan.points_of(batch_size, temperature, context)
+    decoders = plan.settings_of(target, list(plan.variants_of(methods, k)), points, processors)
+    options = {
+        "max_new_tokens": integer("max_new_tokens", max_new_tokens, minimum=1),
+        "seed": integer("seed", seed),
+        **checked_keywords("bench", sampling),
+    }
     questions = limited(questions_from(prompts), limit)
     template = ChatOptions(chat, chat_template_kwargs, tools)
-    workload = plan.Workload.of(
-        card, questions, [length for *_, length in points], options, template
-    )
+    workload = Workload.of(card, questions, options, template, [n for *_, n in points])
 
-    settings, noted = list(decoders), _noted(target, workload, decoders, repeats)
+    settings, described = list(decoders), _describe_run(target, workload, decoders, repeats)
     if folder is not None:
-        noted["code"] = code_digest(list(decoders.values()))
-    log = Logbook(folder, noted)
-    _run(workload, decoders, repeats, log, progress)
+        described["code"] = code_digest(list(decoders.values()))
+    file = SampleFile(folder, described)
+    _run(workload, decoders, repeats, file, progress)
     scorer = scorer or (None if all(s.exact for s in settings) else scoring.log_likelihood)
-    samples, scorer_name = _scored(log, settings, workload, scorer)
+    samples, scorer_name = _scored(file, settings, workload, scorer)
     result = Benchmark(
         target=card.name,
-        options=noted["options"],
-        hardware=noted["hardware"],
-        software=noted["software"],
+        options=described["options"],
+        hardware=described["hardware"],
+        software=described["software"],
         questions=workload.questions,
         skipped=workload.skipped,
         settings=settings,
-        manifests=[log.manifests[index] for index in range(len(settings))],
+        manifests=[file.manifests[index] for index in range(len(settings))],
         scorer=scorer_name,
         samples=samples,
     )
-    if log.folder is not None:
-        result.save(log.folder)
+    if file.folder is not None:
+        result.save(file.folder)
     return result
 
 
 def _scored(
-    log: Logbook,
+    file: SampleFile,
     settings: Sequence[Setting],
-    workload: plan.Workload,
+    workload: Workload,
     scorer: scoring.Scorer | None,
 ) -> tuple[list[Sample], str | None]:
-    """The samples and the name of what scored them. A scorer's fault never costs the timings."""
+    """Returns the samples with their scores, and the scorer's name.
+
+    A scorer that fails never loses the timings. If they are saved in a folder its error is raised,
+    and otherwise they are returned unscored, with a warning.
+    """
     if scorer is None:
-        return log.samples, None
+        return file.samples, None
     name = getattr(scorer, "__name__", type(scorer).__name__)
     try:
-        return scoring.scored(log.samples, settings, workload.questions, scorer), name
+        return scoring.scored(file.samples, settings, workload.questions, scorer), name
     except Exception as error:
-        if log.folder is not None:
-            error.add_note(f"The timings are kept in {log.folder}: mend the scorer and run again")
+        if file.folder is not None:
+            error.add_note(f"The timings are kept in {file.folder}: mend the scorer and run again")
             raise
         warnings.warn(f"there are no scores, since {name} failed: {error!r}", stacklevel=3)
-        return log.samples, None
+        return file.samples, None
 
 
-def _noted(
-    target: Model, workload: plan.Workload, decoders: Mapping[Setting, Decoder], repeats: int
+def _describe_run(
+    target: Model, workload: Workload, decoders: Mapping[Setting, Decoder], repeats: int
 ) -> dict[str, Any]:
-    """All that a resumed run must share with its beginning."""
+    """Returns everything that must be unchanged for an interrupted run to be resumed."""
     parts = [decoder_fields(each) | {"k": each.k} for each in dict.fromkeys(decoders.values())]
     first = workload.first_turns[None][0]
     sampling = {name: repr(value) for name, value in workload.options.items() if value is not None}
@@ -159,72 +171,87 @@ def _noted(
 
 
 def _run(
-    workload: plan.Workload,
+    workload: Workload,
     decoders: Mapping[Setting, Decoder],
     repeats: int,
-    log: Logbook,
+    file: SampleFile,
     show: bool,
 ) -> None:
+    """Times every batch that `file` does not hold yet, and adds its samples to it.
+
+    The order of the methods rotates from one batch to the next.
+    """
     settings, points = list(decoders), dict.fromkeys(setting.point for setting in decoders)
     jobs = [
-        (point, repeat, *batch)
+        _Job(point, repeat, *batch)
         for point in points
         for repeat in range(repeats)
         for batch in enumerate(workload.batches(point[0]))
     ]
-    done = {(settings[s.setting].point, s.repeat, s.batch) for s in log.samples}
+    done = {(settings[s.setting].point, s.repeat, s.batch) for s in file.samples}
     if done:
         again = "; to time them again, give a new folder" * (len(done) == len(jobs))
-        say(f"{log.folder} holds {len(done):,} of {len(jobs):,} batches already{again}", show=show)
+        say(f"{file.folder} holds {len(done):,} of {len(jobs):,} batches already{again}", show=show)
     with bar("batches", len(jobs), show=show) as advance:
-        for number, (point, repeat, batch, questions) in enumerate(jobs):
-            if (point, repeat, batch) not in done:
-                own = [(i, decoders[s]) for i, s in enumerate(settings) if s.point == point]
+        for number, job in enumerate(jobs):
+            if (job.point, job.repeat, job.batch) not in done:
+                own = [(i, decoders[s]) for i, s in enumerate(settings) if s.point == job.point]
                 order = own[number % len(own) :] + own[: number % len(own)]
-                job = _Job(workload, point, repeat, batch)
-                log.add(*job.run(questions, order, reference=own[0][0]))
+                file.add(*job.run(workload, order, plain=own[0][0]))
                 advance(number + 1, "")
 
 
 @dataclasses.dataclass(frozen=True)
 class _Job:
-    """One batch of questions, turn by turn. Too few are made up with copies, which are not kept."""
+    """A `_Job` is one batch of questions, at one point of the sweep and in one repeat."""
 
-    workload: plan.Workload
     point: plan.Point
     repeat: int
     batch: int
+    questions: Sequence[int]
 
     def run(
-        self, questions: Sequence[int], order: Sequence[tuple[int, Decoder]], reference: int
+        self, workload: Workload, decoders: Sequence[tuple[int, Decoder]], plain: int
     ) -> tuple[list[Sample], dict[int, Any]]:
-        """The samples, and each setting's first manifest. Later turns follow the `reference`."""
+        """Times each decoder on each turn, and returns the samples and each one's first manifest.
+
+        `decoders` come with the indices of their settings, and `plain` is plain decoding's index.
+        Its answers are the ones that later turns follow. A short batch is filled with copies of its
+        questions, whose samples are dropped.
+        """
         size, _, context = self.point
-        asked = {question: self.workload.first_turns[context][question] for question in questions}
+        asked = {question: workload.first_turns[context][question] for question in self.questions}
         answers: dict[int, list[str]] = {question: [] for question in asked}
         samples, turn = [], 0
         manifests: dict[int, Any] = {}
         while asked:
-            rows = list(itertools.islice(itertools.cycle(asked), size))
-            requests = [
-                self._seeded(asked[question], turn, row) for row, question in enumerate(rows)
-            ]
-            timings = {index: timed(decoder, requests) for index, decoder in order}
+            rows = itertools.islice(itertools.cycle(asked.values()), size)
+            requests = [self._seeded(request, turn, row) for row, request in enumerate(rows)]
+            timings = {index: timed(decoder, requests) for index, decoder in decoders}
             for index, timing in timings.items():
                 manifests.setdefault(index, timing.results[0].manifest.to_dict())
-                for row, question in enumerate(asked):
-                    own = timing.fields(row)
-                    own |= {"row": row, "question": question, "turn": turn}
-                    samples.append(
-                        Sample(setting=index, repeat=self.repeat, batch=self.batch, **own)
+                samples += [
+                    Sample(
+                        setting=index,
+                        repeat=self.repeat,
+                        batch=self.batch,
+                        turn=turn,
+                        row=row,
+                        question=question,
+                        **timing.fields(row),
                     )
-            for question, result in zip(asked, timings[reference].results, strict=False):
+                    for row, question in enumerate(asked)
+                ]
+            for question, result in zip(asked, timings[plain].results, strict=False):
                 answers[question].append(result.text)
-            later = {q: self.workload.later_turn(q, answers[q]) for q in asked if context is None}
+            later = {q: workload.later_turn(q, answers[q]) for q in asked if context is None}
             asked, turn = {q: request for q, request in later.items() if request}, turn + 1
         return samples, manifests
 
     def _seeded(self, request: Request, turn: int, row: int) -> Request:
-        """Every place has a stream of its own, which all methods share."""
+        """Returns the request with this job's temperature, and a random stream of its own.
+
+        The stream depends on the repeat, batch, turn and row. All methods share it.
+        """
         index = int(text_digest([self.repeat, self.batch, turn, row])[-7:], 16)
         return dataclasses.replace(request, temperature=self.point[1], index=index)

@@ -1,4 +1,4 @@
-"""What a timing was taken on."""
+"""This module describes the hardware that a timing was taken on."""
 
 import contextlib
 import platform
@@ -12,11 +12,11 @@ from specjax_models import Model
 
 
 def hardware(target: Model) -> dict[str, Any]:
-    """The processor, the devices and the back end that a model runs on."""
+    """Returns the CPU, thread count, system, device, mesh and back end that a model runs on."""
     mesh = target.backend.placement.mesh
     device = jax.devices()[0] if mesh is None else mesh.devices.flat[0]
     return {
-        "cpu": _cpu(),
+        "cpu": _cpu_name(),
         "cores": target.backend.threads,
         "system": f"{platform.system()} {platform.machine()}",
         "device": device.device_kind,
@@ -25,7 +25,7 @@ def hardware(target: Model) -> dict[str, Any]:
     }
 
 
-def _cpu() -> str:
+def _cpu_name() -> str:
     with contextlib.suppress(OSError):
         if found := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
             return found[1]

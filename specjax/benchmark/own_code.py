@@ -1,4 +1,4 @@
-"""A digest of the user's own code that a benchmark runs, which tells an edit from a rerun.
+"""This module hashes the user's code that a benchmark runs, to tell an edit from a rerun.
 
 It follows what the plug-ins can reach: their classes and functions, the globals and imports that
 those name, and so on. It reads the code that is loaded, so it works in a notebook too, and an edit
@@ -26,6 +26,14 @@ from specjax_models.contract.digests import text_digest
 
 _OURS = ("specjax", "specjax_models", "specjax_kernels")
 _SCALARS = (bool, int, float, complex, str, bytes, np.generic, type(None))
+# The types that wrap a function, and the attributes that say what they do.
+_WRAPPERS: dict[Any, tuple[str, ...]] = {
+    MethodType: ("__func__", "__self__"),
+    staticmethod | classmethod: ("__func__",),
+    property: ("fget",),
+    functools.cached_property: ("func",),
+    functools.partial | functools.partialmethod: ("func", "args", "keywords"),
+}
 
 
 def code_digest(root: Any) -> str:
@@ -34,14 +42,14 @@ def code_digest(root: Any) -> str:
     seen: dict[tuple[int, bool], Any] = {}  # it keeps each object alive, so that no id is reused
     pending = [(root, False)]
     while pending:
-        value, counts = pending.pop()  # data counts only where the user's code leads to it
+        value, with_data = pending.pop()  # values matter only if the user's code leads to them
         if isinstance(value, _SCALARS):
-            facts += [repr(value)] * counts
+            facts += [repr(value)] * with_data
         elif isinstance(value, np.ndarray | jax.Array):
-            facts += [describe(value)] if counts and value.dtype != object else []
-        elif (id(value), counts) not in seen:
-            seen[id(value), counts] = value
-            pending += _parts(value, counts)
+            facts += [describe(value)] if with_data and value.dtype != object else []
+        elif (id(value), with_data) not in seen:
+            seen[id(value), with_data] = value
+            pending += _parts(value, with_data)
     return text_digest(facts)
 
 
@@ -67,14 +75,14 @@ def imports(code: CodeType, package: str | None) -> Iterator[str]:
             yield f"{module}.{step.argval}"
 
 
-def _parts(value: Any, counts: bool) -> Iterator[tuple[Any, bool]]:
-    """Yields what an object leads to, each with whether its data counts."""
+def _parts(value: Any, with_data: bool) -> Iterator[tuple[Any, bool]]:
+    """Yields the objects that `value` refers to, each with whether its data enters the digest."""
     kind, fields = type(value), getattr(value, "__dict__", {})
     if isinstance(value, FunctionType):
         own = is_own(value.__globals__.get("__name__") or "")
         if own:
             yield from ((part, True) for part in _function_parts(value))
-        elif counts:
+        elif with_data:
             yield _library_name(value), True
         for cell in value.__closure__ or ():  # a library's function may wrap one of the user's
             with contextlib.suppress(ValueError):  # the cell is empty
@@ -85,28 +93,20 @@ def _parts(value: Any, counts: bool) -> Iterator[tuple[Any, bool]]:
     elif isinstance(value, type | ModuleType):
         if is_own(_module_name(value)):
             yield [_members(fields), getattr(value, "__bases__", None)], True
-        elif counts or _is_plug_in(value):
+        elif with_data or _is_plug_in(value):
             yield _library_name(value), True
-    elif isinstance(value, MethodType):
-        yield [value.__func__, value.__self__], counts
-    elif isinstance(value, staticmethod | classmethod):
-        yield value.__func__, counts
-    elif isinstance(value, property):
-        yield value.fget, counts
-    elif isinstance(value, functools.partial):
-        yield [value.func, value.args, value.keywords], counts
-    elif isinstance(value, functools.cached_property | functools.partialmethod):
-        yield value.func, counts
+    elif wrapped := [names for kinds, names in _WRAPPERS.items() if isinstance(value, kinds)]:
+        yield [getattr(value, name) for name in wrapped[0]], with_data
     elif isinstance(value, Mapping | Set | list | tuple):
         items: Any = sorted(value, key=describe) if isinstance(value, Set) else value
         items = items.items() if isinstance(value, Mapping) else items
-        yield from ((item, counts) for item in [*items, kind, len(value)])
+        yield from ((item, with_data) for item in [*items, kind, len(value)])
     elif not isinstance(value, Card):  # which holds a whole vocabulary and no code
-        yield from [(kind, counts), (fields.get("__wrapped__"), counts)]
+        yield from [(kind, with_data), (fields.get("__wrapped__"), with_data)]
         if dataclasses.is_dataclass(value):
-            yield [getattr(value, field.name, None) for field in dataclasses.fields(value)], counts
+            yield [getattr(value, f.name, None) for f in dataclasses.fields(value)], with_data
         elif is_own(module := _module_name(kind)) or module.startswith(_OURS):
-            yield dict(fields), counts
+            yield dict(fields), with_data
 
 
 def _function_parts(function: FunctionType) -> Iterator[Any]:
@@ -145,7 +145,7 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 
 def _members(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns a class's or a module's members, without Python's notes such as `__firstlineno__`."""
+    """Returns a class's or a module's members, without metadata such as `__firstlineno__`."""
     return {
         k: v for k, v in fields.items() if not k.startswith("__") or isinstance(v, FunctionType)
     }

@@ -1,79 +1,96 @@
-"""A benchmark as HTML that needs no network and runs no script."""
+"""This module renders a benchmark's report as HTML that needs no network and runs no script."""
 
 import base64
 import collections
 import io
 import json
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jinja2
 
 from specjax.benchmark import tables
+from specjax.benchmark.questions import Question
+from specjax.benchmark.records import Sample, Setting
+from specjax.benchmark.summary import Row
 from specjax.support.console import visible
-
-if TYPE_CHECKING:
-    from specjax.benchmark.result import Benchmark
 
 _SHOWN_QUESTIONS = 60
 _NO_METADATA = {"Date": None, "Creator": None}
 
 
-def as_html(benchmark: "Benchmark", *, whole: bool) -> str:
-    """A page, or else a short fragment for a notebook."""
+def as_html(rows: Sequence[Row], run: Mapping[str, Any], *, whole: bool) -> str:
+    """Returns a whole HTML page, or else a short fragment for a notebook.
+
+    Args:
+        rows: The summary of each setting and category.
+        run: The fields of a `Benchmark`, with its `advice` and `conditions`.
+        whole: Whether to make a page, which adds each category, the answers and the hardware.
+    """
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters["text"] = lambda text: "\n".join(map(visible, str(text).split("\n")))
     source = Path(__file__).with_name("page.html.jinja").read_text(encoding="utf-8")
     groups = collections.defaultdict(list)
-    for row in benchmark.rows:
+    for row in rows:
         groups[row.category].append(row)
     overall = groups.pop(None)
     return environment.from_string(source).render(
-        b=benchmark,
+        run=run,
         whole=whole,
-        overall=tables.cells(overall, whole=whole),
-        categories={name: tables.cells(rows, whole=True) for name, rows in groups.items()},
-        prefixes=(list(_prefixes(benchmark)), 2),
-        figures=_pictures(benchmark),
-        answers=_answers(benchmark) if whole else [],
+        overall=tables.cells(overall, intervals=whole),
+        categories={name: tables.cells(own, intervals=True) for name, own in groups.items()},
+        prefixes=(list(_by_prefix(overall)), 2),
+        figures=_pictures(rows, run["scorer"]),
+        answers=_answers(run["questions"], run["settings"], run["samples"]) if whole else [],
     )
 
 
-def _pictures(benchmark: "Benchmark") -> dict[str, str]:
-    """Labels stay text in the SVG: a browser has fonts for scripts that matplotlib lacks."""
+def _pictures(rows: Sequence[Row], scorer: str | None) -> dict[str, str]:
+    """Returns each plot as an SVG in base64, by title.
+
+    Labels stay text in the SVG, because a browser has fonts for scripts that matplotlib lacks.
+    """
     import matplotlib as mpl  # it is slow to import
+
+    from specjax.benchmark import plots
 
     found = {}
     with mpl.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        for title, figure in benchmark.figures().items():
+        for title, figure in plots.draw(rows, scorer).items():
             figure.savefig(out := io.BytesIO(), format="svg", metadata=_NO_METADATA)
             found[title] = base64.b64encode(out.getvalue()).decode()
     return found
 
 
-def _prefixes(benchmark: "Benchmark") -> Iterator[list[str]]:
+def _by_prefix(rows: Sequence[Row]) -> Iterator[list[str]]:
+    """Yields a table's header, and each method's acceptance by prefix length at the first point."""
     yield ["method", "tokens before the round", "rounds", "acceptance by position"]
-    for row in benchmark.rows:
-        if row.category is None and row.setting.point == benchmark.settings[0].point:
-            for name, counts in row.by_prefix.items() if row.setting.depth else ():
+    for row in rows:
+        if row.setting.depth and row.setting.point == rows[0].setting.point:
+            for name, counts in row.by_prefix.items():
                 rates = tables.rates(counts.acceptance)
                 yield [visible(row.setting.label), name, f"{counts.rounds:,.0f}", rates]
 
 
-def _answers(benchmark: "Benchmark") -> list[dict[str, Any]]:
-    """At the first point and repeat. Methods that said the same share an entry."""
+def _answers(
+    questions: Sequence[Question], settings: Sequence[Setting], samples: Sequence[Sample]
+) -> list[dict[str, Any]]:
+    """Returns the prompts and answers of the first point and repeat, for up to 60 questions.
+
+    Methods that gave the same answer share an entry.
+    """
     said: dict[tuple[int, int], dict[int, str]] = collections.defaultdict(dict)
-    for s in benchmark.samples:
-        if not s.repeat and benchmark.settings[s.setting].point == benchmark.settings[0].point:
+    for s in samples:
+        if not s.repeat and settings[s.setting].point == settings[0].point:
             said[s.question, s.turn].setdefault(s.setting, s.text)
-    found, step = [], -(-len(benchmark.questions) // _SHOWN_QUESTIONS)
+    found, step = [], -(-len(questions) // _SHOWN_QUESTIONS)
     for (index, turn), texts in sorted(said.items()):
-        question, by_text = benchmark.questions[index], collections.defaultdict(list)
+        question, by_text = questions[index], collections.defaultdict(list)
         for setting, text in sorted(texts.items()):
-            by_text[text].append(benchmark.settings[setting].label)
+            by_text[text].append(settings[setting].label)
         prompt = question.follow_ups[turn - 1] if turn else question.prompt
         prompt = prompt if isinstance(prompt, str) else json.dumps(prompt, default=str)
         if index % step == 0:

@@ -1,4 +1,4 @@
-"""Questions as the target's tokens: a later turn, or a prompt made to a given length."""
+"""This module builds prompts from questions: a later turn, or a prompt of a given length."""
 
 import dataclasses
 import itertools
@@ -15,7 +15,10 @@ from specjax_models import Card
 def later_turn(
     card: Card, question: Question, answers: Sequence[str], *, chat: ChatOptions
 ) -> Prompt:
-    """The conversation after so many answers. Without a chat template it is plain text."""
+    """Returns the conversation so far: the prompt, and each answer with the follow-up after it.
+
+    Without a chat template, it is plain text with blank lines between the turns.
+    """
     prompt: Any = question.prompt
     exchanges = list(zip(answers, question.follow_ups, strict=False))
     if not chat.wraps(prompt, card.tokenizer):
@@ -30,15 +33,16 @@ def later_turn(
 def resized(
     card: Card, prompts: Sequence[Sequence[int]], length: int, *, chat: ChatOptions
 ) -> list[list[int]]:
-    """Each prompt loses its start, or gains the others' text before it, to have this length.
+    """Returns the prompts cut or padded to exactly `length` tokens.
 
-    What a template puts around a message stays whole.
+    A long prompt loses its start, and a short one gets the other prompts' text before it. The
+    tokens that a chat template puts around the message stay whole.
     """
-    head, tail = _wrapping(card, chat)
+    head, tail = _template_tokens(card, chat)
     bodies = []
     for tokens in prompts:
-        first = _shared(tokens, head)
-        bodies.append((first, len(tokens) - _shared(tokens[first:][::-1], tail[::-1])))
+        first = _common_prefix(tokens, head)
+        bodies.append((first, len(tokens) - _common_prefix(tokens[first:][::-1], tail[::-1])))
     found = []
     for index, (tokens, (first, end)) in enumerate(zip(prompts, bodies, strict=True)):
         if (room := length - (len(tokens) - (end - first))) < 1:
@@ -53,14 +57,17 @@ def resized(
     return found
 
 
-def _wrapping(card: Card, chat: ChatOptions) -> tuple[list[int], list[int]]:
-    """The tokens before and after any prompt's own."""
+def _template_tokens(card: Card, chat: ChatOptions) -> tuple[list[int], list[int]]:
+    """Returns the tokens that encoding puts before any prompt's own, and those after."""
     try:
         one, other = encode_all(card, ["a", "Z"], chat=chat)
-    except ValueError:  # it has no tokenizer
+    except ValueError:  # the target has no tokenizer
         return [], [] if card.decoder_start_id is None else [card.decoder_start_id]
-    return one[: _shared(one, other)], one[len(one) - _shared(one[::-1], other[::-1]) :]
+    return one[: _common_prefix(one, other)], one[
+        len(one) - _common_prefix(one[::-1], other[::-1]) :
+    ]
 
 
-def _shared(one: Sequence[int], other: Sequence[int]) -> int:
+def _common_prefix(one: Sequence[int], other: Sequence[int]) -> int:
+    """Returns the number of leading tokens that two sequences share."""
     return sum(itertools.takewhile(bool, map(operator.eq, one, other)))

@@ -1,4 +1,4 @@
-"""What a benchmark asks: prompts, with their categories, later turns and reference answers."""
+"""This module reads a benchmark's prompts, with their categories, later turns and references."""
 
 import collections
 import dataclasses
@@ -33,7 +33,14 @@ _UNNAMED = "other"
 
 @dataclasses.dataclass(frozen=True)
 class Question:
-    """Each of the `follow_ups` is asked after plain decoding's answer to what came before."""
+    """A `Question` is one prompt of a benchmark, with what is known about it.
+
+    Attributes:
+        prompt: The first turn, in any form that `generate` takes.
+        category: The name of its group. Each category gets rows of its own in the results.
+        follow_ups: The later turns. Each is asked after plain decoding's answer to the one before.
+        reference: A right answer, in any form, for a scorer to use.
+    """
 
     prompt: Prompt
     _: dataclasses.KW_ONLY
@@ -42,7 +49,9 @@ class Question:
     reference: Any = None
 
     def __post_init__(self) -> None:
-        if isinstance(stored := vars(self)["prompt"], dict) and "prompt" in stored:  # from JSON
+        if (
+            isinstance(stored := vars(self)["prompt"], dict) and "prompt" in stored
+        ):  # as JSON has it
             vars(self)["prompt"] = ChatPrompt(**stored)
         if not isinstance(self.category, str):
             raise TypeError(f"category must be a string, not {self.category!r:.60}")
@@ -68,14 +77,21 @@ def read_questions(
 ) -> list[Question]:
     """Returns the questions of a prompt file, or the few that come with specjax.
 
-    `limit` is as in `bench`, and `prompt_key` names the key or column that holds the prompt.
+    Args:
+        path: The file, such as Spec-Bench's question.jsonl.
+        limit: The most questions to take from each category, as a fixed random sample.
+        prompt_key: The key or column that holds the prompt, if it is none of the usual ones.
     """
     found = files.read_entries(Path(path or STARTER).expanduser(), _question, prompt_key)
     return limited([question for _, question in found], limit)
 
 
 def questions_from(prompts: Questions) -> list[Question]:
-    """A string is a file if it ends like a prompt file, and exists or has no white space."""
+    """Returns the questions for any form of the `prompts` argument of `bench`.
+
+    A string names a file if it has a prompt file's extension, and either exists or has no white
+    space. Any other string is a prompt.
+    """
     if isinstance(prompts, os.PathLike | None) or (isinstance(prompts, str) and _is_file(prompts)):
         return read_questions(prompts)
     if isinstance(prompts, Mapping):
@@ -85,7 +101,10 @@ def questions_from(prompts: Questions) -> list[Question]:
 
 
 def limited(questions: list[Question], limit: int | None) -> list[Question]:
-    """A fixed random sample of each category. A larger limit keeps those of a smaller one."""
+    """Returns a fixed random sample of up to `limit` questions per category, in their order.
+
+    A larger limit keeps all the questions of a smaller one.
+    """
     if limit is None:
         return questions
     limit, groups = integer("limit", limit, minimum=1), collections.defaultdict(list)
@@ -101,6 +120,7 @@ def _is_file(text: str) -> bool:
 
 
 def _question(entry: Entry) -> Question:
+    """Returns the question for one entry of a prompt file."""
     follow_ups, category = tuple(entry.later_turns), entry.record.filled("category")
     if not all(isinstance(turn, str) and turn.strip() for turn in follow_ups):
         raise ValueError('each of the "turns" must be text that is not empty')

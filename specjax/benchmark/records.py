@@ -1,9 +1,9 @@
-"""What a benchmark records. All of it is plain data, which JSON can hold."""
+"""This module defines what a benchmark records. All of it is plain data that JSON can hold."""
 
 import dataclasses
 from collections.abc import Iterator
 
-from specjax.ledger.counts import Round
+from specjax.ledger.counts import CountedRound
 
 PLAIN = "plain"
 AXES = ("batch_size", "temperature", "context")
@@ -11,12 +11,18 @@ AXES = ("batch_size", "temperature", "context")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Setting:
-    """One method at one point of the sweep. Each point has the method "plain" too.
+    """A `Setting` is one method at one point of a benchmark's sweep.
+
+    A point is a batch size, a temperature and a prompt length. Each point also has a setting whose
+    method is "plain".
 
     Attributes:
+        method: The method's name.
         k: The drafts in a round, the name of a controller, or None for the method's default.
+        batch_size: The number of prompts that run together.
+        temperature: The sampling temperature, where 0 is greedy.
         context: The length that every prompt was given, or None if they kept their own.
-        exact: Whether its rule claims to keep the target's distribution.
+        exact: Whether the method's rule claims to keep the target's distribution.
         depth: The most drafts on one path.
     """
 
@@ -30,31 +36,46 @@ class Setting:
 
     @property
     def point(self) -> tuple[int, float, int | None]:
+        """Returns the batch size, the temperature and the prompt length."""
         return self.batch_size, self.temperature, self.context
 
     @property
     def is_plain(self) -> bool:
+        """Returns whether this is plain decoding, which the methods are compared with."""
         return self.method == PLAIN
 
     @property
     def label(self) -> str:
+        """Returns the name that tables and plots show, such as "lookup, k = 4"."""
         name = self.method if self.k is None or self.is_plain else f"{self.method}, k = {self.k}"
         return name if self.exact else f"{name} (inexact)"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sample:
-    """One timed answer. `setting` and `question` are indices into those of the benchmark.
+    """A `Sample` is one timed answer to one turn of a question.
 
     Attributes:
-        batch: The number of the batch that it ran in, and `row` its place there.
-        logprob: The mean over its tokens, under the target's raw logits.
-        accepted: The drafts that each round published.
+        setting: The index of its setting in `Benchmark.settings`.
+        repeat: The repeat that it ran in, counted from 0 as are the next three.
+        batch: The batch that it ran in.
+        turn: The turn of the question that it answers.
+        row: Its row in the batch.
+        question: The index of its question in `Benchmark.questions`.
+        prompt_length: The number of tokens in its prompt.
+        tokens: The answer's token ids.
+        text: The answer's text.
+        logprob: The mean log-probability of its tokens, under the target's raw logits.
+        proposed: The number of drafts in all its rounds.
+        accepted: For each round, the number of drafts that joined the text.
         is_cut: Whether the last round ended on an accepted draft.
-        first_token_seconds: From the start of its batch, as are its `seconds`.
-        share: Its part of the batch's seconds. The rows that run divide each moment equally.
-        compile_seconds: Those of its whole batch, on row 0. The other times leave them out.
-        manifest: The digest of its first round's.
+        first_token_seconds: The time from the start of its batch to the end of the first round.
+        seconds: The time from the start of its batch to the end of this answer.
+        share: Its part of the batch's seconds, where the running rows divide each moment equally.
+        compile_seconds: The whole batch's compilation time, given on row 0 only. The other times
+            leave it out.
+        manifest: The digest of the `Manifest` of its first round.
+        score: The scorer's result, or None.
     """
 
     setting: int
@@ -79,12 +100,16 @@ class Sample:
 
     @property
     def place(self) -> tuple[int, int, int, int]:
-        """The settings of one point each have a sample here, for the same prompt."""
+        """Returns the repeat, batch, turn and row, which identify a prompt within one point.
+
+        Every setting of that point has one sample with the same place.
+        """
         return self.repeat, self.batch, self.turn, self.row
 
     @property
-    def rounds(self) -> Iterator[Round]:
+    def rounds(self) -> Iterator[CountedRound]:
+        """Yields each of the answer's rounds."""
         prefix = self.prompt_length
         for number, accepted in enumerate(self.accepted, 1):
-            yield Round(accepted, self.is_cut and number == len(self.accepted), prefix)
+            yield CountedRound(accepted, self.is_cut and number == len(self.accepted), prefix)
             prefix += accepted + 1

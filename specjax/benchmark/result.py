@@ -1,4 +1,4 @@
-"""What `bench` returns, and its files."""
+"""This module holds `Benchmark`, which `bench` returns, and saves and loads its files."""
 
 import dataclasses
 import functools
@@ -25,12 +25,22 @@ RESULTS, REPORT = "results.json", "report.html"
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Benchmark:
-    """The samples, and all that is derived from them.
+    """A `Benchmark` holds the timed answers of `bench`, and derives tables and advice.
+
+    The "first point" below is the first of the batch sizes, temperatures and prompt lengths that
+    `bench` was given.
 
     Attributes:
-        skipped: Why some prompts were left out.
-        manifests: For each setting, that of its first sample, as `Manifest.to_dict` gives it.
-        scorer: The name of the one that gave the samples' scores.
+        target: The target's name.
+        options: The token budget, seed, repeats, and chat and sampling keywords of the run.
+        hardware: The machine that it ran on, as the function `hardware` describes it.
+        software: The versions of the packages that it ran with.
+        questions: The questions that were asked.
+        skipped: For each prompt that was left out, a message that says why.
+        settings: Each method at each point of the sweep.
+        manifests: For each setting, its first sample's manifest, as `Manifest.to_dict` gives it.
+        scorer: The name of the function that scored the samples, or None.
+        samples: Every timed answer.
     """
 
     target: str
@@ -46,11 +56,14 @@ class Benchmark:
 
     @functools.cached_property
     def rows(self) -> list[Row]:
-        """For each setting on all categories together, and then on each."""
+        """Returns a `Row` for each setting on all categories together, and then on each."""
         return summarise(self.settings, self.questions, self.samples)
 
     def select(self, *, category: str | None = None, **setting: Any) -> list[Row]:
-        """The rows whose `Setting` has these values, as in `select(method="lookup", k=4)`."""
+        """Returns the rows whose `Setting` has the given values, as in `select(k=4)`.
+
+        Without a `category`, they are the rows for all categories together.
+        """
         if unknown := setting.keys() - vars(self.settings[0]).keys():
             raise TypeError(
                 f"a setting has {', '.join(vars(self.settings[0]))}, not {min(unknown)}"
@@ -60,21 +73,28 @@ class Benchmark:
 
     @property
     def best(self) -> Row | None:
-        """The fastest exact method at the first point, even if it is slower than plain decoding."""
-        return advice.fastest(r for r in self.rows if r.setting.point == self.settings[0].point)
+        """Returns the row of the fastest exact method at the first point, if there is one.
+
+        That method may be slower than plain decoding.
+        """
+        return advice.fastest_exact(self._at_first_point)
 
     @property
     def stops_paying_at(self) -> int | None:
-        """The batch size from which no exact method gains, at the first temperature and context."""
+        """Returns the batch size from which on no exact method beats plain decoding, or None.
+
+        It is taken at the first temperature and prompt length.
+        """
         return advice.stops_paying(advice.by_batch_size(self.rows, *self.settings[0].point[1:]))
 
     @property
     def advice(self) -> list[str]:
+        """Returns paragraphs that say which method is best, why, and what to beware of."""
         return list(advice.advise(self.rows))
 
     @property
     def conditions(self) -> str:
-        """How it was measured, in a line."""
+        """Returns a line that says how many prompts were timed, and on which hardware."""
         on, options = self.hardware, self.options
         chip = f"{on['cores']} cores of {on['cpu']}" if on["device"] == "cpu" else on["device"]
         compiling = sum(sample.compile_seconds for sample in self.samples)
@@ -85,20 +105,22 @@ class Benchmark:
         )
 
     def figures(self) -> dict[str, "Figure"]:
-        """The report's plots, by title."""
+        """Returns the report's plots as matplotlib figures, by title."""
         from specjax.benchmark import plots  # matplotlib is slow to import
 
         return plots.draw(self.rows, self.scorer)
 
     def csv(self) -> str:
+        """Returns all rows as CSV text, with times in seconds."""
         return tables.as_csv(self.rows)
 
     def latex(self) -> str:
+        """Returns all rows as a LaTeX tabular, for the booktabs package."""
         return tables.as_latex(self.rows)
 
     def html(self) -> str:
-        """A self-contained page, without scripts."""
-        return page.as_html(self, whole=True)
+        """Returns the report as a self-contained HTML page without scripts."""
+        return self._html(whole=True)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes results.json, results.csv, results.tex and report.html into a folder or a URL.
@@ -110,12 +132,14 @@ class Benchmark:
         folder = storage.locate(folder)
         texts = {"results.csv": self.csv(), "results.tex": self.latex(), REPORT: self.html()}
         derived = {name: text.encode() for name, text in texts.items()}
-        # The files that are replaced stay on record, in case this save is killed halfway.
+        # The old files' digests are kept, so that they count as ours if this save is cut short.
         replaced = _replaceable(folder, list(derived))
         digests = {*replaced, *map(_digest, derived.values())}
         depth = max(setting.depth for setting in self.settings)
-        record = {"format_version": FORMAT_VERSION, "advice": self.advice, "files": sorted(digests)}
-        record |= {
+        record = {
+            "format_version": FORMAT_VERSION,
+            "advice": self.advice,
+            "files": sorted(digests),
             "rows": [tables.flat(row, depth) for row in self.rows],
             **dataclasses.asdict(self),
         }
@@ -123,7 +147,11 @@ class Benchmark:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """From a results.json, or the folder that holds one."""
+        """Returns the benchmark that `save` wrote, given its results.json or its folder.
+
+        Raises:
+            ValueError: If the file is damaged, or has another format version.
+        """
         path = storage.locate(path)
         path = path / RESULTS if storage.names(path) or os.path.isdir(path) else path
         try:
@@ -141,8 +169,7 @@ class Benchmark:
 
     def __str__(self) -> str:
         parts = [tables.as_text(self.select()), *map(visible, [self.conditions, *self.advice])]
-        here = (row for row in self.select() if row.setting.point == self.settings[0].point)
-        best = {row.setting for row in fastest_by(here, "method")}
+        best = {row.setting for row in fastest_by(self._at_first_point, "method")}
         if each := [row for row in self.rows if row.category is not None and row.setting in best]:
             parts.insert(1, tables.as_text(each))
         return "\n\n".join(parts)
@@ -154,11 +181,24 @@ class Benchmark:
         printer.text(str(self))
 
     def _repr_html_(self) -> str:
-        return page.as_html(self, whole=False)
+        return self._html(whole=False)
+
+    @property
+    def _at_first_point(self) -> list[Row]:
+        """Returns the rows for all categories together, at the sweep's first point."""
+        return [row for row in self.select() if row.setting.point == self.settings[0].point]
+
+    def _html(self, *, whole: bool) -> str:
+        run = {**vars(self), "advice": self.advice, "conditions": self.conditions}
+        return page.as_html(self.rows, run, whole=whole)
 
 
 def _replaceable(folder: Path, derived: list[str]) -> list[str]:
-    """Returns the digests of the `derived` files that exist, and refuses any file of a user's."""
+    """Returns the digests of those `derived` files that exist and that an earlier save wrote.
+
+    Raises:
+        FileExistsError: If one of them, or results.json, is a user's file or was edited.
+    """
 
     def refusal(name: str) -> FileExistsError:
         return FileExistsError(
@@ -172,7 +212,7 @@ def _replaceable(folder: Path, derived: list[str]) -> list[str]:
             Benchmark.load(folder / RESULTS)
         except ValueError as error:
             raise refusal(RESULTS) from error
-        # Older results list no digests, and always came with all the other files.
+        # Results of specjax 0.1 list no digests, and always came with all the other files.
         own = json.loads(storage.read(folder / RESULTS)).get("files")
     found = {name: _digest(storage.read(folder / name)) for name in derived if name in present}
     for name, digest in found.items():
@@ -186,5 +226,5 @@ def _digest(content: bytes) -> str:
 
 
 def _as_data(value: Any) -> Any:
-    """A prompt may be an array, and a reference anything."""
+    """Returns what JSON stores for another value: an array's list, or else the value's repr."""
     return found if (found := plain(value)) is not value else repr(value)

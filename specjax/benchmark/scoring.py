@@ -1,4 +1,4 @@
-"""The quality of each answer, which an inexact rule trades for speed."""
+"""This module scores the quality of each answer, which an inexact rule trades for speed."""
 
 import dataclasses
 import math
@@ -11,12 +11,15 @@ from specjax.support.validation import plain
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Answer:
-    """What a scorer is shown.
+    """An `Answer` is what a benchmark's scorer is given: one method's reply to one turn.
 
     Attributes:
-        turn: 0 for the question's prompt, and then 1 for its first follow-up.
-        logprob: The mean over its tokens, under the target's raw logits.
-        plain_text: Plain decoding's answer.
+        question: The question, with its prompt, category and reference.
+        turn: 0 for the question's prompt, 1 for its first follow-up, and so on.
+        text: The reply's text.
+        tokens: The reply's token ids.
+        logprob: The mean log-probability of those tokens, under the target's raw logits.
+        plain_text: Plain decoding's reply to the same prompt.
     """
 
     question: Question
@@ -27,12 +30,13 @@ class Answer:
     plain_text: str
 
 
-#: Higher is better. None leaves an answer out, as when its question has no reference.
+#: A scorer returns an answer's quality, where higher is better. None leaves the answer out, as when
+#: its question has no reference.
 Scorer = Callable[[Answer], float | None]
 
 
 def log_likelihood(answer: Answer) -> float:
-    """The scorer where a rule is inexact and none is given."""
+    """Returns the answer's mean log-probability. It is the default if a rule is inexact."""
     return answer.logprob
 
 
@@ -42,6 +46,11 @@ def scored(
     questions: Sequence[Question],
     scorer: Scorer,
 ) -> list[Sample]:
+    """Returns the samples, each with the score that `scorer` gives its answer.
+
+    Raises:
+        ValueError: If the scorer returns neither a finite number nor None.
+    """
     texts = {
         (settings[s.setting].point, s.place): s.text
         for s in samples

@@ -1,16 +1,17 @@
-"""From samples to figures with bootstrap intervals."""
+"""This module summarises a benchmark's samples as figures with bootstrap intervals."""
 
 import collections
 import dataclasses
+import warnings
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
 from specjax.benchmark.questions import Question
 from specjax.benchmark.records import Sample, Setting
-from specjax.ledger import counts as counting
-from specjax.ledger.counts import Counts
+from specjax.ledger.counts import Counts, by_prefix
 
 _RESAMPLES = 2000
 
@@ -19,7 +20,11 @@ _Table = Float[np.ndarray, "batches repeats"]
 
 @dataclasses.dataclass(frozen=True)
 class Interval:
-    """A figure and its 95% interval, which is None if one batch ran, and only once."""
+    """An `Interval` is a measured value with the bounds of its 95% bootstrap interval.
+
+    The bounds are None if only one batch was measured, in one repeat. `float` gives the value, and
+    a format such as ".2f" applies to all three numbers.
+    """
 
     value: float
     low: float | None
@@ -35,15 +40,24 @@ class Interval:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Row:
-    """One setting on one category, or with the category None on all. Times are in seconds.
+    """A `Row` summarises one setting on one category of questions. Times are in seconds.
 
     Attributes:
-        speedup: The mean of each question's tokens a second, over the same for plain decoding.
-        tokens_per_second: Of the whole batch, prefill included.
-        time_per_token: After the first token, as is `time_per_round`. None if no text had more.
-        counts: Its `acceptance` by position, and the `histogram` of accepted lengths.
-        by_prefix: The same by the number of tokens before the round.
-        identical: The share of the answers whose tokens are plain decoding's. None if sampled.
+        setting: The method, and the point of the sweep.
+        category: The questions' category, or None for all questions.
+        questions: The number of questions.
+        speedup: The mean of each question's tokens per second, over the same for plain decoding.
+        tokens_per_round: The new tokens over the rounds.
+        tokens_per_second: The throughput of the whole batch, with the prefill included.
+        time_to_first_token: The mean time from the start of a batch to the end of its first round.
+        time_per_token: The time after that, over all tokens but the first. It is None if no answer
+            has a second token.
+        time_per_round: The same time, over all rounds but the first, or None if there are none.
+        counts: The rounds, counted by how many drafts they accepted.
+        by_prefix: The same counts, by the number of tokens before the round.
+        identical: The share of answers whose tokens are plain decoding's, or None if sampled.
+        score: The mean score, or None if no answer has one.
+        compile_seconds: The time spent compiling, which the other times leave out.
     """
 
     setting: Setting
@@ -63,13 +77,17 @@ class Row:
 
     @property
     def acceptance(self) -> tuple[float | None, ...]:
+        """Returns each draft position's acceptance rate, or None where no round reached it."""
         return self.counts.acceptance
 
 
 def summarise(
     settings: Sequence[Setting], questions: Sequence[Question], samples: Iterable[Sample]
 ) -> list[Row]:
-    """All categories together come first. One category alone has no rows of its own."""
+    """Returns a row for each setting on all categories together, and then on each category.
+
+    If there is only one category, it gets no rows of its own.
+    """
     groups = collections.defaultdict(list)
     for sample in samples:
         for category in None, questions[sample.question].category:
@@ -84,7 +102,10 @@ def summarise(
 
 
 def fastest_by(rows: Iterable[Row], *fields: str) -> list[Row]:
-    """The fastest of those whose settings agree in these fields, plain decoding aside."""
+    """Groups the rows by these fields of their settings, and returns each group's fastest.
+
+    Plain decoding is left out.
+    """
     groups = collections.defaultdict(list)
     for row in rows:
         if not row.setting.is_plain:
@@ -93,34 +114,49 @@ def fastest_by(rows: Iterable[Row], *fields: str) -> list[Row]:
 
 
 def ratio(above: _Table, below: _Table) -> Interval | None:
-    """The mean over the repeats of a ratio of sums. Batches and repeats are resampled apart."""
+    """Returns the mean over the repeats of `above` over `below`, each summed over the batches.
+
+    The interval is a seeded percentile bootstrap, which resamples batches and repeats
+    independently. A repeat whose denominator is 0 is left out, and the result is None if all are.
+    """
     if not below.any():
         return None
-    rng = np.random.default_rng(0)
-    batches, repeats = (
-        np.vstack([np.ones(n), rng.multinomial(n, np.full(n, 1 / n), _RESAMPLES)])
-        for n in above.shape
-    )
-    sums = batches @ below
-    repeats = repeats * (sums > 0)
-    totals = (repeats * (batches @ above) / np.where(sums > 0, sums, 1)).sum(axis=1)
-    value, *others = totals[repeats.any(axis=1)] / repeats.sum(axis=1)[repeats.any(axis=1)]
+    import scipy.stats  # it is slow to import
+
+    def statistic(batches: np.ndarray, repeats: np.ndarray, axis: int = -1) -> np.ndarray:
+        top, bottom = (np.take_along_axis(t[batches].sum(-2), repeats, -1) for t in (above, below))
+        return np.nanmean(top / np.where(bottom > 0, bottom, np.nan), axis)
+
+    # scipy needs two observations on each axis, and taking a lone one twice changes no ratio.
+    indices = [np.arange(max(n, 2)) % n for n in above.shape]
     if np.count_nonzero(below) == 1:
-        return Interval(float(value), None, None)
-    return Interval(float(value), *np.quantile(others, [0.025, 0.975]).tolist())
+        return Interval(float(statistic(*indices)), None, None)
+    # A resample in which nothing was measured is NaN. It is left out, and needs no warning.
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        resampled = scipy.stats.bootstrap(
+            indices, statistic, n_resamples=_RESAMPLES, batch=500, method="percentile", rng=0
+        ).bootstrap_distribution
+    return Interval(float(statistic(*indices)), *np.nanquantile(resampled, [0.025, 0.975]).tolist())
 
 
 def _row(setting: Setting, category: str | None, own: list[Sample], plain: list[Sample]) -> Row:
-    def mean(above: Callable[[Sample], float], below: Callable[[Sample], float]) -> Interval | None:
-        return ratio(*(_table((s, f(s)) for s in own) for f in (above, below)))
+    """Returns the summary of one setting's samples, given plain decoding's for the same prompts."""
 
-    def sure(found: Interval | None) -> Interval:
-        assert found is not None
-        return found
+    def per(above: Callable[[Sample], float], below: Callable[[Sample], float]) -> Interval | None:
+        return ratio(*(_table((s, f(s)) for s in own) for f in (above, below)))
 
     def decoding(s: Sample) -> float:
         return (s.seconds - s.first_token_seconds) * (len(s.accepted) > 1)
 
+    intervals: dict[str, Any] = {
+        "speedup": ratio(_speeds(own), _speeds(plain)),
+        "tokens_per_round": per(lambda s: len(s.tokens), lambda s: len(s.accepted)),
+        "tokens_per_second": per(lambda s: len(s.tokens), lambda s: s.share),
+        "time_to_first_token": per(lambda s: s.first_token_seconds, lambda s: 1),
+        "time_per_token": per(decoding, lambda s: len(s.tokens) - 1),
+        "time_per_round": per(decoding, lambda s: len(s.accepted) - 1),
+        "score": per(lambda s: s.score or 0, lambda s: s.score is not None),
+    }
     rounds = [each for sample in own for each in sample.rounds]
     expected = {sample.place: sample.tokens for sample in plain}
     identical = float(np.mean([sample.tokens == expected[sample.place] for sample in own]))
@@ -128,22 +164,19 @@ def _row(setting: Setting, category: str | None, own: list[Sample], plain: list[
         setting=setting,
         category=category,
         questions=len({sample.question for sample in own}),
-        speedup=sure(ratio(_rates(own), _rates(plain))),
-        tokens_per_round=sure(mean(lambda s: len(s.tokens), lambda s: len(s.accepted))),
-        tokens_per_second=sure(mean(lambda s: len(s.tokens), lambda s: s.share)),
-        time_to_first_token=sure(mean(lambda s: s.first_token_seconds, lambda s: 1)),
-        time_per_token=mean(decoding, lambda s: len(s.tokens) - 1),
-        time_per_round=mean(decoding, lambda s: len(s.accepted) - 1),
         counts=Counts.of(rounds, setting.depth),
-        by_prefix=counting.by_prefix(rounds, setting.depth),
+        by_prefix=by_prefix(rounds, setting.depth),
         identical=None if setting.temperature else identical,
-        score=mean(lambda s: s.score or 0, lambda s: s.score is not None),
         compile_seconds=sum(sample.compile_seconds for sample in own),
+        **intervals,
     )
 
 
-def _rates(samples: Iterable[Sample]) -> _Table:
-    """The sums of each question's tokens a second, over all its turns."""
+def _speeds(samples: Iterable[Sample]) -> _Table:
+    """Returns the sum of the questions' tokens per second in each batch and repeat.
+
+    A question's speed is taken over all its turns.
+    """
     questions = collections.defaultdict(list)
     for sample in samples:
         questions[sample.batch, sample.repeat, sample.question].append(sample)
@@ -154,6 +187,7 @@ def _rates(samples: Iterable[Sample]) -> _Table:
 
 
 def _table(values: Iterable[tuple[Sample, float]]) -> _Table:
+    """Returns the sum of the samples' values in each batch and repeat that has a sample."""
     cells = np.array([(sample.batch, sample.repeat, value) for sample, value in values], float)
     places = tuple(np.unique(cells[:, axis], return_inverse=True)[1] for axis in (0, 1))
     table = np.zeros([place.max() + 1 for place in places])

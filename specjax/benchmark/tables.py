@@ -1,4 +1,4 @@
-"""The rows as a terminal's table, CSV and LaTeX. Users' names stay text in each."""
+"""This module writes a benchmark's rows as plain text, CSV and LaTeX, escaping users' names."""
 
 import csv
 import functools
@@ -20,23 +20,26 @@ _INTERVALS = (
     "time_per_round",
     "score",
 )
-_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
-_LATEX |= {c: f"\\{c}" for c in "&%$#_{}"} | {c: f"{{{c}}}" for c in "[]*"}
+_LATEX = (
+    {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
+    | {c: f"\\{c}" for c in "&%$#_{}"}
+    | {c: f"{{{c}}}" for c in "[]*"}
+)
 _SHOWN_POSITIONS = 8
 
 
-def cells(rows: Sequence[Row], *, whole: bool = False) -> tuple[list[list[str]], int]:
-    """A header and a line for each row, and how many of the columns are labels.
+def cells(rows: Sequence[Row], *, intervals: bool = False) -> tuple[list[list[str]], int]:
+    """Returns a table's header and lines as text cells, and how many columns are labels.
 
-    Only the speed-up has its interval, unless the table is to be `whole`.
+    The speed-up always has its interval. With `intervals`, the other figures have theirs too.
     """
 
     def figure(value: Interval | None, spec: str, scale: float = 1) -> str:
         if value is None:
             return "-"
         scaled = Interval(*(x and x * scale for x in vars(value).values()))
-        return format(scaled if whole else scaled.value, spec)
+        return format(scaled if intervals else scaled.value, spec)
 
     labels: dict[str, Callable[[Row], str]] = {}
     if len({row.category for row in rows}) > 1:
@@ -57,26 +60,24 @@ def cells(rows: Sequence[Row], *, whole: bool = False) -> tuple[list[list[str]],
         figures["score"] = lambda r: figure(r.score, ".3f")
     figures["acceptance by position"] = lambda r: rates(r.acceptance)
     shown = labels | figures
-    return [list(shown), *([visible(cell(r)) for cell in shown.values()] for r in rows)], len(
-        labels
-    )
+    lines = ([visible(cell(row)) for cell in shown.values()] for row in rows)
+    return [list(shown), *lines], len(labels)
 
 
 def rates(acceptance: Sequence[float | None]) -> str:
+    """Returns the first few positions' acceptance rates as one cell of text."""
     known = [f"{rate:.2f}" for rate in acceptance if rate is not None]
     return " ".join(known[:_SHOWN_POSITIONS] + ["..."] * (len(known) > _SHOWN_POSITIONS))
 
 
 def as_text(rows: Sequence[Row]) -> str:
+    """Returns the rows as a table for a terminal."""
     lines, labels = cells(rows)
-    left = zip(
-        columns([line[:-1] for line in lines], labels=labels).splitlines(), lines, strict=True
-    )
-    return "\n".join(f"{start}  {line[-1]}".rstrip() for start, line in left)
+    return columns(lines, labels=labels, remarks=True)
 
 
 def as_latex(rows: Sequence[Row]) -> str:
-    """A tabular, for the booktabs package."""
+    """Returns the rows as a LaTeX tabular, for the booktabs package."""
     lines, labels = cells(rows)
     head, *body = (
         " & ".join("".join(_LATEX.get(c, c) for c in cell) for cell in line[:-1]) + r" \\"
@@ -88,7 +89,10 @@ def as_latex(rows: Sequence[Row]) -> str:
 
 
 def flat(row: Row, depth: int) -> dict[str, Any]:
-    """Numbers at full precision, with times in seconds."""
+    """Returns a row as one flat mapping, at full precision and with times in seconds.
+
+    It has `depth` acceptance rates, padded with None.
+    """
     record = {"category": row.category, **vars(row.setting), "questions": row.questions}
     for name in _INTERVALS:
         values = vars(found).values() if (found := getattr(row, name)) else [None] * 3
@@ -99,20 +103,23 @@ def flat(row: Row, depth: int) -> dict[str, Any]:
 
 
 def as_csv(rows: Sequence[Row]) -> str:
-    def inert(value: Any) -> Any:
-        """A spreadsheet would run text that begins like a formula."""
+    """Returns the rows as CSV text, with the columns of `flat`."""
+
+    def escaped(value: Any) -> Any:
+        """Returns a cell with a ' before text that a spreadsheet would run as a formula."""
         return re.sub(r"^(?=\s*[=+\-@])", "'", visible(value)) if isinstance(value, str) else value
 
     depth, out = max(row.setting.depth for row in rows), io.StringIO()
     records = [flat(row, depth) for row in rows]
-    csv.writer(out).writerows([records[0], *(map(inert, each.values()) for each in records)])
+    csv.writer(out).writerows([records[0], *(map(escaped, each.values()) for each in records)])
     return out.getvalue()
 
 
 def _coordinate(axis: str, row: Row) -> str:
+    """Returns a row's batch size, temperature or prompt length as a cell."""
     return "own" if (value := getattr(row.setting, axis)) is None else f"{value:g}"
 
 
 def _share(value: float) -> str:
-    """Never 100% unless it is all."""
+    """Returns "yes" for a share of 1, and otherwise a percentage that never rounds to 100%."""
     return "yes" if value == 1 else f"{min(value, 0.99):.0%}"

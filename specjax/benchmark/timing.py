@@ -1,4 +1,4 @@
-"""One batch of one method, timed with nothing compiling."""
+"""This module times one method on one batch, and keeps compilation out of that time."""
 
 import contextlib
 import dataclasses
@@ -16,18 +16,27 @@ from specjax.ledger.counts import rounds_of
 from specjax.sampling.settings import Request
 
 _COMPILED = "/jax/core/compile/backend_compile_duration"
-_ATTEMPTS = 3  # a plug-in that compiles on every call has that as part of its cost
+_ATTEMPTS = 3  # if a plug-in compiles on every call, that is left in its time
 
 
 @dataclasses.dataclass(frozen=True)
 class Timing:
+    """A `Timing` holds one batch's results, and the seconds from its start to its events.
+
+    Attributes:
+        results: Each row's result.
+        first_token: When the first round ended.
+        ends: When each row ended.
+        compile_seconds: The time that earlier attempts spent compiling.
+    """
+
     results: list[Result]
     first_token: float
     ends: list[float]
     compile_seconds: float
 
     def fields(self, row: int) -> dict[str, Any]:
-        """Those of a `Sample` that were measured."""
+        """Returns the measured fields of one row's `Sample`, by name."""
         result, rounds = self.results[row], list(rounds_of(self.results[row]))
         return {
             "prompt_length": result.manifest.prompt_length,
@@ -39,14 +48,14 @@ class Timing:
             "is_cut": rounds[-1].is_cut,
             "first_token_seconds": self.first_token,
             "seconds": self.ends[row],
-            "share": share_of(self.ends[row], self.ends),
+            "share": time_share(self.ends[row], self.ends),
             "compile_seconds": 0.0 if row else self.compile_seconds,
             "manifest": result.manifest.digest,
         }
 
 
 def timed(decoder: Decoder, requests: Sequence[Request]) -> Timing:
-    """A run that had to compile something is made again."""
+    """Runs the requests as one batch and times it. A run that had to compile is made again."""
     compile_seconds = 0.0
     for _ in range(_ATTEMPTS):
         run = Run(decoder, requests, batch_size=len(requests), logprobs=True)
@@ -60,14 +69,18 @@ def timed(decoder: Decoder, requests: Sequence[Request]) -> Timing:
     return Timing(list(results), first_token, list(ends), compile_seconds)
 
 
-def share_of(end: float, ends: Sequence[float]) -> float:
-    """The time of a row that ended then, if the rows that run divide each moment equally."""
+def time_share(end: float, ends: Sequence[float]) -> float:
+    """Returns the part of a batch's time that belongs to the row that finished at `end`.
+
+    `ends` says when each row finished. Each moment is divided equally among the rows still running.
+    """
     spans = np.diff(np.minimum([0, *sorted(ends)], end))
     return float((spans / np.arange(len(ends), 0, -1)).sum())
 
 
 @contextlib.contextmanager
 def _events() -> Iterator[set[str]]:
+    """Collects the names of JAX's timed events, such as compilations, inside a `with` block."""
     seen: set[str] = set()
 
     def listen(event: str, duration_secs: float, **_: Any) -> None:

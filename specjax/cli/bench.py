@@ -1,4 +1,4 @@
-"""`specjax bench`."""
+"""This module is the command `specjax bench`, which turns flags into a call of `sj.bench`."""
 
 import argparse
 import itertools
@@ -23,6 +23,7 @@ FOLDER = Path("specjax-bench")
 
 
 def add_command(commands: Any) -> None:
+    """Adds the command and its flags to the parser's subcommands."""
     summary = "time methods against plain decoding, and say whether speculation pays here"
     parser = commands.add_parser("bench", help=summary, description=summary, allow_abbrev=False)
     parser.set_defaults(run=run, error_status=1)
@@ -46,8 +47,7 @@ def add_command(commands: Any) -> None:
     add("--context", help="the tokens that each prompt is cut or padded to", **lists)
 
     add = parser.add_argument
-    add("--prompts", metavar="FILE", type=Path, help="Spec-Bench's or your own (default: a few)")
-    add("--limit", metavar="N", type=int, help="the most prompts from each category")
+    add_prompt_flags(parser)
     for name in "max_new_tokens", "repeats", "seed":
         flag, default = f"--{name.replace('_', '-')}", defaults[name]
         add(flag, metavar="N", type=int, default=default, help=f"(default {default})")
@@ -57,8 +57,15 @@ def add_command(commands: Any) -> None:
     sampling.add_flags(parser)
 
 
+def add_prompt_flags(parser: argparse.ArgumentParser) -> None:
+    """Adds `--prompts` and `--limit`, which `specjax ledger` has too."""
+    add = parser.add_argument
+    add("--prompts", metavar="FILE", type=Path, help="Spec-Bench's or your own (default: a few)")
+    add("--limit", metavar="N", type=int, help="the most prompts from each category")
+
+
 def run(a: argparse.Namespace) -> int:
-    """What needs no weights is checked first."""
+    """Runs the benchmark and prints it. Whatever needs no weights is checked before they load."""
     sweeps = {
         "batch_size": _values("--batch-size", a.batch_size, int) or 1,
         "temperature": _values("--temperature", a.temperature, float) or 0.0,
@@ -66,11 +73,14 @@ def run(a: argparse.Namespace) -> int:
     }
     plan.points_of(**sweeps)
     options: dict[str, Any] = {
-        n: integer(n, getattr(a, n), minimum=1) for n in ("max_new_tokens", "repeats")
+        **{name: integer(name, vars(a)[name], minimum=1) for name in ("max_new_tokens", "repeats")},
+        **chat.keywords(a),
+        **sampling.keywords(a),
+        **sweeps,
+        "seed": a.seed,
+        "k": _values("--k", a.k, _k) or None,
+        "scorer": a.scorer and plug_ins.function(a.scorer),
     }
-    options |= {"seed": a.seed, **chat.keywords(a), **sampling.keywords(a), **sweeps}
-    options["k"] = _values("--k", a.k, _k) or None
-    options["scorer"] = a.scorer and plug_ins.function(a.scorer)
     questions = read_questions(a.prompts, limit=a.limit, prompt_key=a.prompt_key)
     folder = local_folder(a.out) if a.out else _default_folder(a)
     rules = {text: _rule(text) for text in a.rule or ["token"]}
@@ -96,6 +106,7 @@ def run(a: argparse.Namespace) -> int:
 
 
 def _values(flag: str, texts: list[str], convert: Callable[[str], Any]) -> list[Any]:
+    """Returns the values of a sweep's flag, with ranges such as 1-8 expanded."""
     found: list[Any] = []
     for word in _words(texts):
         span = re.fullmatch(r"(\d{1,4})(?:-|\.\.)(\d{1,4})", word)
@@ -112,21 +123,27 @@ def _values(flag: str, texts: list[str], convert: Callable[[str], Any]) -> list[
 
 
 def _words(texts: list[str]) -> list[str]:
+    """Returns the words in a flag's arguments, which commas or spaces may separate."""
     return " ".join(texts).replace(",", " ").split()
 
 
 def _k(text: str) -> Any:
+    """Returns a number of drafts, a controller's name, or the controller that module:name gives."""
     return plug_ins.instance(text, Controller) if ":" in text else methods.k(text)
 
 
 def _rule(text: str) -> Any:
+    """Returns a built-in rule's name, or the rule that module:name gives."""
     if text not in RULES and ":" not in text:
         raise ValueError(f"unknown rule {text!r:.60}; give {', '.join(RULES)} or module:name")
     return text if text in RULES else plug_ins.instance(text, AcceptanceRule)
 
 
 def _default_folder(a: argparse.Namespace) -> FolderForPlan:
-    """Returns a folder that the flags and the plug-ins' files help to name. A scorer does not."""
+    """Returns the run's own folder, whose name also depends on the flags and plug-ins' files.
+
+    The scorer is left out, so that a finished run can be scored again.
+    """
     flags = {name: str(value) for name, value in vars(a).items() if name not in ("run", "scorer")}
     for text in *a.draft, *a.rule, *_words(a.k):
         if plug_ins.names_code(text) and not is_name(text):

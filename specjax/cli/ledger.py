@@ -1,20 +1,22 @@
-"""`specjax ledger`."""
+"""This module is the command `specjax ledger`, which prints the predicted speed-up at each k."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 from specjax import ledger
-from specjax.benchmark import plan, read_questions
+from specjax.benchmark import read_questions
+from specjax.benchmark.workload import Workload
 from specjax.cli import terminal
+from specjax.cli.bench import add_prompt_flags
 from specjax.cli.flags import chat, models, sampling
 from specjax.inputs.chat import ChatOptions
 from specjax.ledger.costs import STAGES
-from specjax.ledger.rendering import by_k
+from specjax.ledger.ledger import table_by_k
 from specjax.support.validation import MAX_K, integer
 
 
 def add_command(commands: Any) -> None:
+    """Adds the command and its flags to the parser's subcommands."""
     summary = "predict the speed-up at each k, from a pair of models or from your numbers"
     parser = commands.add_parser("ledger", help=summary, description=summary, allow_abbrev=False)
     parser.set_defaults(run=run, error_status=1)
@@ -22,8 +24,7 @@ def add_command(commands: Any) -> None:
     add("--k", metavar="N", type=int, help="the largest (default 8, or the number of rates)")
     add("--draft", metavar="ID", help="a smaller model, or another draft of `specjax bench`")
     models.add_flags(parser, required=False)
-    add("--prompts", metavar="FILE", type=Path, help="Spec-Bench's or your own (default: a few)")
-    add("--limit", metavar="N", type=int, help="the most prompts from each category")
+    add_prompt_flags(parser)
     add("--max-new-tokens", metavar="N", type=int, default=128, help="(default 128)")
     add("--temperature", metavar="T", type=float, default=0.0, help="0 is greedy")
     add("--batch-size", metavar="N", type=int, default=1, help="prompts in flight (default 1)")
@@ -40,19 +41,21 @@ def add_command(commands: Any) -> None:
 
 
 def run(a: argparse.Namespace) -> int:
+    """Prints the prediction for the models or the numbers that the flags give."""
     costs = {s: text for s in STAGES if (text := getattr(a, f"{s}_cost")) is not None}
     if a.k is not None:
         integer("k", a.k, minimum=1, maximum=MAX_K)
     if a.acceptance is not None and not (a.target or a.draft):
-        terminal.write(f"{_typed(a, costs)}\n")
+        terminal.write(f"{_from_numbers(a, costs)}\n")
     elif a.target and a.draft and a.acceptance is None and not costs:
-        terminal.write(f"{_measured(a)}\n")
+        terminal.write(f"{_from_models(a)}\n")
     else:
         raise ValueError("give either --target and --draft, or --acceptance and any costs")
     return 0
 
 
-def _typed(a: argparse.Namespace, costs: dict[str, str]) -> ledger.Ledger:
+def _from_numbers(a: argparse.Namespace, costs: dict[str, str]) -> ledger.Ledger:
+    """Returns the ledger of `--acceptance` and the cost flags. One rate holds at each position."""
     rates = _numbers("--acceptance", a.acceptance)
     if not isinstance(rates, list):
         rates = [rates, *[rates or None] * ((a.k or 8) - 1)]
@@ -61,7 +64,8 @@ def _typed(a: argparse.Namespace, costs: dict[str, str]) -> ledger.Ledger:
     return found.at(a.k or found.k)
 
 
-def _measured(a: argparse.Namespace) -> str:
+def _from_models(a: argparse.Namespace) -> str:
+    """Measures acceptance and costs on the prompts that fit, and returns the text to print."""
     template = chat.keywords(a)
     questions = read_questions(a.prompts, limit=a.limit, prompt_key=a.prompt_key)
     integer("batch_size", a.batch_size, minimum=1)
@@ -70,16 +74,14 @@ def _measured(a: argparse.Namespace) -> str:
     target, drafts = models.load(a, [a.draft])
     (shared["draft"],), k = drafts.values(), a.k or 8
     budget = {"max_new_tokens": a.max_new_tokens}
-    fitting = plan.Workload.of(
-        target.card, questions, [], budget, ChatOptions(**template)
-    ).questions
+    fitting = Workload.of(target.card, questions, budget, ChatOptions(**template)).questions
     prompts = [question.prompt for question in fitting]
     found = ledger.estimate(target, prompts, **budget, **shared)
     costs = ledger.measure_costs(target, prompts, k=k, batch_size=a.batch_size, **shared)
     ledgers = [found.ledger(each, costs) for each in range(k + 1)]
     best = max(ledgers, key=lambda each: each.speedup)
     lines = [
-        by_k(ledgers),
+        table_by_k(ledgers),
         f"\nCosts are in plain steps, of {costs.round_time(0) * 1000:.1f} ms. Speed-ups include "
         f"the prefill. Alpha is {found.alpha:.3f}.",
         f"The best k is {best.k}." if best.k else "Speculation is not expected to pay.",
@@ -90,6 +92,7 @@ def _measured(a: argparse.Namespace) -> str:
 
 
 def _numbers(flag: str, text: str) -> Any:
+    """Returns a flag's one number, or the list of its several numbers."""
     try:
         found = [float(word) for word in text.strip("[] ").replace(",", " ").split()]
         return found if len(found) > 1 else found[0]

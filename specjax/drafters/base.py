@@ -33,6 +33,10 @@ class Drafter(Part):
     #: Whether its models may have other tokenizers than the target. The checker's toy then does.
     translates: ClassVar[bool] = False
 
+    #: Whether the distribution of a draft depends only on the text before it, and not on where the
+    #: round began. `ledger.estimate` is exact for such a drafter.
+    depends_on_text_alone: ClassVar[bool] = False
+
     def init(self, context: Context) -> Any:
         """Returns the first state, from the prompts. The target has not read them yet."""
         return ()

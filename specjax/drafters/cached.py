@@ -22,6 +22,8 @@ class Cached(Stepwise):
     text.
     """
 
+    depends_on_text_alone = True
+
     @abc.abstractmethod
     def network(self, context: Context) -> Model:
         """Returns the model that drafts."""

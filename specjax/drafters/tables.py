@@ -22,6 +22,8 @@ from specjax_models import Card, Model
 class Table(Stepwise):
     """`Table` is the base of drafters whose logits depend on the last token at most."""
 
+    depends_on_text_alone = True
+
     @abc.abstractmethod
     def after(self, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows vocab"]:
         """Returns the logits of the token that follows each of `tokens`."""

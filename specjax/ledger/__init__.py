@@ -1,4 +1,7 @@
-"""What speculation gains and what it costs: in closed form, and from measurements.
+"""This package predicts what speculation gains and costs, in closed form and from measurements.
+
+A `Ledger` turns acceptance rates and `Costs` into tokens per round, a speed-up and the best k.
+`estimate` measures the rates for a pair of models, and `measure_costs` the costs.
 
 >>> front_loaded = Ledger([0.95, 0.9, 0.6, 0.4], Costs(draft=0.2))
 >>> round(front_loaded.committed, 4), round(front_loaded.speedup, 2), front_loaded.best_k

@@ -1,13 +1,14 @@
-"""Acceptance at every k, from one pass of both models along the target's own text.
+"""This module estimates the acceptance at every k from one pass along the target's own text.
 
-Under the token rule, a position that ends up with the token y kept its draft with probability
-min(1, q(y) / p(y)). A kept draft is y itself, so later drafts follow the text too. Given the text,
-the positions are therefore independent trials, and the rounds at any k are a sum over them.
+Under the token rule, a position that ends up with the token y accepted its draft with probability
+min(1, q(y) / p(y)). An accepted draft is y itself, so the later drafts of the round follow the same
+text. Given the text, the positions are therefore independent trials, and the expected rounds at any
+k are a sum over their outcomes.
 """
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Any, Unpack
+from typing import Unpack
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,8 +20,6 @@ from specjax.core.scores import Scores
 from specjax.coupling import capped_ratio
 from specjax.decoder.decoder import checked_target
 from specjax.drafters.by_name import DraftLike, as_drafter
-from specjax.drafters.cached import Cached
-from specjax.drafters.tables import Table
 from specjax.generation.api import generate
 from specjax.inputs.chat import TemplateKwargs, Tools
 from specjax.inputs.keywords import Sampling, checked_keywords
@@ -36,14 +35,14 @@ from specjax_models import Model
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Estimate:
-    """For chains of a fixed k under the token rule.
+    """An `Estimate` predicts the rounds of a chain of any fixed k under the token rule.
 
     Attributes:
-        tokens: The target's text for each prompt, as plain decoding gives it.
-        chances: For each of those tokens, the chance that it was an accepted draft, if drafted.
-        exact: Whether the drafter's q depends on the text alone, and not on where a round began.
-            The estimate is then a real run's expectation, given its text. Otherwise it takes every
-            draft to be as good as a round's first.
+        tokens: The target's answer to each prompt, as plain decoding gives it.
+        chances: For each of those tokens, the probability that a draft at its position is accepted.
+        exact: Whether the drafter's distribution depends on the text alone, and not on where a
+            round began. The estimate is then the expectation of a real run, given its text.
+            Otherwise it takes every draft to be as good as a round's first.
     """
 
     tokens: list[list[int]] = dataclasses.field(repr=False)
@@ -52,19 +51,27 @@ class Estimate:
 
     @property
     def alpha(self) -> float:
-        """The mean chance. It estimates Leviathan et al.'s alpha, the mean sum of min(p, q)."""
+        """Returns the mean of `chances`, which estimates Leviathan et al.'s acceptance rate.
+
+        That rate is the mean over positions of the sum of min(p, q).
+        """
         return float(np.concatenate(self.chances).mean())
 
     def counts(self, k: int) -> Counts:
+        """Returns the expected number of rounds with k drafts, by how many they accept."""
         k = integer("k", k, maximum=MAX_K)
         closed, cut = np.sum([_expected_rounds(each, k) for each in self.chances], axis=0).tolist()
         return Counts(tuple(closed), tuple(cut))
 
     def tokens_per_round(self, k: int) -> float:
+        """Returns the expected number of new tokens per round with k drafts."""
         return (counts := self.counts(k)).tokens / counts.rounds
 
     def ledger(self, k: int, costs: Costs | None = None) -> Ledger:
-        """Its rates are those of this k: rounds begin in other places under another."""
+        """Returns the `Ledger` for rounds of k drafts.
+
+        Its rates hold for this k only, since with another k the rounds begin at other tokens.
+        """
         return Ledger.from_counts(self.counts(k), sum(map(bool, self.tokens)), costs)
 
 
@@ -83,18 +90,35 @@ def estimate(
     progress: bool = True,
     **sampling: Unpack[Sampling],
 ) -> Estimate:
-    """Generates the target's text once, and scores the drafter at each of its tokens.
+    """Generates the target's answers once, and scores the drafter at each of their tokens.
 
     The keywords are those of `generate`.
+
+    Returns:
+        An `Estimate`, which predicts the rounds at any k without running a model again.
+
+    Raises:
+        ValueError: If `draft` is missing or drafts trees, or if no token is generated.
     """
     drafter = as_drafter(draft, checked_target(target).card)
     if draft is None or drafter.extent(1).branches:
         raise ValueError("an estimate needs a draft that makes chains, such as a smaller model")
-    options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "temperature": temperature}
-    options |= {"seed": seed, "chat": chat, "batch_size": batch_size, "progress": progress}
-    options |= {"chat_template_kwargs": chat_template_kwargs, "tools": tools}
-    options |= checked_keywords("estimate", sampling)
-    results = generate(target, prompts, draft=drafter, k=1, rule=_Shadow(), **options)
+    results = generate(
+        target,
+        prompts,
+        draft=drafter,
+        k=1,
+        rule=_LogChances(),
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        seed=seed,
+        chat=chat,
+        chat_template_kwargs=chat_template_kwargs,
+        tools=tools,
+        batch_size=batch_size,
+        progress=progress,
+        **checked_keywords("estimate", sampling),
+    )
     if not any(result.tokens for result in results):
         raise ValueError("an estimate needs at least one token")
     return Estimate(
@@ -102,12 +126,15 @@ def estimate(
         chances=[
             np.array([sum(d.ratio for d in r.drafts) for r in x.trace], float) for x in results
         ],
-        exact=isinstance(drafter, Cached | Table),
+        exact=drafter.depends_on_text_alone,
     )
 
 
-class _Shadow(AcceptanceRule):
-    """Keeps no draft, draws y from p, and logs min(1, q(y) / p(y)) as the draft's chance."""
+class _LogChances(AcceptanceRule):
+    """This rule decodes plainly, and logs how likely each draft was to be accepted.
+
+    It accepts no draft, draws the token y from p, and logs min(1, q(y) / p(y)).
+    """
 
     exact = True
 
@@ -123,10 +150,14 @@ class _Shadow(AcceptanceRule):
 
 
 def _expected_rounds(chances: Float[np.ndarray, " tokens"], k: int) -> Float[np.ndarray, "2 k+1"]:
-    """Of one text, those that are closed and those that are cut, by their accepted drafts."""
+    """Returns the expected number of rounds for one text, by the number of drafts accepted.
+
+    Row 0 counts rounds that end with a correction or bonus token; row 1 counts those cut short by
+    the end of the text.
+    """
     size = len(chances)
     found, begins = np.zeros((2, k + 1)), np.zeros(size + 1)
-    begins[0] = 1
+    begins[0] = 1  # begins[i] is the chance that a round begins at token i
     for start in range(size):
         ahead = chances[start : start + k]
         passed = begins[start] * np.cumprod([1, *ahead])

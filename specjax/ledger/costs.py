@@ -1,6 +1,7 @@
-"""What a round costs, by stage and by its number of drafts."""
+"""This module holds the time that a round takes, by stage and by its number of drafts."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -17,16 +18,17 @@ _HUGE = 1e30
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Costs:
-    """Times in any one unit. Each is a number, or a list with the time at each k from 0 on.
+    """`Costs` are the times of a round's stages, in any one unit.
 
-    A round at k = 0 is a step of plain decoding.
+    Each is a number, or a list with the time at each k from 0 on. A round at k = 0 is a step of
+    plain decoding.
 
     Attributes:
-        draft: A number is the time of one draft, and a list has those of all k together.
-        verify: The target's pass over the frontier and the drafts.
-        state: Accepting, stopping and publishing.
+        draft: Drafting. A number is the time of one draft, and a list has that of all k together.
+        verify: The target's pass over the last token and the drafts. It must be above 0.
+        state: Accepting drafts, checking for stops and appending the new tokens.
         queue: Waiting for other requests. specjax has no queue, so it never measures one.
-        prefill: Reading the prompt, which happens once a text and not once a round.
+        prefill: Reading the prompt, which happens once per text and not once per round.
     """
 
     draft: Cost = 0.0
@@ -42,9 +44,10 @@ class Costs:
 
     @classmethod
     def of(cls, results: Sequence[Result], plain: Sequence[Result]) -> Self:
-        """Seconds, from a run with a drafter and one without, both with `profile=True`.
+        """Returns the costs in seconds, from two runs of `generate` with `profile=True`.
 
-        The ks between theirs lie on a straight line. `measure_costs` times each of them.
+        `results` are of a run with drafts, and `plain` of one without. The costs for each k in
+        between are interpolated linearly, whereas `measure_costs` times every k.
         """
         k, first, last = depth_of(results), _mean_profile(plain), _mean_profile(results)
         if depth_of(plain) or not k:
@@ -54,7 +57,7 @@ class Costs:
         return cls(**{name: line.tolist() for name, line in lines.items()})
 
     def at(self, k: int) -> dict[str, float]:
-        """Every field's time with k drafts."""
+        """Returns each field's time for a round of k drafts, by the field's name."""
         found = {}
         for name, cost in vars(self).items():
             if is_list(cost) and k >= len(cost):
@@ -66,26 +69,31 @@ class Costs:
         return found
 
     def round_time(self, k: int) -> float:
+        """Returns the time of a round of k drafts, which does not include the prefill."""
         times = self.at(k)
         return sum(times[stage] for stage in STAGES)
 
 
 def depth_of(results: Sequence[Result]) -> int:
-    """The most drafts that a path could have."""
+    """Returns the k of a run: the most drafts that one path could have.
+
+    Raises:
+        ValueError: If `results` is not a list of at least one `Result`.
+    """
     if not (is_list(results) and results and all(isinstance(r, Result) for r in results)):
         raise ValueError(f"expected the results of `generate`, not {results!r:.60}")
     return max(len(result.stats.acceptance_by_position) for result in results)
 
 
 def _checked(name: str, cost: Any) -> Cost:
-    def one(value: Any) -> float:
-        return real(f"the {name} cost", value, maximum=_HUGE)
-
+    """Returns a cost as a float or a tuple of floats, and raises ValueError if it is negative."""
+    one = functools.partial(real, f"the {name} cost", maximum=_HUGE)
     return tuple(map(one, cost)) if is_list(cost := plain(cost)) else one(cost)
 
 
 def _mean_profile(results: Sequence[Result]) -> dict[str, float]:
-    depth_of(results)
+    """Returns the profiled seconds of the prefill per text, and of each other stage per round."""
+    depth_of(results)  # which checks their type
     profiles = [vars(result.stats.profile) for result in results if result.stats.profile]
     rounds = sum(result.stats.rounds for result in results)
     if len(profiles) < len(results) or not rounds:

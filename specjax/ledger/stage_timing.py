@@ -1,4 +1,4 @@
-"""Timing each stage of a round at every k, with no regard to what the rounds accept."""
+"""This module times each stage of a round at every k, whatever the rounds accept."""
 
 import collections
 from collections.abc import Iterable, Iterator, Sequence
@@ -25,7 +25,7 @@ from specjax.support.console import bar
 from specjax.support.validation import MAX_K, integer
 from specjax_models import Model
 
-_ROUNDS = 6  # after each prefill
+_ROUNDS = 6  # that are timed after each prefill
 
 
 def measure_costs(
@@ -44,10 +44,11 @@ def measure_costs(
     progress: bool = True,
     **sampling: Unpack[Sampling],
 ) -> Costs:
-    """The seconds of a chain's stages on this machine, at each k up to this one.
+    """Returns the seconds that a chain's stages take on this machine, at each k from 0 to `k`.
 
-    The ks take turns, for a few rounds each, on `repeats` batches of prompts from short to long.
-    Compilation is left out, and so is the host's dispatch, which the loop of `generate` never pays.
+    The values of k take turns, for a few rounds each, on `repeats` batches whose prompts range from
+    short to long. Compilation is left out, and so is the host's dispatch of each stage, which the
+    device loop of `generate` never pays. The other keywords are those of `generate`.
     """
     k, size = (
         integer("k", k, minimum=1, maximum=MAX_K),
@@ -70,11 +71,12 @@ def measure_costs(
     times = np.array(list(found.values()))
     _, drafts, verify, state = np.median(times, axis=1).T
     plain, own = times[0, :, 0].mean(), np.median(times[1:, :, 0], axis=0).mean()
-    prefill = [plain, *[own] * k]  # it is the same work at each k from 1 on
+    prefill = [plain, *[own] * k]  # the prefill is the same work at each k from 1 on
     return Costs(draft=drafts, verify=verify, state=state, prefill=prefill)
 
 
 def _batches(requests: Sequence[Request], size: int, count: int) -> Iterator[list[Request]]:
+    """Returns `count` batches of `size` requests, spread evenly over the prompts' lengths."""
     if not requests:
         raise ValueError("measuring costs needs at least one prompt")
     ordered = sorted(requests, key=lambda request: len(request.tokens))
@@ -84,7 +86,7 @@ def _batches(requests: Sequence[Request], size: int, count: int) -> Iterator[lis
 
 
 def _time(decoder: Decoder, batch: Sequence[Request]) -> list[float]:
-    """The prefill, and the median draft, verify and state of a round."""
+    """Returns the seconds of the prefill, and the medians of a round's draft, verify and state."""
     longest = max(len(r.tokens) + max(FIRST_ROOM, r.max_new_tokens) for r in batch)
     rows = lay_out(decoder, batch, capacity_for(decoder, longest), shapes_for(batch))
     programs, rounds = Programs(decoder), []
@@ -93,14 +95,17 @@ def _time(decoder: Decoder, batch: Sequence[Request]) -> list[float]:
     for _ in range(_ROUNDS):
         programs.seconds.clear()
         state, _ = timed_step(
-            programs, programs.call(program_of(Stage(_wake, ("state",), ("state",))), state)
+            programs, programs.call(program_of(Stage(_keep_running, ("state",), ("state",))), state)
         )
-        dispatch = programs.seconds.pop(_wake.__name__)
+        dispatch = programs.seconds.pop(_keep_running.__name__)
         spent = Profile.of({name: max(t - dispatch, 0) for name, t in programs.seconds.items()})
         rounds.append([spent.draft, max(spent.verify, 1e-9), spent.state])
     return [prefill, *np.median(rounds, axis=0)]
 
 
-def _wake(decoder: Decoder, state: State) -> State:
-    """A row goes on past its end. That takes no time, so a call of this shows the host's share."""
+def _keep_running(decoder: Decoder, state: State) -> State:
+    """Marks every row as running, so that rounds can be timed past the end of its text.
+
+    That takes no time on the device, so the time of this call is the host's dispatch.
+    """
     return state.replace(status=0 * state.status + np.int32(Status.RUNNING))

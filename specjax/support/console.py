@@ -6,15 +6,26 @@ from collections.abc import Callable, Iterator, Sequence
 
 import rich.console
 import rich.progress
+import rich.table
+import rich.text
 
 _LINES = 10  # in a log
 
 
-def columns(rows: Sequence[Sequence[str]], *, labels: int = 0) -> str:
-    """A table, whose first few columns are flush left and the others flush right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    aligns = "<" * labels + ">" * len(widths)
-    return "\n".join("  ".join(map("{:{}{}}".format, row, aligns, widths)) for row in rows)
+def columns(rows: Sequence[Sequence[str]], *, labels: int = 0, remarks: bool = False) -> str:
+    """Returns the rows as a plain-text table, in which no cell is styled, wrapped or cut.
+
+    The first `labels` columns are aligned left, and so is the last if it holds `remarks`. The
+    others are aligned right.
+    """
+    table = rich.table.Table(box=None, show_header=False, pad_edge=False)
+    for index in range(count := len(rows[0])):
+        is_text = index < labels or (remarks and index == count - 1)
+        table.add_column(justify="left" if is_text else "right", no_wrap=True)
+    for row in rows:
+        table.add_row(*map(rich.text.Text, row))
+    lines = rich.console.Console(width=sys.maxsize).render_lines(table, pad=False)
+    return "\n".join("".join(part.text for part in line).rstrip() for line in lines)
 
 
 def visible(text: str) -> str:

@@ -32,6 +32,12 @@ def run(tiny):
 
 
 @pytest.fixture
+def without_plots(monkeypatch):
+    """Drawing is most of the time that a save takes."""
+    monkeypatch.setattr("specjax.benchmark.plots.draw", lambda rows, scorer: {})
+
+
+@pytest.fixture
 def calls(monkeypatch):
     """The k of each decoder that was timed. The last item is the count to interrupt at."""
     found, timed = [None], api.timed
@@ -69,7 +75,7 @@ def test_methods_take_turns_and_give_what_generate_gives(run, tiny, calls):
     assert sj.Manifest.from_dict(found.manifests[1]).digest == own[0].manifest
 
 
-def test_an_interrupted_run_goes_on_and_another_is_refused(run, tmp_path, calls):
+def test_an_interrupted_run_goes_on_and_another_is_refused(run, tmp_path, calls, without_plots):
     calls[-1] = 7  # in the third batch
     with pytest.raises(KeyboardInterrupt):
         run(folder=tmp_path)
@@ -93,7 +99,7 @@ def test_an_interrupted_run_goes_on_and_another_is_refused(run, tmp_path, calls)
         run(folder=tmp_path)
 
 
-def test_a_scorer_that_fails_loses_no_timings(run, tmp_path, calls):
+def test_a_scorer_that_fails_loses_no_timings(run, tmp_path, calls, without_plots):
     options = {"prompts": ["five"], "repeats": 1}
     with pytest.warns(UserWarning, match="no scores, since <lambda> failed: ZeroDivisionError"):
         found = run(scorer=lambda answer: 1 / 0, **options)
@@ -211,7 +217,7 @@ def test_files_give_categories_turns_and_references(tmp_path):
     assert len(two) == 2 * len(one) == 14 and all(question in two for question in one)
 
 
-def test_the_command(folder, tmp_path, monkeypatch, capsys):
+def test_the_command(folder, tmp_path, monkeypatch, capsys, without_plots):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "prompts.txt").write_text("one\ntwo\n")
     (tmp_path / "own_scorer.py").write_text("def length(answer):\n    return len(answer.tokens)\n")

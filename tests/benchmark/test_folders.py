@@ -74,10 +74,10 @@ class Planned(Exception):
 def untimed(monkeypatch, report):
     """A run logs one sample and ends, with its folder and the samples that were there before."""
 
-    def run(paper, decoders, repeats, log, show):
-        found = len(log.samples)
-        log.add(report.samples[:1], {})
-        raise Planned(log.folder, found)
+    def run(workload, decoders, repeats, file, show):
+        found = len(file.samples)
+        file.add(report.samples[:1], {})
+        raise Planned(file.folder, found)
 
     def outcome(call, *arguments, **options):
         with pytest.raises(Planned) as planned:
@@ -148,6 +148,10 @@ def test_a_given_folder_refuses_edited_code_unless_it_has_no_record(write, untim
         ("import jax\nfrom .helper import f\nroot = jax.vmap(f)", "def f(x): return x + 1"),
         ("from .helper import T\nroot = lambda: T", "import numpy\nT = numpy.ones(9) * 1"),
         ("from .helper import A\nroot = A().f", "class A:\n f = classmethod(lambda cls: 1)"),
+        (
+            "from .helper import A\nroot = A()",
+            "import functools\nclass A:\n f = functools.partialmethod(lambda self, n: n, 1)",
+        ),
     ],
 )
 def test_an_edit_counts_wherever_the_plug_in_reaches_it(write, plug_in, helper):

@@ -14,10 +14,11 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from specjax.benchmark import Benchmark, Question
-from specjax.benchmark.sample_file import Logbook
+from specjax.benchmark import Benchmark, Interval, Question
+from specjax.benchmark.sample_file import SampleFile
 from specjax.benchmark.summary import ratio
-from specjax.benchmark.timing import share_of
+from specjax.benchmark.timing import time_share
+from specjax.support.console import columns
 from tests.benchmark.fake_timings import benchmark
 
 HOSTILE = '=1+1,"</pre><script>alert(1)</script><img src=x>$\\frac{ & 50% \x1b[31m\u202e'
@@ -56,8 +57,27 @@ def test_the_intervals_cover_the_truth_about_as_often_as_they_say():
     assert ratio(np.ones((1, 1)), np.ones((1, 1))).low is None
 
 
+@pytest.mark.filterwarnings("error")
+def test_an_interval_is_seeded_and_skips_resamples_that_measured_nothing():
+    above, below = np.diag([2.0, 4.0, 0.0]), np.diag([1.0, 1.0, 0.0])
+    assert ratio(above, below) == Interval(3, 2, 4)
+    for shape in (20, 1), (1, 20):  # one repeat, and one batch
+        above = np.random.default_rng(0).random(shape)
+        found = ratio(above, np.ones(shape))
+        assert found == ratio(above, np.ones(shape))
+        assert found.low < found.value == pytest.approx(above.mean()) and found.value < found.high
+
+
+def test_a_table_neither_styles_nor_wraps_nor_cuts_its_cells(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "20")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    name = "[red]a[/red] :smile: " * 20 + "b"
+    table = columns([["name", "n", "remark"], [name, "12", ""]], labels=1, remarks=True)
+    assert table == f"{'name':{len(name)}}   n  remark\n{name}  12"
+
+
 def test_rows_share_a_batchs_time():
-    assert [share_of(end, [6, 3, 7]) for end in (6, 3, 7)] == [2.5, 1, 3.5]
+    assert [time_share(end, [6, 3, 7]) for end in (6, 3, 7)] == [2.5, 1, 3.5]
 
 
 @pytest.mark.parametrize(
@@ -150,7 +170,7 @@ def test_results_of_format_1_open_and_others_are_refused(tmp_path):
     assert speedups == pytest.approx([row["speedup"] for row in stored["rows"]])
     header = json.loads(path.with_name("samples.jsonl").read_text().partition("\n")[0])
     shutil.copytree(path.parent, tmp_path / "resumed")
-    assert Logbook(tmp_path / "resumed", header["plan"]).samples == found.samples
+    assert SampleFile(tmp_path / "resumed", header["plan"]).samples == found.samples
     for text, cause in (
         (json.dumps(stored | {"format_version": 2}), "version 2"),
         ("[1]", "damaged"),

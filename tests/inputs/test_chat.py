@@ -16,6 +16,7 @@ from tests.support.pieces import BOS, NEXT, SPACED_B, TEMPLATE, spelled
 TOOL = {"type": "function", "function": {"name": "tide"}}
 KEYWORDS = {"tools": [TOOL], "chat_template_kwargs": {"enable_thinking": False}}
 FLAGS = ["--tools", json.dumps([TOOL]), "--chat-template-kwargs", '{"enable_thinking": false}']
+THREE = ["a", [{"role": "user", "content": "a"}], "<s>"]  # the last has no text to go on from
 ONLY_B = {"logit_bias": {SPACED_B: 90.0}, "max_new_tokens": 3}
 
 
@@ -131,18 +132,21 @@ def test_a_template_without_tools_says_so(model):
 
 
 def test_a_completion_keeps_its_first_space_and_a_chat_answer_does_not(model):
-    chat = [{"role": "user", "content": "a"}]
-    three = ["a", chat, "<s>"]  # the last has no text to go on from
-    free = sj.generate(model, three, chat=False, **ONLY_B)
+    free = sj.generate(model, THREE, chat=False, **ONLY_B)
     assert [result.text for result in free] == [" b b b", "b b b", "b b b"]
-    stopped = sj.generate(model, three, chat=False, stop=" b", **ONLY_B)
+    stopped = sj.generate(model, THREE, chat=False, stop=" b", **ONLY_B)
     assert [(r.text, len(r.tokens)) for r in stopped] == [("", 1), ("b", 2), ("b", 2)]
-    matched = sj.generate(model, three, chat=False, regex="b|x", **ONLY_B)
+
+
+@pytest.mark.thorough
+def test_a_regex_sees_the_first_space_of_a_completion_alone(model):
+    matched = sj.generate(model, THREE, chat=False, regex="b|x", **ONLY_B)
     assert [r.tokens[0] == SPACED_B for r in matched] == [False, True, True]
     assert {result.text for result in matched} <= {"b", "x"}
     assert sj.generate(model, "a", chat=False, regex=" b", **ONLY_B)[0].tokens[0] == SPACED_B
 
 
+@pytest.mark.thorough
 def test_a_completion_can_be_admitted_beside_a_chat(model):
     decoder, key = sj.Decoder(model), jax.random.key(0)
     state = sj.init(decoder, "a", key, **ONLY_B | {"max_new_tokens": 0}, stop=" b")

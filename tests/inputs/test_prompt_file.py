@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from specjax.inputs.files import read_numbered, read_prompts
-from specjax.inputs.files import text as source
 
 CHAT = [{"role": "user", "content": "hi"}]
 FILES = {
@@ -162,7 +161,7 @@ def test_a_folder_or_a_missing_file(tmp_path):
 
 
 def test_a_file_past_the_limit_is_not_opened(read, monkeypatch):
-    monkeypatch.setattr(source, "MAX_BYTES", 2**20)
+    monkeypatch.setattr("specjax.inputs.files.text.MAX_BYTES", 2**20)
     assert read("p.txt", "x" * 2**20) == ["x" * 2**20]
 
     def without_opening(path):

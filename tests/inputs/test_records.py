@@ -11,7 +11,6 @@ import pytest
 from specjax.benchmark import read_questions
 from specjax.inputs.chat import ChatPrompt
 from specjax.inputs.files import read_numbered, read_prompts
-from specjax.inputs.files import text as source
 from specjax.inputs.files.corpus import read_corpus
 
 USER, ANSWER = {"role": "user", "content": "x"}, {"role": "assistant", "content": "y"}
@@ -97,6 +96,11 @@ def test_a_key_chooses_the_prompt_in_any_format(tmp_path):
         read_prompts(text, "query")
 
 
+def test_a_key_in_any_letter_case_keeps_its_reference(tmp_path):
+    path = saved(tmp_path / "p.jsonl", [{"Question": "x", "Answer": "y"}])
+    assert read_questions(path, prompt_key="Question")[0].reference == "y"
+
+
 def test_parquet_adds_no_null_fields(tmp_path):
     tools = [{"name": "a", "parameters": {"x": 1}}, {"name": "b", "parameters": {"y": 2}}]
     call = {"role": "assistant", "tool_calls": [{"name": "a"}]}
@@ -109,7 +113,7 @@ def test_parquet_adds_no_null_fields(tmp_path):
 def test_a_packed_file_that_is_cut_or_too_large_inside_is_refused(tmp_path, name, monkeypatch):
     path = saved(tmp_path / name, [{"prompt": "x" * 1000}] * 2000)
     with monkeypatch.context() as patch:
-        patch.setattr(source, "MAX_BYTES", 2**20)
+        patch.setattr("specjax.inputs.files.text.MAX_BYTES", 2**20)
         assert path.stat().st_size < 2**16
         with pytest.raises(ValueError, match="is larger than 1 MiB"):
             read_prompts(path)

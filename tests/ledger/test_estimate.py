@@ -16,7 +16,7 @@ Q = [[0.1, 0.6, 0.3], [0.0, 0.5, 0.5], [0.3, 0.3, 0.4]]
 
 def rounds_at_each_k(target, prompts, **options):
     ks = [k for k in KS for _ in prompts]
-    results = sj.generate(target, prompts * len(KS), k=ks, **options)
+    results = sj.generate(target, prompts * len(KS), k=ks, **{"batch_size": len(ks)} | options)
     return {k: results[i * len(prompts) :][: len(prompts)] for i, k in enumerate(KS)}
 
 
@@ -44,6 +44,7 @@ def test_greedy_rounds_are_those_of_real_runs(tiny):
         assert found.counts(k) == sj.ledger.Ledger.of(results).counts
 
 
+@pytest.mark.thorough
 def test_sampled_rounds_are_those_of_real_runs_on_average(table):
     """Acceptance depends on the last token here, so that no one rate would do."""
     target, prompts = table(P), [[0]] * 300

@@ -92,7 +92,8 @@ def test_a_run_gives_its_rates_by_policy_and_prefix(table):
         table(p, max_position_embeddings=128) for p in ([0.3, 0.55, 0.15], [0.6, 0.3, 0.1])
     )
     heat = [1.0] * 40 + [0.0]
-    results = sj.generate(target, [[0]] * 41, draft=draft, k=3, temperature=heat, max_new_tokens=99)
+    options = {"k": 3, "temperature": heat, "max_new_tokens": 99, "batch_size": 41}
+    results = sj.generate(target, [[0]] * 41, draft=draft, **options)
     sampled, mixed = Ledger.of(results[:40]), Ledger.of(results)
     rounds = sum(result.stats.rounds for result in results[:40])
     assert sampled.acceptance == pytest.approx([0.7] * 3, abs=0.05)

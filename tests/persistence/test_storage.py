@@ -16,7 +16,7 @@ from fsspec.registry import _registry
 import specjax as sj
 from specjax import cli, training
 from specjax.benchmark import Benchmark
-from specjax.benchmark.sample_file import Logbook
+from specjax.benchmark.sample_file import SampleFile
 from specjax.training import trainees
 from specjax_models.files import Files
 from tests.benchmark.fake_timings import benchmark
@@ -274,7 +274,7 @@ def test_training_without_room_prints_one_error(train, tmp_path, monkeypatch, ca
 
 def test_other_files_without_room_are_named_and_left_as_they_were(report, tmp_path):
     report.save(tmp_path / "report")
-    log, model = Logbook(tmp_path / "log", {}), training.language_model(layers=1, width=32)
+    log, model = SampleFile(tmp_path / "log", {}), training.language_model(layers=1, width=32)
     (tmp_path / "model").mkdir()
     before = contents(tmp_path)
     other = benchmark({"other": (1, lambda size: 0.2)})

@@ -1,4 +1,4 @@
-"""Reads `--prompts FILE`. Whatever is wrong with it is a ValueError that names the place."""
+"""This package reads prompt files. Any fault in one is a ValueError that names its line."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -39,7 +39,10 @@ def read_entries(
 def read_records(
     path: Path, convert: Callable[[Any], _Item], key: str | None = None
 ) -> list[tuple[int, _Item]]:
-    """Returns what `convert` makes of each record, row or line. Its errors get the place."""
+    """Returns what `convert` makes of each record, row or line, with its line number.
+
+    A ValueError from `convert` is raised again with the file's name and that line.
+    """
     found = []
     with errors_naming(path):
         for line, record in _records(path, key):
@@ -68,6 +71,7 @@ def errors_naming(path: Path) -> Iterator[None]:
 
 
 def _records(path: Path, key: str | None) -> Iterable[tuple[int, Any]]:
+    """Returns a file's raw records with their lines, from the reader for its extension."""
     if path.is_dir():
         raise ValueError(f"{path} is a folder, not a prompt file")
     if (suffix := suffix_of(path)) not in SUFFIXES:

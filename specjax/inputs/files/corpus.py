@@ -1,4 +1,4 @@
-"""Reads `--corpus FILE`: plain text, or records that each hold a text or a chat."""
+"""This module reads a training corpus: plain text, or records that each hold a text or a chat."""
 
 from pathlib import Path
 from typing import Any
@@ -17,13 +17,14 @@ def read_corpus(path: Path) -> list[str | ChatPrompt]:
         found = [text for _, text in files.read_records(path, _text)]
     else:
         with files.errors_naming(path):
-            found = [read_text(path, fenced=True)]
+            found = [read_text(path, allow_fence=True)]
     if not (found := [each for each in found if not isinstance(each, str) or each.strip()]):
         raise ValueError(f"{path} holds no text")
     return found
 
 
 def _text(given: Any) -> str | ChatPrompt:
+    """Returns the text or the chat that one record of a corpus holds."""
     record = records.Record(list(given.items()) if isinstance(given, dict) else [("text", given)])
     text, messages = record.get("text"), record.get("messages")
     if text is not None and messages is not None:

@@ -1,4 +1,4 @@
-"""Reads CSV or TSV with a prompt column. The header, not the extension, gives the delimiter."""
+"""This module reads CSV and TSV. The header, and not the extension, gives the delimiter."""
 
 import csv
 import re
@@ -10,8 +10,8 @@ from specjax.inputs.files.records import Record
 from specjax.inputs.files.text import MAX_BYTES, LineError, fold, lines
 
 MAX_TITLE_LINES = 20
-# No text holds NUL, so it cuts nothing. A lone column needs that: a spreadsheet quotes only its
-# own delimiter, and a header of one cell does not show which that is.
+# The delimiter of a table with one column. Such a header does not show which delimiter the
+# spreadsheet used and quoted, so rows must not be split at all, and no text holds NUL.
 _NO_DELIMITER = "\0"
 _DELIMITERS = ",;\t|"
 _BLANK = ",; \t\n"
@@ -28,11 +28,15 @@ def read(text: str, column: str) -> list[tuple[int, Record]]:
 
 
 def looks_like_header(line: str, column: str) -> bool:
-    """Returns whether a line names the column, and has no three words in a row as a prompt has."""
+    """Returns whether a line looks like a table's header, and not like a prompt.
+
+    It must have a cell that names the column, and no three words in a row.
+    """
     return _delimiter(line, column, _DELIMITERS) is not None and not re.search(r"\w \w+ \w", line)
 
 
 def _records(text: str, column: str) -> Iterator[tuple[int, Record]]:
+    """Yields each row below the header with its line, and refuses one that does not match it."""
     start, delimiter = _find_header(text, column)
     _, header = next(_rows(text, start, delimiter, spaced=True))
     names = [fold(cell) for cell in header]
@@ -56,7 +60,7 @@ def _records(text: str, column: str) -> Iterator[tuple[int, Record]]:
 def _find_header(text: str, column: str) -> tuple[int, str]:
     """Returns the header's line number and delimiter."""
     candidates, title = _DELIMITERS, None
-    for number, line in islice(_filled(text, 1), MAX_TITLE_LINES + 1):
+    for number, line in islice(_filled_lines(text, 1), MAX_TITLE_LINES + 1):
         if stated := re.fullmatch(r'(?i)"?sep=([^" \n])"?[,;\t ]*\n', line):
             candidates = stated[1]
         elif delimiter := _delimiter(line, column, candidates):
@@ -71,7 +75,11 @@ def _find_header(text: str, column: str) -> tuple[int, str]:
 
 
 def _skip_title(first: int, title: str, start: int, header: str, delimiter: str) -> None:
-    """In a table with no prompt column, a cell that reads "prompt" would pass for the header."""
+    """Warns that a title above the header is skipped, or refuses if it could be the header.
+
+    In a table with no prompt column, a data cell that reads "prompt" would pass for the header, and
+    the real header for a title. A title is therefore refused if it is as wide as the header.
+    """
     # A comma with a space after it belongs to a sentence.
     width = sum(bool(cell[:1].strip()) for cell in _cells(title, delimiter))
     if width >= len(_cells(header, delimiter)) > 1:
@@ -93,12 +101,13 @@ def _delimiter(line: str, column: str, candidates: str) -> str | None:
 
 
 def _is_spaced(text: str, start: int, delimiter: str) -> bool:
-    """Whether the table was typed as `a, b`. Otherwise a prompt's leading spaces are its own."""
-    rows = [_cells(line, delimiter) for _, line in islice(_filled(text, start), 2)]
+    """Returns whether a table is typed as `a, b`, so that spaces after delimiters are dropped."""
+    rows = [_cells(line, delimiter) for _, line in islice(_filled_lines(text, start), 2)]
     return all(any(cell.startswith(" ") for cell in cells[1:]) for cells in rows)
 
 
-def _filled(text: str, start: int) -> Iterator[tuple[int, str]]:
+def _filled_lines(text: str, start: int) -> Iterator[tuple[int, str]]:
+    """Yields each line from `start` on that is not blank, with its number."""
     rest = islice(enumerate(lines(text), 1), start - 1, None)
     return ((number, line) for number, line in rest if line.strip(_BLANK + '"'))
 
@@ -106,7 +115,7 @@ def _filled(text: str, start: int) -> Iterator[tuple[int, str]]:
 def _rows(
     text: str, start: int, delimiter: str, *, spaced: bool
 ) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not blank, from line `start` on."""
+    """Yields the cells of each row from line `start` on that is not blank, with its line."""
     rest = islice(lines(text), start - 1, None)
     header = re.sub(r'" +(?=[,;\t|]|$)', '"', next(rest))  # strict refuses a space after a quote
     reader = csv.reader(
@@ -124,7 +133,7 @@ def _rows(
         raise LineError(number, f"{problem}; {_QUOTING}") from error
 
 
-def _cells(line: str, delimiter: str, *, spaced: bool = False) -> list[str]:
-    """A look at the start of one line, which need not be valid CSV."""
+def _cells(line: str, delimiter: str) -> list[str]:
+    """Returns the cells at the start of one line, which need not be valid CSV."""
     start = line[:100_000].partition("\n")[0]  # within the csv module's default limit on a cell
-    return next(csv.reader([start], delimiter=delimiter, skipinitialspace=spaced))
+    return next(csv.reader([start], delimiter=delimiter))

@@ -1,4 +1,4 @@
-"""Reads JSON Lines or one JSON array, told apart by content since the extensions get mixed up."""
+"""This module reads JSON Lines or one JSON array, whichever the content turns out to be."""
 
 import json
 import re
@@ -24,6 +24,7 @@ def read(text: str) -> Iterator[tuple[int, Any]]:
 
 
 def _elements(cursor: "_Cursor") -> Iterator[tuple[int, Any]]:
+    """Yields each element of an array whose "[" has been read, with its line."""
     while not cursor.take("]"):
         yield cursor.record()
         last = cursor.line
@@ -37,7 +38,7 @@ def _elements(cursor: "_Cursor") -> Iterator[tuple[int, Any]]:
 
 
 class _Cursor:
-    """Hands `json` one record at a time, because it does not tell where a value was."""
+    """A `_Cursor` parses one record at a time, since `json` does not say where a value was."""
 
     def __init__(self, text: str) -> None:
         self.text, self.at, self.line = text, 0, 1
@@ -52,11 +53,13 @@ class _Cursor:
         return match[0]
 
     def take(self, character: str) -> bool:
+        """Moves past `character` if it comes next after white space, and returns whether it did."""
         if found := self.peek() == character:
             self.at += 1
         return found
 
     def record(self) -> tuple[int, Any]:
+        """Parses the next JSON value, and returns the line on which it starts and the value."""
         self.peek()
         line = self.line
         try:

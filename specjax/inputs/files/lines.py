@@ -1,4 +1,4 @@
-"""Reads text with one prompt per line."""
+"""This module reads a text file that has one prompt on each line."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -21,7 +21,10 @@ def read(text: str) -> Iterator[tuple[int, str]]:
 
 
 def _is_json(text: str, opening: str) -> bool:
-    """A prompt may well start with a list, so an array counts only if it is the whole file."""
+    """Returns whether a text whose first character is `opening` is a JSON prompt file.
+
+    A prompt may well start with a list, so an array counts only if it is the whole file.
+    """
     records = islice(json_file.read(text), 1 if opening == "{" else None)
     try:
         return opening in "{[" and any([entry_of(record) for _, record in records])

@@ -1,4 +1,4 @@
-"""Reads the rows of a Parquet file as records."""
+"""This module reads the rows of a Parquet file as records."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,7 +19,7 @@ def read(path: Path) -> Iterator[tuple[int, Any]]:
         groups = map(file.metadata.row_group, range(file.num_row_groups))
         text.require_small(path, sum(group.total_byte_size for group in groups))
         batches, size = [], 0
-        for batch in file.iter_batches(batch_size=256):  # repeated values are stored only once
+        for batch in file.iter_batches(batch_size=256):  # repeated values grow as they are unpacked
             text.require_small(path, size := size + batch.nbytes)
             batches.append(batch)
         rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
@@ -31,7 +31,10 @@ def read(path: Path) -> Iterator[tuple[int, Any]]:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Drops null fields. In Parquet each object, such as a tool, has the fields of all others."""
+    """Returns a value without its null fields, at any depth.
+
+    Parquet gives each object, such as a tool, the fields of all the others in its column.
+    """
     if isinstance(value, dict):
         return {str(k): _without_nulls(v) for k, v in value.items() if v is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -1,4 +1,4 @@
-"""Finds the prompt in a record, in the shapes that common data sets have."""
+"""This module finds the prompt in a record, in the shapes that common data sets have."""
 
 import dataclasses
 import json
@@ -11,24 +11,28 @@ from specjax.inputs.prompts import Prompt
 
 CHAT_KEYS = ("messages", "conversations", "conversation")
 
-# A record's prompt is under a key of the first group that it has a key of.
+# The keys that may hold a record's prompt. An earlier group wins over a later one, and two keys of
+# the same group are ambiguous.
 _PROMPT_KEYS = (
     ("prompt", "messages", "turns"),
     ("conversations", "conversation", "question", "instruction"),
     ("chosen",),
 )
 _ANSWER_KEYS = {"prompt": "completion", "question": "answer", "instruction": "output"}
-# Each data set joins these to its question in a way of its own.
+# A question is incomplete without these, and each data set joins them to it in its own way.
 _PARTS_OF_A_QUESTION = ("context", "passage", "choices", "options", "history")
 _MESSAGE_KEYS = ("role", "content", "tool_calls", "from", "value")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_SHAREGPT_ROLES = {role: role for role in _ROLES} | {"human": "user", "observation": "tool"}
-_SHAREGPT_ROLES |= dict.fromkeys(["gpt", "chatgpt", "bing", "bard", "model"], "assistant")
+_SHAREGPT_ROLES = (
+    {role: role for role in _ROLES}
+    | {"human": "user", "observation": "tool"}
+    | dict.fromkeys(["gpt", "chatgpt", "bing", "bard", "model"], "assistant")
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Record:
-    """A JSON object or a table's row, whose keys may be in any letter case."""
+    """A `Record` is a JSON object or a table's row, whose keys may be in any letter case."""
 
     fields: Sequence[tuple[str, Any]] = ()
 
@@ -40,13 +44,13 @@ class Record:
         return found[0] if found else None
 
     def filled(self, name: str) -> Any:
-        """Returns a key's value, or None if it is empty too."""
+        """Returns a key's value, or None if it is absent, null or empty."""
         return None if (value := self.get(name)) in ("", [], {}) else value
 
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """A prompt, the record that it came from, and the answer and later turns that follow it."""
+    """An `Entry` is a prompt found in a record, with the answer and later turns that follow it."""
 
     prompt: Prompt
     record: Record
@@ -66,7 +70,7 @@ def entry_of(given: Any, key: str | None = None) -> Entry:
         record = Record([*record.fields, *body.items()])  # a request of OpenAI's batch API
     name = key or _prompt_key(record)
     value, later_turns = record.get(name), []
-    answer = record.filled(_ANSWER_KEYS[name]) if name in _ANSWER_KEYS else None
+    answer = record.filled(answer_key) if (answer_key := _ANSWER_KEYS.get(fold(name))) else None
     if isinstance(value, list) and value and isinstance(value[0], str) and (key or name == "turns"):
         value, *later_turns = value
     elif name in ("turns", "chosen", *CHAT_KEYS) and not key and not isinstance(value, list):
@@ -106,7 +110,7 @@ def with_chat_fields(prompt: str | Messages, record: Record) -> str | Messages |
         if prompt[0].get("content") != system:
             raise ValueError('the record has a "system" and another system message; keep one')
         system = None
-    tools, variables = (_parsed(record, name) for name in ("tools", "chat_template_kwargs"))
+    tools, variables = (_json_value(record, name) for name in ("tools", "chat_template_kwargs"))
     if not (system or tools or variables):
         return prompt
     ChatOptions(chat_template_kwargs=variables, tools=tools)  # which checks them
@@ -114,7 +118,7 @@ def with_chat_fields(prompt: str | Messages, record: Record) -> str | Messages |
 
 
 def require_unicode(item: Any) -> None:
-    """Raises for a lone surrogate, which JSON can hold and no tokenizer takes."""
+    """Raises ValueError for a lone surrogate, which JSON can hold and no tokenizer takes."""
     try:
         json.dumps(item, ensure_ascii=False, default=_as_json).encode()
     except UnicodeEncodeError as error:
@@ -127,6 +131,7 @@ def _as_json(item: Any) -> Any:
 
 
 def _prompt_key(record: Record) -> str:
+    """Returns the key that holds a record's prompt, and raises ValueError if that is unclear."""
     groups = ([key for key in keys if record.get(key) is not None] for keys in _PROMPT_KEYS)
     name, *others = next(filter(None, groups), [None])
     if name is None:
@@ -146,7 +151,10 @@ def _prompt_key(record: Record) -> str:
 
 
 def _message(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Respells the keys and the role. A template would write "User" as it is, or drop it."""
+    """Returns a message with the keys and role spelled as chat templates expect them.
+
+    A template would write the role "User" as it is, or drop the message.
+    """
     message = unique((fold(k) if fold(k) in _MESSAGE_KEYS else k, v) for k, v in given.items())
     if "role" not in message and isinstance(speaker := message.pop("from", None), str):
         if fold(speaker) not in _SHAREGPT_ROLES:
@@ -158,13 +166,14 @@ def _message(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _text(record: Record, name: str) -> str | None:
+    """Returns a key's text, or None if it is absent or blank. Any other type is refused."""
     if not isinstance(value := record.get(name), str | None):
         raise ValueError(f'"{name}" must be text, not {value!r:.40}')
     return value if value and value.strip() else None
 
 
-def _parsed(record: Record, name: str) -> Any:
-    """Returns a value that may be stored as JSON text, as a table must store it."""
+def _json_value(record: Record, name: str) -> Any:
+    """Returns a key's value, parsed if it is stored as JSON text, as it must be in a table."""
     if not isinstance(value := record.filled(name), str):
         return value
     try:

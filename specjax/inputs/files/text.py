@@ -1,4 +1,4 @@
-"""Turns a file into its text and lines, for every format."""
+"""This module turns a file of any format into bytes, text and lines."""
 
 import gzip
 import json
@@ -16,6 +16,8 @@ _NOT_WINDOWS_1252 = re.compile(rb"[\x80-\xff]{3}|[\xc2-\xdf][\x80-\xbf]|[\0\x81\
 
 
 class LineError(ValueError):
+    """A `LineError` is a fault at a known line. `errors_naming` adds the file's name."""
+
     def __init__(self, line: int, problem: str) -> None:
         super().__init__(problem)
         self.line = line
@@ -41,18 +43,24 @@ def read_bytes(path: Path) -> bytes:
 
 
 def require_small(path: Path, size: int) -> None:
+    """Raises ValueError if `size` bytes are more than a file may hold."""
     if size > MAX_BYTES:
         raise ValueError(f"{path} is larger than {MAX_BYTES // 2**20} MiB; split it")
 
 
-def read_text(path: Path, *, fenced: bool = False) -> str:
-    """Returns a file's text. With `fenced`, a Markdown code fence around it all is part of that."""
+def read_text(path: Path, *, allow_fence: bool = False) -> str:
+    """Returns a file's decoded text, without byte-order marks and with uniform line endings.
+
+    Raises:
+        LineError: If it is not text in a known encoding, or, without `allow_fence`, if a Markdown
+            code fence surrounds it.
+    """
     text = _decoded(read_bytes(path), path).replace("\r\n", "\n").replace("\r", "\n")
     text = re.sub("(?m)^\ufeff+", "", text)  # joined files have a byte-order mark on several lines
     if (at := text.find("\0")) >= 0:
         problem = "a NUL character, so this is not text in a known encoding; save it as UTF-8"
         raise LineError(text.count("\n", 0, at) + 1, problem)
-    fence = None if fenced else re.match(r"\s*```\w* *\n", text)
+    fence = None if allow_fence else re.match(r"\s*```\w* *\n", text)
     if fence and text.rstrip().endswith("\n```"):
         problem = "the file is wrapped in a Markdown code fence; remove both ``` lines"
         raise LineError(fence[0].count("\n"), problem)
@@ -65,6 +73,7 @@ def lines(text: str) -> Iterator[str]:
 
 
 def fold(name: str) -> str:
+    """Returns a name in lower case and without surrounding spaces, for comparing."""
     return name.strip().lower()
 
 
@@ -79,6 +88,7 @@ def unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _decoded(raw: bytes, path: Path) -> str:
+    """Decodes the bytes by their byte-order mark, as UTF-8, or as Windows-1252 with a warning."""
     from bs4.dammit import UnicodeDammit  # most runs read no file
 
     decoded = UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252"])
