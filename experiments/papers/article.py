@@ -25,7 +25,7 @@ def profiles(_: Setup) -> Measured:
             columns = dict(zip(("rate", "survival", "share"), values, strict=True))
             rows.append({"profile": name, "a": a, **columns, "tokens": ledger.committed})
     return rows, (
-        "From sj.ledger.Ledger, on the two profiles of the article's section 0x05E. Their mean "
+        "From sj.ledger.Ledger, on the same four acceptance rates in two orders. Their mean "
         "rate is the same, but a later draft counts only if all before it were accepted."
     )
 
@@ -62,7 +62,7 @@ def optimum(_: Setup) -> Measured:
             figures = {"speedup": ledger.speedup, "wasted": ledger.wasted, "best_k": whole.best_k}
             rows.append({"batch": batch, "k": ledger.k, "tokens": ledger.committed, **figures})
     return rows, (
-        "From sj.ledger.Ledger, after the article's section 0x05F. The inputs are our own "
+        "From sj.ledger.Ledger. The inputs are our own "
         f"illustration, and no measurement: acceptance falls from {FADING[0]} to {FADING[-1]}; a "
         f"draft costs {DRAFT} passes of the target, and state {STATE}; each draft of each row adds "
         f"{ROW} to verifying and {QUEUE} to queueing. Rings mark the best k."

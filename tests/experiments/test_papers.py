@@ -68,6 +68,13 @@ def test_the_expectations_of_both_rules_on_the_papers_example(papers):
     assert tokens == pytest.approx({"token": 10 / 9, "block": 11 / 9})
 
 
+@pytest.mark.filterwarnings("error")
+def test_the_interval_resamples_whole_texts(papers):
+    ratio = papers.block_verification.tokens_per_round.ratio
+    assert ratio([(2, 1), (8, 2)]) == {"tokens": 10 / 3, "low": 2, "high": 4}
+    assert ratio([(6, 2)]) == {"tokens": 3, "low": 3, "high": 3}
+
+
 def test_rouge_2(papers):
     answer = SimpleNamespace(
         text="The cat sat.", question=SimpleNamespace(reference="the cat is here")
