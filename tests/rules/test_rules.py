@@ -27,7 +27,7 @@ class IndependentTraversal(sj.rules.BlockRule):
     draw = sj.rules.SpecInfer.draw
 
 
-@pytest.mark.long(keep=3)
+@pytest.mark.long(keep=2)
 @pytest.mark.parametrize(
     ("method", "expected"),
     [

@@ -121,7 +121,7 @@ def test_a_newer_format_is_refused(tiny, what, tmp_path):
 
 
 @pytest.mark.thorough
-@pytest.mark.long(keep=2)
+@pytest.mark.long(keep=1)
 @pytest.mark.parametrize("what", ["eagle3", "a model", "lm"])
 def test_what_the_command_saves_drafts(folder, corpus, what, tmp_path, capsys):
     target, out = folder("llama"), tmp_path / "out"

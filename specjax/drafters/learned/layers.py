@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool
 from specjax.drafters.learned.spec import Spec
 from specjax_models import Block
 from specjax_models.devices.backends import Backend
-from specjax_models.nn.decoder_layer import Features, Heads, Live, attend_densely
+from specjax_models.nn.decoder_layer import Features, Heads, KVHeads, Live, attend_densely
 from specjax_models.nn.kv_cache import KVCache
 from specjax_models.nn.layers import Weights
 
@@ -50,7 +50,7 @@ class CachedAttention:
         self._backend, self.cache, self._block = backend, cache, block
         self.positions, self.live = cache.length[:, None] + block.depth, block.live
 
-    def __call__(self, queries: Heads, keys: Heads, values: Heads, layer: int) -> Heads:
+    def __call__(self, queries: Heads, keys: KVHeads, values: KVHeads, layer: int) -> Heads:
         cache = self.cache = self.cache.write(layer, self._block, keys, values)
         slots = (cache.keys, cache.values, cache.length, self._block.visible)
         return self._backend.attend(queries, *slots, layer)
@@ -78,7 +78,7 @@ class DenseAttention:
         self._mask = mask
         self._seen: dict[int, Array] = dict(earlier._seen) if earlier else {}
 
-    def __call__(self, queries: Heads, keys: Heads, values: Heads, layer: int) -> Heads:
+    def __call__(self, queries: Heads, keys: KVHeads, values: KVHeads, layer: int) -> Heads:
         seen: Array = jnp.stack([keys, values])
         if layer in self._seen:
             seen = jnp.concatenate([self._seen[layer], seen], axis=2)
