@@ -8,6 +8,7 @@ import tomllib
 from types import SimpleNamespace
 from unittest import mock
 
+import jax
 import numpy as np
 import pytest
 from packaging.requirements import Requirement
@@ -92,7 +93,6 @@ def test_the_round_page_scans_ten_rounds_and_its_processor_bans_repeats(run):
     assert len(page.result.tokens) > 1 and np.diff(page.result.tokens).all()
 
 
-@pytest.mark.thorough
 def test_the_state_page_goes_on_from_the_round_that_it_saved(run):
     page = run("docs/state.md")
     emitted, output = list(page.commit.emitted_token_ids), page.journal.state.output()[0]
@@ -123,22 +123,28 @@ def test_the_ledger_page_predicts_from_typed_and_measured_costs(run):
     assert all(0 < page.estimate.ledger(k, page.costs).speedup < np.inf for k in (1, 2))
 
 
-def with_the_whole_check(code):
-    """Returns a how-to page's code without the keywords that keep its check short."""
-    code, edits = re.subn(r'(, k=2)?, layout="replay_frontier", .*(?=\))', "", code)
-    assert edits == 1
-    return code
+@pytest.fixture
+def optimise():
+    """Returns a function that turns XLA's optimisations on, which a whole check needs."""
+    before = jax.config.read(flag := "jax_disable_most_optimizations")
+    yield lambda: jax.config.update(flag, False)
+    jax.config.update(flag, before)
 
 
-as_written_and_whole = pytest.mark.parametrize(
-    "edit",
-    [str, pytest.param(with_the_whole_check, marks=pytest.mark.long(keep=0))],
-    ids=["as written", "whole check"],
-)
+@pytest.fixture(params=["as written", pytest.param("whole check", marks=pytest.mark.long(keep=0))])
+def edit(request, optimise):
+    """Leaves a how-to page as it is, or removes the keywords that keep its check short."""
+
+    def widened(code):
+        code, edits = re.subn(r'(, k=2)?, layout="replay_frontier", .*(?=\))', "", code)
+        assert edits == 1
+        optimise()
+        return code
+
+    return str if request.param == "as written" else widened
 
 
 @pytest.mark.thorough
-@as_written_and_whole
 def test_the_drafter_with_state_passes_and_learns(run, edit):
     page = run("docs/writing-a-drafter.md", edit)
     assert_passed_in_full(page.report)
@@ -146,7 +152,6 @@ def test_the_drafter_with_state_passes_and_learns(run, edit):
 
 
 @pytest.mark.thorough
-@as_written_and_whole
 def test_the_tree_drafter_passes_and_drafts_the_tree_that_is_drawn(run, edit):
     page = run("docs/writing-a-tree-drafter.md", edit)
     assert_passed_in_full(page.report)
@@ -154,14 +159,12 @@ def test_the_tree_drafter_passes_and_drafts_the_tree_that_is_drawn(run, edit):
 
 
 @pytest.mark.thorough
-@as_written_and_whole
 def test_the_rule_passes_and_keeps_drafts(run, edit):
     page = run("docs/writing-a-rule.md", edit)
     assert_passed_in_full(page.report)
     assert page.result.exact and page.result.stats.accepted > 0
 
 
-@pytest.mark.thorough
 def test_the_new_family_agrees_with_its_reference_and_passes(run):
     page = run("docs/adding-a-model-family.md")
     assert page.report and page.model.architecture.windows == (5, 5)
@@ -171,25 +174,26 @@ def test_the_new_family_agrees_with_its_reference_and_passes(run):
 
 
 @pytest.mark.thorough
-def test_the_tutorial_gives_what_it_shows(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    "is_broken",
+    [True, pytest.param(False, marks=pytest.mark.long(keep=0))],
+    ids=["broken", "sound"],
+)
+def test_the_tutorial_gives_what_it_shows(is_broken, tmp_path, monkeypatch, capsys, optimise):
     def steady(text):  # rounding and sampling differ between processors
         return re.sub(r"\d\.\de-1\d|[\d,]+ outcomes|observed [\d.]+", "", " ".join(text.split()))
 
+    code, passing, diff, failing = (t for kind, t in blocks("docs/tutorial.md") if kind != "sh")
+    if is_broken:
+        code = code.replace(*(line[1:] for line in diff.splitlines()))
+    (tmp_path / "bigram.py").write_text(code)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    file, statuses = tmp_path / "bigram.py", []
-    for kind, text in blocks("docs/tutorial.md"):
-        if kind == "python":
-            file.write_text(text)
-        elif kind == "diff":
-            file.write_text(file.read_text().replace(*(line[1:] for line in text.splitlines())))
-        elif kind == "console":
-            command, shown = text.removeprefix("$ ").split("\n", 1)
-            statuses.append(main(shlex.split(command)[1:]))
-            del sys.modules["bigram"]  # so that the next command reads the edited file
-            assert steady(capsys.readouterr().out) == steady(shown)
-    assert statuses == [0, 1]
+    sys.modules.pop("bigram", None)  # the other case may have imported its own
+    optimise()
+    command, shown = (failing if is_broken else passing).removeprefix("$ specjax").split("\n", 1)
+    assert main(shlex.split(command)) == int(is_broken)
+    assert steady(capsys.readouterr().out) == steady(shown)
 
 
 @pytest.mark.parametrize("page", PAGES)
