@@ -88,14 +88,14 @@ def add_command(commands: Any) -> None:
 def run(a: argparse.Namespace) -> int:
     """Trains as the parsed arguments say, prints the first and last scores, and returns 0."""
     shape, mesh = _check_flags(a), devices.mesh(a.mesh)
-    settings = {name: getattr(a, name) for name in _SETTINGS} | {"folder": a.out, "mesh": mesh}
-    Run(None, **settings)  # refuses bad settings before anything is downloaded
+    settings = {name: getattr(a, name) for name in _SETTINGS}
+    Run(None, a.out, mesh=mesh, **settings)  # refuses bad settings before anything is downloaded
     template = ChatOptions(**chat_flags.keywords(a))
     given: list[Any] = [text for file in a.corpus or () for text in read_corpus(file)]
     given = read_prompts(a.prompts, a.prompt_key) if a.prompts else given
     target = None if a.target is None else loading.load(a.target, mesh=mesh)
     trainee = _trainee(a, target, shape | {"seed": a.seed})
-    job = Run(target, loss=a.loss, **settings)
+    job = Run(target, a.out, loss=a.loss, mesh=mesh, **settings)
     job.claim_folder(trainee, a.length, is_final=not a.vocabulary)  # before hours of sampling
     texts = _texts(a, given, target or trainee, template)
     if a.vocabulary:

@@ -37,13 +37,13 @@ def train(model, folder, corpus=CORPUS):
 
 def interrupted(model, folder, corpus=CORPUS):
     """Trains until the first checkpoint."""
-    save = sj.training.folders.save
+    save = sj.training.run_folder.save
 
     def save_and_stop(*arguments):
         save(*arguments)
         raise KeyboardInterrupt
 
-    stopping = mock.patch.object(sj.training.folders, "save", save_and_stop)
+    stopping = mock.patch.object(sj.training.run_folder, "save", save_and_stop)
     with stopping, contextlib.suppress(KeyboardInterrupt):
         train(model, folder, corpus)
 
