@@ -1,4 +1,4 @@
-"""The notebooks run in a real kernel, on tiny checkpoints, and show what they say they do."""
+"""The notebooks run in a real kernel, and show what they say they do."""
 
 import os
 import re
@@ -30,18 +30,21 @@ def drawn(cell):
 
 @pytest.fixture
 def run(folder, tmp_path):
-    """Executes a notebook with only its model names changed, and returns its cells by id."""
+    """Executes a notebook, and returns its cells by id. If `tiny`, only the model names change."""
 
-    def execute(name):
+    def execute(name, tiny=True):
         notebook = read(name)
         cells = {cell.id: cell for cell in notebook.cells}
-        paths = {"TARGET": str(folder("llama")), "DRAFT": str(folder("llama", noise=0.05))}
-        names = re.findall(r"^(\w+) = ", cells["models"].source, re.M)
-        cells["models"].source = "\n".join(f"{each} = {paths[each]!r}" for each in names)
-        env = os.environ | {"HF_HUB_OFFLINE": "1", "IPYTHONDIR": str(tmp_path)}
-        env["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # compiling is most of the time: see conftest
-        if jax.__version__.startswith("0.10."):
-            env["XLA_FLAGS"] = f"{env.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
+        env = os.environ | {"IPYTHONDIR": str(tmp_path)}
+        if tiny:
+            paths = {"TARGET": str(folder("llama")), "DRAFT": str(folder("llama", noise=0.05))}
+            names = re.findall(r"^(\w+) = ", cells["models"].source, re.M)
+            cells["models"].source = "\n".join(f"{each} = {paths[each]!r}" for each in names)
+            env["HF_HUB_OFFLINE"] = "1"
+            env["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # compiling is most of the time
+            if jax.__version__.startswith("0.10."):
+                flags = env.get("XLA_FLAGS", "")
+                env["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
         with tempfile.TemporaryDirectory() as sockets:  # tmp_path can be too long for a socket
             manager = AsyncKernelManager(
                 kernel_spec_manager=KernelSpecManager(kernel_dirs=[]),  # leaves this Python's own
@@ -65,9 +68,15 @@ def test_a_notebook_is_valid_without_outputs_and_its_links_lead_to_files(name):
                 assert (NOTEBOOKS / path).is_file()
 
 
-@pytest.mark.thorough
-def test_the_first_run_draws_its_trace_and_gives_the_plain_tokens(run):
-    cells = run("1-first-run")
+@pytest.mark.parametrize(
+    "models",
+    [
+        pytest.param("tiny", marks=[pytest.mark.thorough, pytest.mark.long(keep=0)]),
+        pytest.param("real", marks=pytest.mark.hub),
+    ],
+)
+def test_the_first_run_draws_its_trace_and_gives_the_plain_tokens(run, models):
+    cells = run("1-first-run", tiny=models == "tiny")
     assert 'class="specjax-trace' in drawn(cells["trace"])
     assert re.findall(r"same tokens: (\w+)", printed(cells["same"])) == ["True"] * 3
     assert re.search(r"A round accepts [\d.]+ of 4 drafts", printed(cells["ledger"]))
