@@ -33,6 +33,7 @@ def pytest_configure(config):
     """
     if jax.__version__.startswith("0.10.") and is_tiny(config):
         flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
+        flags += " --xla_cpu_parallel_codegen_split_count=1"  # the cores are busy anyway
         with mock.patch.dict(os.environ, XLA_FLAGS=flags):
             jax.jit(jax.numpy.sin)(0.0)  # XLA reads its flags once
 

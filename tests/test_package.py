@@ -109,7 +109,7 @@ SIGNATURES = {
     "chat_template_kwargs=None, tools=None, **sampling)",
     sj.step: "(decoder, state)",
     sj.Draft: "(tokens, count, logits=None, parents=None, probes=None, cache=None)",
-    sj.Decision: "(accepted, token, draws, path=None, from_residual=None, chances=None, "
+    sj.Decision: "(accepted, token, draws=None, path=None, from_residual=None, chances=None, "
     "terminal_draws=None)",
     sj.Drafter.propose: "(self, state, context, stream)",
     sj.AcceptanceRule.decide: "(self, scores, draft, acceptance, terminal)",

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Int, PRNGKeyArray
+from jaxtyping import Int
 from numpy.typing import ArrayLike
 
-from specjax.batch.prefill import keyed_start, lay_out, start
+from specjax.batch.prefill import Keys, keyed_start, lay_out, start
 from specjax.core import randomness
 from specjax.core.state import State, Status
 from specjax.decoder.compatibility import require_same_weights
@@ -33,7 +33,7 @@ def admit(
     state: State,
     row: int,
     prompt: Prompt,
-    key: PRNGKeyArray,
+    key: Keys,
     *,
     max_new_tokens: int = 128,
     temperature: float = 0.0,
@@ -85,7 +85,7 @@ class Places(struct.PyTreeNode):
 
 def _samples(fresh: State, places: Places) -> State:
     """Returns a state with one row for each place. Each later sample of a prompt has a new key."""
-    new = jax.tree.map(lambda leaf: leaf[places.source], fresh)
+    new = jax.tree.map(lambda leaf: jnp.asarray(leaf)[places.source], fresh)
     number = places.sample.astype(jnp.uint32) + np.uint32(_SAMPLES)
     own = jax.random.key_data(randomness.fold_in(randomness.wrap(new.key), number))
     return new.replace(key=jnp.where(places.sample[:, None] > 0, own, new.key))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Array, Int, PRNGKeyArray, UInt32
+from jaxtyping import Array, Int, Key, UInt32
 
 from specjax.core import randomness
 from specjax.core.context import Hidden
@@ -26,11 +26,14 @@ from specjax_models.nn.per_device import per_device, pinned
 
 MIN_CAPACITY = 256
 
+#: One JAX key or one for each prompt, either typed or as raw Threefry data.
+Keys = Key[Array, "*prompts"] | UInt32[Array, "*prompts 2"]
+
 
 def init(
     decoder: Decoder,
     prompts: Prompt | Iterable[Prompt],
-    key: PRNGKeyArray,
+    key: Keys,
     *,
     max_new_tokens: int | Sequence[int] = 128,
     temperature: float | Sequence[float] = 0.0,
@@ -54,7 +57,7 @@ def init(
 
 
 def keyed_start(
-    decoder: Decoder, requests: Sequence[Request], key: PRNGKeyArray, shapes: Shapes, least: int = 0
+    decoder: Decoder, requests: Sequence[Request], key: Keys, shapes: Shapes, least: int = 0
 ) -> State:
     """Returns a first state that draws from `key` and has room for the requests' whole budgets.
 
@@ -174,7 +177,7 @@ def _read(decoder: Decoder, state: State) -> State:
     return decoder.layout.prepare(target, state.replace(cache=cache, drafter=own), decoder.reads)
 
 
-def _with_key(rows: Rows, key: PRNGKeyArray) -> Rows:
+def _with_key(rows: Rows, key: Keys) -> Rows:
     """Returns the rows with a user's key, or one key for each row, in place of their seeds."""
     if not isinstance(key, jax.Array):
         raise TypeError(f"key must be a JAX key, such as jax.random.key(0), not {key!r:.60}")

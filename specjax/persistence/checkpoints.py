@@ -187,8 +187,8 @@ def _without_repeated_errors() -> Iterator[None]:
     sys.unraisablehook = report_others
     try:
         yield
+        sys.unraisablehook = report  # after a failure it stays, since writes still end later
     finally:
-        sys.unraisablehook = report
         logger.removeFilter(is_news)
 
 

@@ -3,10 +3,13 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from specjax.cli import compilation_cache
 from specjax_models.devices.native import machine
 
 
+@pytest.mark.thorough
 def test_a_second_run_compiles_nothing_and_a_damaged_cache_heals(folder, tmp_path, tiny):
     tiny("gpt2")  # builds the native library, which the new cache may then share
     (cache := tmp_path / "specjax").mkdir()

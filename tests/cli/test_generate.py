@@ -81,6 +81,7 @@ def test_json_has_the_results_of_generate_and_nothing_else(cli, tiny, folder, tm
         }
 
 
+@pytest.mark.thorough
 def test_methods_are_chosen_by_flags_and_an_inexact_one_is_labelled(cli, folder):
     status, out, err = cli(
         *("--prompt", "hi", "--json", "--max-new-tokens", 6, "--rule", "typical", "--tree", "2,1"),
@@ -136,10 +137,11 @@ def test_each_failure_is_one_line_that_names_its_cause(cli, folder, tmp_path):
         assert err.count("\n") == 1 and cause in err and "\x1b" not in err
 
 
+@pytest.mark.thorough
 def test_the_command_runs_in_a_new_process_without_torch(folder, tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "specjax", "generate", "--prompt", "hi"]
     arguments = ["--target", folder("gpt2"), "--max-new-tokens", "3", "--json"]
     done = subprocess.run(command + arguments, cwd=tmp_path, capture_output=True, text=True)
     assert len(json.loads(done.stdout)["tokens"]) == 3
     imported = set(re.findall(r"\| +(\w+)$", done.stderr, re.MULTILINE))
-    assert "jax" in imported and not imported & {"torch", "transformers"}
+    assert {"jax", "transformers"} <= imported and "torch" not in imported

@@ -10,7 +10,7 @@ import specjax as sj
 from specjax.batch import scheduler
 from specjax.batch.loop import AcceptanceLog
 from specjax.support import jit_memory
-from tests.support.checkpoints import llama, write
+from tests.support.checkpoints import llama
 from tests.support.compiling import own_programs
 from tests.support.plug_ins import Penalty
 
@@ -73,6 +73,7 @@ def test_compiled_programs_are_dropped_before_the_system_runs_out_of_mappings(
     assert mappings(4) <= used[-1]
 
 
+@pytest.mark.thorough
 def test_only_text_that_outgrows_the_cache_compiles_and_only_once(table, compilations):
     model = table([[0, 1, 0], [0, 1, 0], [0, 0, 1]], eos_token_id=1, max_position_embeddings=10**5)
 
@@ -95,12 +96,13 @@ def test_a_batch_takes_two_calls_to_the_device(tiny, monkeypatch):
     assert result.stats.rounds > 20 and calls == [scheduler.start, scheduler.loop]
 
 
+@pytest.mark.long(keep=2)
 @pytest.mark.native
 @pytest.mark.parametrize(
     "method",
     [
-        {"k": 0},
         {"k": 4},
+        pytest.param({"k": 0}, marks=pytest.mark.thorough),
         pytest.param({"tree": [2, 1]}, marks=pytest.mark.thorough),
         pytest.param(
             {"draft": ["lookup", "early-exit:1"], "tree": [2, 1]}, marks=pytest.mark.thorough
@@ -108,10 +110,10 @@ def test_a_batch_takes_two_calls_to_the_device(tiny, monkeypatch):
     ],
     ids=str,
 )
-def test_the_loop_copies_neither_the_cache_nor_the_weights(tmp_path, method):
+def test_the_loop_copies_neither_the_cache_nor_the_weights(method):
     config = llama(vocab_size=20_000, hidden_size=384, max_position_embeddings=4096)
     with jax.default_device(jax.devices("cpu")[0]):
-        model = sj.load(write(tmp_path, config), dtype="bfloat16")
+        model = sj.random_model(config, dtype="bfloat16")
         decoder = sj.Decoder(model, **{"draft": model, "k": 4} | method)
         state = sj.init(decoder, [1], jax.random.key(0), max_new_tokens=4000)
         memory = (
@@ -124,6 +126,7 @@ def test_the_loop_copies_neither_the_cache_nor_the_weights(tmp_path, method):
     assert memory.alias_size_in_bytes >= 2 * state.cache.keys.nbytes
 
 
+@pytest.mark.thorough
 def test_a_function_that_may_be_scored_again_keeps_its_cache_in_place():
     """The loop of `rescoring` must cost no second copy of a buffer."""
 

@@ -18,6 +18,7 @@ def outcomes(checkpoint, when):
     return dict(line.rsplit(" ", 1) for line in done.stdout.splitlines())
 
 
+@pytest.mark.thorough
 def test_a_fork_works_until_jax_has_started_and_is_then_told_to_use_spawn(folder):
     calls = "load generate stream next rollout init step begin forward check from_function"
     calls += " language_model"

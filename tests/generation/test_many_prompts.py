@@ -83,6 +83,7 @@ class PaddedWithOnes(sj.Drafter):
         return jnp.ones(like.shape, like.dtype)
 
 
+@pytest.mark.thorough
 def test_a_drafter_grows_its_own_state_even_inside_another(counter):
     (result,) = sj.generate(counter, [0], draft=[PaddedWithOnes()] * 2, k=1, max_new_tokens=300)
     assert (len(result.tokens), result.stats.acceptance) == (300, 1)
@@ -111,6 +112,7 @@ def test_samples_share_one_prefill_and_are_independent(tiny, calls):
     assert results[0].logprobs is None
 
 
+@pytest.mark.thorough
 def test_work_grows_with_the_prompts_and_memory_does_not(counter, calls):
     def peak(count):
         requests = [Request([0], max_new_tokens=1 + i % 5) for i in range(count)]
@@ -123,6 +125,7 @@ def test_work_grows_with_the_prompts_and_memory_does_not(counter, calls):
     assert many_bytes <= few_bytes and many_calls <= 11 * few_calls
 
 
+@pytest.mark.thorough
 def test_admit_gives_a_prompt_the_tokens_of_init_and_leaves_the_rest(tiny):
     decoder = sj.Decoder(tiny(), draft=tiny(noise=0.05), k=4)
 
@@ -143,6 +146,7 @@ def test_admit_gives_a_prompt_the_tokens_of_init_and_leaves_the_rest(tiny):
         sj.admit(decoder, state, 1, "c", KEY, logit_bias={1: 2})
 
 
+@pytest.mark.thorough
 def test_a_prompt_of_8000_tokens_runs_and_a_longer_one_is_refused_unread(tmp_path, monkeypatch):
     model = sj.load(write(tmp_path, llama(max_position_embeddings=8192, num_hidden_layers=1)))
     (result,) = sj.generate(model, [i % 250 for i in range(8000)], max_new_tokens=3)
@@ -161,6 +165,7 @@ def test_a_terminal_gets_a_progress_bar_and_a_log_does_not(counter, monkeypatch,
     assert "2/2" in terminal.file.getvalue()
 
 
+@pytest.mark.thorough
 def test_the_command_writes_results_as_they_come_and_keeps_them_when_interrupted(
     tmp_path, capsys, monkeypatch
 ):

@@ -26,10 +26,12 @@ class Script(Toy):
     """Says row i of its table at position i, whatever came before."""
 
     def extend(self, cache, block):
-        return (cache.length[:, None] + block.depth)[..., None], super().extend(cache, block)[1]
+        return (cache.length[:, None] + block.depth)[..., None].astype(float), super().extend(
+            cache, block
+        )[1]
 
     def logits(self, features, live):
-        return jnp.asarray(self.table)[features[..., 0]]
+        return jnp.asarray(self.table)[features[..., 0].astype(int)]
 
 
 def script(tokens):
@@ -153,6 +155,7 @@ def test_byte_level_spellings_join_to_the_decoded_text(tokens):
     )
 
 
+@pytest.mark.thorough
 def test_logprobs_equal_teacher_forcing_for_every_kind_of_token(tiny):
     prompt, options = golden.read("tiny")["prompts"][1], {"temperature": 0.8, "top_k": 30}
     (result,) = sj.generate(

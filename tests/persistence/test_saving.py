@@ -38,6 +38,7 @@ def path(tmp_path, decoder, state):
     return path
 
 
+@pytest.mark.thorough
 def test_a_new_process_gives_the_same_remaining_tokens(folder, path, decoder, state):
     script = """
 import sys, specjax as sj

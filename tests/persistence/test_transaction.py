@@ -7,17 +7,17 @@ import numpy as np
 import pytest
 
 import specjax as sj
-from specjax.decoder.layouts import LAYOUTS
 from specjax.persistence import transaction
 from specjax.round import commit_cache
 from tests.support.plug_ins import Penalty
+from tests.support.tiers import thorough
 
 
 def assert_equal(a, b):
     jax.tree.map(np.testing.assert_array_equal, a, b)
 
 
-@pytest.fixture(scope="module", params=LAYOUTS)
+@pytest.fixture(scope="module", params=["replay_frontier", thorough("retained_frontier")])
 def decoder(tiny, request):
     return sj.Decoder(
         tiny(), draft=tiny(noise=0.05), k=4, layout=request.param, processors=[Penalty()]

@@ -25,9 +25,9 @@ def generate(target, draft, prompts=PROMPTS, max_new_tokens=24, **options):
     return [r.tokens for r in results], accepted / max(proposed, 1)
 
 
-@pytest.mark.long(keep=4)
+@pytest.mark.long(keep=3)
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=() if n in ("qwen2", "flan-t5") else thorough) for n in GREEDY]
+    "name", [pytest.param(n, marks=() if n == "flan-t5" else thorough) for n in GREEDY]
 )
 def test_right_wrong_and_mixed_drafts_give_the_tokens_of_transformers(tiny, name):
     """The outputs run far past the windows. This Qwen2 has one full layer and one sliding."""
@@ -37,6 +37,7 @@ def test_right_wrong_and_mixed_drafts_give_the_tokens_of_transformers(tiny, name
     assert wrong < 0.1 < mixed < right == 1
 
 
+@pytest.mark.long(keep=2)
 @thorough
 @pytest.mark.parametrize("name", ["gemma3", "flan-t5"])
 @pytest.mark.parametrize("options", [{"batch_size": 3}, {"layout": "retained_frontier"}])
@@ -45,7 +46,7 @@ def test_idle_rows_and_the_other_layout_change_nothing(tiny, name, options):
 
 
 @thorough
-@pytest.mark.long(keep=3)
+@pytest.mark.long(keep=2)
 @pytest.mark.parametrize("name", ["gemma3", "flan-t5"])
 @pytest.mark.parametrize("backend", ["xla", "pallas-tpu-interpret", "pallas-triton-interpret"])
 def test_every_back_end_gives_the_same_tokens(tiny, name, backend):
@@ -53,6 +54,7 @@ def test_every_back_end_gives_the_same_tokens(tiny, name, backend):
     assert generate(target, draft, PROMPTS[1:3], 8)[0] == [row[:8] for row in GREEDY[name][1:3]]
 
 
+@pytest.mark.long(keep=1)
 @thorough
 @pytest.mark.parametrize("name", ["gemma3", "flan-t5"])
 @pytest.mark.parametrize("backend", ["auto", "pallas-triton-interpret"])
@@ -68,6 +70,7 @@ def test_an_encoder_decoders_cache_grows(tiny):
     assert generate(model, model, PROMPTS[3], 200) == ([GOLDEN["long greedy"]], 1)
 
 
+@pytest.mark.long(keep=1)
 @thorough
 @pytest.mark.parametrize("name", ["t5", "flan-t5"])
 def test_the_checker_passes(tiny, name):
@@ -76,6 +79,7 @@ def test_the_checker_passes(tiny, name):
     assert report, str(report)
 
 
+@pytest.mark.long(keep=1)
 @thorough
 @pytest.mark.parametrize("padded", ["target", "draft"])
 def test_one_of_a_pair_may_be_padded(tiny, tmp_path, padded):

@@ -6,12 +6,13 @@ import specjax as sj
 from specjax.decoder.layouts import LAYOUTS
 from tests import golden
 from tests.support.checkpoints import counting
+from tests.support.tiers import thorough
 
 PROMPTS = golden.read("tiny")["prompts"]
 KEY = jax.random.key(0)
 
 
-@pytest.mark.parametrize("k", [0, 4])
+@pytest.mark.parametrize("k", [4, thorough(0)])
 def test_both_layouts_give_the_same_tokens_from_one_seed(tiny, k):
     options = {"draft": tiny(noise=0.05), "k": k, "temperature": [0, 0.8, 1, 2], "seed": 4}
     replay, retained = (
@@ -58,6 +59,7 @@ def test_the_worked_snapshot(example, layout, positions, committed):
     assert after.cache_length == {"replay_frontier": 8, "retained_frontier": 9}[layout]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_target_side_draws_and_the_cache_after_each_kind_of_round(example, layout):
     # Rejections after 0, 1 and 2 drafts; a bonus; an EOS after 1 and 0 drafts; the budget.

@@ -90,6 +90,7 @@ def check_decoding(sound, spoil, **options):
             decode(spoil(bad), unused, prompt)
 
 
+@pytest.mark.long(keep=1)
 @pytest.mark.parametrize(
     ("name", "backend", "layout"),
     [
@@ -137,6 +138,7 @@ def extend(params, cache, tokens, slots):
     return network(params, tokens, slots.positions, slots.mask, store)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("parts", [{}, {"cache": cache, "extend": extend}], ids=["bare", "cached"])
 @pytest.mark.parametrize("number", [np.nan, np.inf])
 def test_a_function_raises_only_where_plain_decoding_would(parts, number):

@@ -54,7 +54,9 @@ def test_step_leaves_its_input_intact_and_repeats(decoder):
     assert_equal(sj.step(decoder, state), first)
 
 
-@pytest.mark.parametrize("backend", [pytest.param("auto", marks=pytest.mark.thorough), "xla"])
+@pytest.mark.long(keep=1)
+@pytest.mark.thorough
+@pytest.mark.parametrize("backend", ["xla", "auto"])
 def test_equal_p_and_q_make_no_nan_at_any_step(table, backend):
     model = table([0.5, 0.5, 0.0], backend)
     with jax.disable_jit(), jax.debug_nans(True):  # under jit, only outputs would be checked
@@ -136,6 +138,7 @@ def known_text():
     return jnp.array([(p + g + [0] * 120)[:120] for p, g in zip(PROMPTS, GREEDY, strict=True)])
 
 
+@pytest.mark.thorough
 def test_rows_advance_by_different_amounts(tiny):
     drafter = Oracle(known_text(), mistake=jnp.array([0, 2, 4, 1]))
     results = sj.generate(tiny(), PROMPTS, draft=drafter, k=4, max_new_tokens=30)
@@ -198,6 +201,7 @@ class SitsOut(ModelDrafter):
         return super().propose(state, context.replace(limit=limit), stream)
 
 
+@pytest.mark.thorough
 def test_an_idle_draft_model_catches_up(tiny):
     results = sj.generate(tiny(), PROMPTS, draft=SitsOut(tiny(), until=12), k=4, max_new_tokens=30)
     assert [r.stats.acceptance for r in results] == [1, 1, 1, 1]

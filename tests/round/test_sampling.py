@@ -8,8 +8,7 @@ from scipy.stats import chisquare
 import specjax as sj
 from specjax.rules import TokenRule
 from tests import golden
-
-pytestmark = pytest.mark.optimised
+from tests.support.tiers import thorough
 
 DRAWS = 20_000
 JOINT = golden.read("tiny")["joint"]
@@ -55,7 +54,8 @@ def joint_p_value(tiny, **options):
     return p_value(np.ravel_multi_index(tokens.T, [3] * JOINT["length"]), JOINT["law"]), rate
 
 
-@pytest.mark.parametrize("k", [0, pytest.param(1, marks=pytest.mark.thorough), 3])
+@pytest.mark.long(keep=1)
+@pytest.mark.parametrize("k", [3, thorough(0), thorough(1)])
 def test_whole_sequences_follow_the_targets_joint_law(tiny, k):
     significance, acceptance = joint_p_value(tiny, draft=tiny("three-tokens", seed=8), k=k)
     assert significance > 1e-3
@@ -96,7 +96,7 @@ def test_a_point_mass_draft_keeps_the_joint_law(tiny):
             0.6,
             marks=pytest.mark.thorough,
         ),
-        ([0.1] * 10, [0.125] * 8, 0.8),  # embeddings padded to different sizes
+        thorough([0.1] * 10, [0.125] * 8, 0.8),  # embeddings padded to different sizes
     ],
 )
 def test_one_token_follows_p_and_acceptance_is_the_overlap(table, p, q, overlap):
@@ -105,17 +105,20 @@ def test_one_token_follows_p_and_acceptance_is_the_overlap(table, p, q, overlap)
     assert acceptance == pytest.approx(overlap, abs=0.008)
 
 
+@pytest.mark.thorough
 def test_a_draft_with_more_ids_never_proposes_them(table):
     tokens, acceptance = sample(table([0.125] * 8), [0], 1, draft=table([0.1] * 10), k=1)
     assert p_value(tokens[:, 0], [1] * 8) > 1e-3 and acceptance == 1
 
 
+@pytest.mark.thorough
 def test_a_draft_that_gives_nan_does_no_harm(table):
     p = [0.2, 0.5, 0.3]
     tokens, _ = sample(table(p), [0], 1, draft=table([np.nan] * 3), k=1)
     assert p_value(tokens[:, 0], p) > 1e-3
 
 
+@pytest.mark.thorough
 def test_temperatures_0_and_1_share_a_batch(table):
     model, temperatures = table(np.exp([0, 3, 3])), [0, 1]
     tokens, _ = sample(model, [0], 1, temperatures, draft=table([0.2, 0.3, 0.5]), k=1)

@@ -6,6 +6,7 @@ import pytest
 
 import specjax as sj
 from tests.support.checkpoints import counting
+from tests.support.tiers import thorough
 
 STARTS = range(12)
 
@@ -25,12 +26,14 @@ def test_every_eos_position_and_budget(table):
         assert stats.proposed == stats.accepted == len(expected) - len(expected) // 6
 
 
+@pytest.mark.thorough
 def test_each_of_several_eos_ids_stops_but_not_in_the_prompt(table):
     model = table(counting(), eos_token_id=[9, 4])
     results = sj.generate(model, [[0], [9, 4]], draft=model, k=5)
     assert [r.tokens for r in results] == [[1, 2, 3, 4], [5, 6, 7, 8, 9]]
 
 
+@pytest.mark.thorough
 def test_an_eos_that_is_rejected_does_not_stop_and_one_that_corrects_does(table):
     model = table(counting(), eos_token_id=3)
     always_eos, never_eos = table(np.eye(16)[3]), table(np.eye(16)[7])
@@ -40,6 +43,7 @@ def test_an_eos_that_is_rejected_does_not_stop_and_one_that_corrects_does(table)
         assert (result.stats.rounds, result.stats.proposed) == (3, 4 + 4 + 1)
 
 
+@pytest.mark.thorough
 def test_without_an_eos_the_budget_or_the_context_ends_it(table):
     model = table(counting())
     results = sj.generate(model, [[0], [0] * 28, [0] * 31], draft=model, k=4, max_new_tokens=6)
@@ -47,6 +51,7 @@ def test_without_an_eos_the_budget_or_the_context_ends_it(table):
     assert {r.finish_reason for r in results} == {"length"}
 
 
+@pytest.mark.thorough
 def test_passes_after_a_rejection_do_not_count(table):
     wrong_after_1 = counting()
     wrong_after_1[1] = np.eye(16)[9]  # drafts 1, 9, 10, 11: pass, fail, pass, pass
@@ -58,7 +63,7 @@ def test_passes_after_a_rejection_do_not_count(table):
     assert result.stats.acceptance_by_position == [1, 0.5, 1, 1]
 
 
-@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize("temperature", [1, thorough(0)])
 def test_nan_logits_are_an_error_only_where_a_token_is_drawn_from_them(table, temperature):
     class NanAfter3(type(table(counting()))):
         def logits(self, features, live):

@@ -39,6 +39,7 @@ def generate(pair, prompts, **options):
     return sj.generate(pair[0], prompts, **usual | options)
 
 
+@pytest.mark.thorough
 def test_sampled_outputs_validate_unless_they_are_reported_as_cut(pair):
     results = generate(pair, "a", n=200, json_schema=SCHEMA)
     whole = [r for r in results if r.finish_reason == "stop"]

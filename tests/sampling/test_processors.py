@@ -19,6 +19,7 @@ def test_each_position_has_its_own_history_and_rejected_drafts_leave_none(table,
         assert results[0].stats.acceptance == acceptance
 
 
+@pytest.mark.thorough
 def test_processors_run_in_order_and_the_draft_may_have_its_own(model):
     flip, bias = Affine(scale=-1.0, bias=(0.0, 0.0)), Affine(bias=(0.0, 3.0))
     for ours, theirs, token in ([flip, bias], [bias, flip], 1), ([bias, flip], [flip, bias], 2):

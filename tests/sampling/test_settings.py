@@ -35,6 +35,7 @@ def test_greedy_tokens_equal_those_of_transformers_with_settings_mixed_in_a_batc
     assert results[4].manifest.settings == ("repetition_penalty=1.6",)
 
 
+@pytest.mark.long(keep=2)
 @pytest.mark.thorough
 @pytest.mark.parametrize("case", GOLDEN["greedy"], ids=lambda case: min(case["settings"]))
 def test_each_setting_alone_gives_the_tokens_of_transformers(tiny, case):
@@ -100,6 +101,7 @@ def test_nothing_sorts_the_vocabulary():
     assert "sort" not in str(jax.make_jaxpr(temper)(jnp.zeros((1, 5, 1000)), rows))
 
 
+@pytest.mark.thorough
 def test_penalties_follow_each_positions_own_history(table):
     model = table(jax.nn.softmax(np.array([2, 1.5, 0])))
     options = {"k": [1, 2, 3, 5], "frequency_penalty": 0.6, "max_new_tokens": 8}
@@ -109,6 +111,7 @@ def test_penalties_follow_each_positions_own_history(table):
         assert (results[3].stats.acceptance == 1) == (draft is model)
 
 
+@pytest.mark.thorough
 def test_a_banned_pair_inside_a_block_is_masked_at_its_place_alone(table):
     model = table(counting(5) + 0.1 * np.eye(5)[4])
     options = {"no_repeat_ngram_size": [2, 3], "max_new_tokens": 3}
@@ -116,6 +119,7 @@ def test_a_banned_pair_inside_a_block_is_masked_at_its_place_alone(table):
     assert [r.tokens for r in results] == [[1, 4, 0], [1, 2, 3]]
 
 
+@pytest.mark.thorough
 def test_the_draft_has_its_own_sampling_and_the_target_keeps_its_law(table):
     p = [0.2, 0.5, 0.3]
     own = [{}, {"draft_temperature": 0}, {"draft_top_k": 2}, {"draft_top_p": 0.4}]
@@ -145,9 +149,11 @@ SAMPLED = {
 ALONE = [*SAMPLED.items(), ("stop_token_ids", [1]), ("regex", "(a|bc)*c?")]
 
 
+@pytest.mark.long(keep=2)
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "options",
-    [SAMPLED, *(pytest.param({name: value}, marks=pytest.mark.thorough) for name, value in ALONE)],
+    [SAMPLED, *({name: value} for name, value in ALONE)],
     ids=lambda options: min(options) if len(options) == 1 else "all",
 )
 def test_the_checker_passes(options):

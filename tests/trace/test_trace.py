@@ -68,6 +68,7 @@ def test_the_profile_changes_no_token(table, sampled):
     assert sum(seconds.values()) <= results[0].stats.seconds
 
 
+@pytest.mark.thorough
 def test_a_log_longer_than_its_buffer_is_whole(table):
     model = table(counting(), max_position_embeddings=700)
     result, empty = sj.generate(model, [[0], [0]], max_new_tokens=[600, 0])
