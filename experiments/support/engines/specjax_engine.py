@@ -23,6 +23,7 @@ class Garbled(sj.LogitsProcessor):
     """
 
     def process(self, state: Any, logits: jax.Array) -> jax.Array:
+        """Returns the logits rotated by half the vocabulary."""
         return jnp.roll(logits, logits.shape[1] // 2, axis=1)
 
 
