@@ -1,6 +1,5 @@
-"""Decodes around sharded weights. Run as a process of its own, which can simulate four devices."""
+"""This module decodes with a user's function whose weights and cache are sharded."""
 
-import sys
 import tempfile
 
 import jax
@@ -11,14 +10,15 @@ from jax.sharding import PartitionSpec as P
 import specjax as sj
 from tests.functions import networks
 from tests.functions.networks import PROMPTS, SIZES, greedy, weights
-from tests.support.compiling import own_programs
 
 SPECS = {"embed": P(), "place": P(), "head": P(None, "model")}
 SPECS |= dict.fromkeys("qkv", P(None, "model", None))
 
 
 def main(axes, compilations):
-    mesh = jax.make_mesh((2, 2), ("data", "model"), axis_types=(AxisType[axes],) * 2)
+    mesh = jax.make_mesh(
+        (2, 2), ("data", "model"), (AxisType[axes],) * 2, devices=jax.devices("cpu")
+    )
     expected, later = ([greedy(p, 8, weights(seed)) for p in PROMPTS] for seed in (0, 1))
 
     def shard(params):
@@ -64,11 +64,3 @@ def main(axes, compilations):
     assert state.output() == [tokens[:1] for tokens in expected]
     compacted = jax.jit(type(target).commit)(target, state.cache, state.length, state.tokens[:, :2])
     assert compacted.buffers["k"].addressable_shards[0].data.shape[2] == networks.HEADS // 2
-
-
-if __name__ == "__main__":
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", 4)
-    jax.config.update("jax_disable_most_optimizations", True)
-    with own_programs() as compilations:
-        main(sys.argv[1], compilations)

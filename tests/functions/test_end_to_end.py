@@ -1,11 +1,9 @@
 """From end to end: the docs page, and sharded weights."""
 
-import subprocess
-import sys
-
 import pytest
 
-from tests.support.pages import ROOT, blocks
+from tests.functions import sharded
+from tests.support.pages import blocks
 
 pytestmark = pytest.mark.thorough
 
@@ -19,7 +17,5 @@ def test_the_python_in_the_docs_runs(capsys):
 
 @pytest.mark.long(keep=1)
 @pytest.mark.parametrize("axes", ["Explicit", "Auto"])
-def test_sharded_weights_and_caches_stay_sharded(axes):
-    command = [sys.executable, "-m", "tests.functions.sharded", axes]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+def test_sharded_weights_and_caches_stay_sharded(axes, compilations):
+    sharded.main(axes, compilations)

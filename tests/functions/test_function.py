@@ -29,6 +29,7 @@ from tests.support.checkpoints import byte_tokenizer
 thorough = pytest.mark.thorough
 
 
+@pytest.mark.long(keep=0)
 @pytest.mark.parametrize(
     ("target", "draft", "options"),
     [

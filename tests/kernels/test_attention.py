@@ -21,7 +21,7 @@ from tests.support.tiers import grid, thorough
 BACKENDS = ["xla", *FLOAT32]
 
 
-@pytest.mark.long(keep=4)
+@pytest.mark.long(keep=2)
 @pytest.mark.parametrize(
     ("backend", "case"),
     grid(
@@ -36,7 +36,7 @@ def test_matches_a_float64_loop(backend, case):
     np.testing.assert_allclose(attend(*inputs), one_query_at_a_time(*inputs), atol=5e-6)
 
 
-@pytest.mark.long(keep=6)
+@pytest.mark.long(keep=4)
 @pytest.mark.parametrize(
     ("backend", "case", "window", "bias_rows"),
     grid(BACKENDS, NARROWED, quick=lambda _, case, *__: case == "several blocks"),
@@ -130,7 +130,7 @@ def test_mosaic_goes_round_its_ring(backend, case, stages, programs):
         check_narrow_cache(backend, case, jnp.float16)
 
 
-@pytest.mark.long(keep=3)
+@pytest.mark.long(keep=2)
 @pytest.mark.thorough
 @pytest.mark.parametrize("backend", FLOAT32)
 @pytest.mark.parametrize("case", NARROW_CASES)

@@ -1,6 +1,7 @@
 """One script, for a process alone or for each of several under `jax.distributed`."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -51,6 +52,8 @@ if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 2)
     jax.config.update("jax_disable_most_optimizations", True)
+    if jax.__version__.startswith("0.10."):  # as in conftest.py, these compile more quickly
+        os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(
         address,

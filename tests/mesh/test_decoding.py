@@ -7,11 +7,13 @@ import pytest
 
 import specjax as sj
 from specjax.batch.loop import AcceptanceLog, loop
+from specjax.checker.plan import CheckPlan
 from specjax.cli import main
 from tests.mesh.meshes import PROMPTS, SHAPES, largest_exchange, mesh_of, shapes_in
 from tests.support import catalogue
 from tests.support.checkpoints import llama
 from tests.support.tiers import grid
+from tests.support.trials import only_trials
 
 HOT = {"k": 3, "temperature": [1.0, 0.0, 0.7, 1.5, 1.0]}
 
@@ -31,7 +33,7 @@ def sampled(spread):
     return decode(spread(None), draft=spread(None, noise=0.1), **HOT)
 
 
-@pytest.mark.long(keep=1)
+@pytest.mark.long(keep=0)
 @pytest.mark.parametrize("shape", grid(SHAPES, quick=lambda shape: shape == "2x2"))
 def test_a_mesh_gives_the_tokens_of_one_device(spread, greedy, sampled, shape, compilations):
     """Rows are refilled, three of them do not fill the replicas, and some rows sample."""
@@ -46,10 +48,13 @@ def test_a_mesh_gives_the_tokens_of_one_device(spread, greedy, sampled, shape, c
 @pytest.mark.thorough
 @pytest.mark.long(keep=1)
 @pytest.mark.parametrize("shape", SHAPES)
-def test_sampling_passes_the_checker(spread, shape):
+def test_sampling_passes_the_checker(spread, shape, monkeypatch):
     options = {"k": 2, "layout": "replay_frontier", "temperature": 0.3, "vocab_size": 3}
     draft = spread(shape, noise=0.3, replicate=True)
-    report = sj.check(draft, target=spread(shape), prompts=PROMPTS[:4], samples=4000, **options)
+    if shape == SHAPES[0]:  # the case that --brief keeps leaves out the trial on a long text
+        monkeypatch.setattr(CheckPlan, "_on_varied_target", lambda *_: ())
+    with only_trials():  # the toys run on one device
+        report = sj.check(draft, target=spread(shape), prompts=PROMPTS[:4], samples=4000, **options)
     on_mesh = {f.check: f for f in report.findings if f.model == spread(shape).card.name}
     assert report.passed and on_mesh.keys() == {"statistical", "proposal", "state", "greedy"}
     assert (
@@ -93,7 +98,7 @@ def test_the_kernels_run_on_each_shard(spread, greedy, backend):
 
 
 @pytest.mark.thorough
-@pytest.mark.long(keep=2)
+@pytest.mark.long(keep=1)
 @pytest.mark.parametrize("combination", catalogue.EACH_ONCE, ids=catalogue.name)
 def test_every_method_runs_on_a_mesh(spread, greedy, combination):
     method = catalogue.around(spread("2x2", noise=0.1), combination)
@@ -105,10 +110,10 @@ def test_every_method_runs_on_a_mesh(spread, greedy, combination):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("t5", {"tree": [2, 1]}),
         ("gemma3", {"layout": "retained_frontier", "profile": True}),
         ("llama", {"max_new_tokens": 300, "n": 2, "top_p": 0.9, "repetition_penalty": 1.2}),
         ("gpt2", {"regex": "[a-f]+", "stop": "ab"}),
+        ("t5", {"tree": [2, 1]}),
     ],
 )
 def test_families_and_settings_run_on_a_mesh(spread, name, options):

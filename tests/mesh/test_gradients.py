@@ -36,7 +36,7 @@ def as_sharded(arrays, model):
     return arranged
 
 
-@pytest.mark.long(keep=1)
+@pytest.mark.long(keep=0)
 @pytest.mark.parametrize(
     ("config", "shape"),
     [

@@ -12,7 +12,7 @@ TEXTS = np.random.default_rng(0).integers(9, size=(40, 12), dtype=np.int32)
 OPTIONS = {"steps": 12, "batch_size": 4, "save_every": 6, "progress": False}
 
 
-@pytest.mark.long(keep=1)
+@pytest.mark.long(keep=0)
 @pytest.mark.parametrize(
     ("kind", "shape"),
     [

@@ -47,7 +47,7 @@ def test_a_token_gets_the_same_bits_at_any_width(folder):
 
 @pytest.mark.thorough
 @pytest.mark.long(keep=1)
-@pytest.mark.parametrize("names", ["gemma3 flan-t5", "llama gpt2 qwen3-windows"])
+@pytest.mark.parametrize("names", ["gemma3", "flan-t5 llama gpt2 qwen3-windows"])
 def test_every_family_gives_the_same_bits_at_any_width(folder, names):
     """It runs in a process of its own, which compiles with the flags that users have."""
     folders = [str(folder(name)) for name in names.split()]

@@ -35,6 +35,7 @@ def test_logits_match_transformers(tiny, name, backend):
     np.testing.assert_allclose(actual, GOLDEN["logits"][name], atol=1e-4)
 
 
+@pytest.mark.long(keep=1)
 @pytest.mark.parametrize(
     ("name", "backend"),
     grid(
