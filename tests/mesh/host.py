@@ -14,7 +14,8 @@ import specjax as sj
 from tests.mesh.meshes import PROMPTS
 
 
-def work(target_folder, draft_folder, out, mesh):
+def work(target_folder, draft_folder, out, mesh, job):
+    """Returns the results of decoding and, if the `job` is "train", of training too."""
     target = sj.load(target_folder, mesh=mesh, backend="xla", progress=False)
     draft = sj.load(draft_folder, mesh=mesh, backend="xla", replicate=True, progress=False)
     options = {"draft": draft, "k": 2, "max_new_tokens": 8, "batch_size": 2}
@@ -26,16 +27,18 @@ def work(target_folder, draft_folder, out, mesh):
 
     rollouts = sj.rollout(target, PROMPTS, max_new_tokens=4, batch_size=2)
 
-    texts = np.random.default_rng(0).integers(256, size=(8, 8), dtype=np.int32)
-    heads = sj.drafters.Medusa.create(target, depth=2)
-    trained = sj.training.train(heads, target, texts, out / "run", steps=4, batch_size=4)
-    return {
+    found = {
         "tokens": [result.tokens for result in results],
         "manifests": [result.manifest.digest for result in results],
         "stepped": state.output(),
         "rollouts": rollouts.output(),
-        "loss": trained.scores[-1].loss,
     }
+    if job == "train":
+        texts = np.random.default_rng(0).integers(256, size=(8, 8), dtype=np.int32)
+        heads = sj.drafters.Medusa.create(target, depth=2)
+        trained = sj.training.train(heads, target, texts, out / "run", steps=4, batch_size=4)
+        found["loss"] = trained.scores[-1].loss
+    return found
 
 
 def require_refusals(folder, mesh):
@@ -48,7 +51,7 @@ def require_refusals(folder, mesh):
 
 
 if __name__ == "__main__":
-    port, index, shape, *folders = sys.argv[1:]
+    port, index, shape, job, *folders = sys.argv[1:]
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 2)
     jax.config.update("jax_disable_most_optimizations", True)
@@ -65,5 +68,5 @@ if __name__ == "__main__":
     mesh = jax.make_mesh(tuple(map(int, shape.split("x"))), ("data", "model"))
     assert len(mesh.local_devices) == 2
     require_refusals(folders[0], mesh)
-    found = work(*map(Path, folders), mesh)
+    found = work(*map(Path, folders), mesh, job)
     (Path(folders[-1]) / f"{index}.json").write_text(json.dumps(found))

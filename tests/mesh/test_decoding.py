@@ -47,14 +47,15 @@ def test_a_mesh_gives_the_tokens_of_one_device(spread, greedy, sampled, shape, c
 
 @pytest.mark.thorough
 @pytest.mark.long(keep=1)
-@pytest.mark.parametrize("shape", SHAPES)
-def test_sampling_passes_the_checker(spread, shape, monkeypatch):
+@pytest.mark.parametrize(("shape", "is_short"), [("2x2", True), *((s, False) for s in SHAPES)])
+def test_sampling_passes_the_checker(spread, shape, is_short, monkeypatch):
     options = {"k": 2, "layout": "replay_frontier", "temperature": 0.3, "vocab_size": 3}
     draft = spread(shape, noise=0.3, replicate=True)
-    if shape == SHAPES[0]:  # the case that --brief keeps leaves out the trial on a long text
+    options |= {"samples": 512, "max_new_tokens": 8} if is_short else {"samples": 4000}
+    if is_short:  # it leaves out the trial on a long text too
         monkeypatch.setattr(CheckPlan, "_on_varied_target", lambda *_: ())
     with only_trials():  # the toys run on one device
-        report = sj.check(draft, target=spread(shape), prompts=PROMPTS[:4], samples=4000, **options)
+        report = sj.check(draft, target=spread(shape), prompts=PROMPTS[:4], **options)
     on_mesh = {f.check: f for f in report.findings if f.model == spread(shape).card.name}
     assert report.passed and on_mesh.keys() == {"statistical", "proposal", "state", "greedy"}
     assert (

@@ -26,7 +26,7 @@ def share(array):
     return array.addressable_shards[0].data.size / array.size
 
 
-@pytest.mark.long(keep=2)
+@pytest.mark.long(keep=1)
 @pytest.mark.parametrize(
     ("name", "shape", "options"),
     [
@@ -100,6 +100,7 @@ def test_what_cannot_be_placed_is_refused(stored, spread):
             sj.Decoder(target, draft=spread("2x2"))
 
 
+@pytest.mark.long(keep=0)
 @pytest.mark.parametrize("name", ["llama", thorough("t5")])
 def test_a_random_model_is_the_same_everywhere_and_differs_by_its_seed(name):
     def logits(**options):
