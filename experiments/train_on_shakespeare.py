@@ -3,7 +3,7 @@
     python experiments/train_on_shakespeare.py tinyshakespeare.txt runs/shakespeare
 
 Any text file of about a megabyte will do, and nothing is downloaded. A stopped run goes on when it
-is started again. docs/learned.md has the figures.
+is started again. docs/learned.md describes the drafters.
 """
 
 import argparse

@@ -61,7 +61,6 @@ def test_the_first_page_prints_the_figures_of_its_example(run, capsys):
     assert capsys.readouterr().out == shown
 
 
-@pytest.mark.thorough
 def test_the_settings_page_streams_the_text_of_its_result(run, capsys, monkeypatch):
     streams, stream = [], sj.stream
 
