@@ -34,7 +34,7 @@ from specjax.support.jit_memory import make_room
 from specjax_models import Model
 from specjax_models.devices.backends import Backend
 
-MAX_K = 32
+MAX_K, MAX_BATCH = 32, 2048
 SMALL_VOCAB, MEDIUM_VOCAB, LARGE_VOCAB = 4, 256, 8192  # the vocabulary sizes of the toy models
 TOY_SAMPLES, REAL_SAMPLES, KEYS = 200_000, 512, 2048
 
@@ -281,7 +281,7 @@ class CheckPlan:
         pair = toy_pair(rng, size, prompt, longest - len(prompt), zeros=not self._may_ban_tokens)
         # The batch size must be a power of two. Otherwise a matrix product may round some rows
         # differently from the rest, and the enumeration would see one state give two different q.
-        batch = min(2048, 2**18 >> (max(size, longest) - 1).bit_length())
+        batch = min(MAX_BATCH, 2**18 >> (max(size, longest) - 1).bit_length())
         harness = Harness(subject.toy_decoder(pair, layout), _jitted(subject.step), requests, batch)
         on_cpu = subject.toy_decoder(
             [t.replace(backend=Backend("cpu", "xla")) for t in pair], layout

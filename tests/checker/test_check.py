@@ -12,7 +12,13 @@ from specjax.checker.harness import Harness
 from specjax.rules import TokenRule
 from specjax.sampling.settings import Request
 from tests.support.plug_ins import Affine, Penalty, Repeat
-from tests.support.trials import VARIED, main_toy_only, only_trials
+from tests.support.trials import (
+    exact_only,
+    in_part_and_whole,
+    main_toy_only,
+    only_trials,
+    whole_plan,
+)
 
 ONE = {"layout": "replay_frontier", "quiet": True}
 
@@ -22,11 +28,14 @@ def statuses(report):
 
 
 @pytest.mark.thorough
-def test_processors_and_a_real_pair_pass(tiny):
+@in_part_and_whole(only_trials)
+def test_processors_and_a_real_pair_pass(tiny, plan):
     options = {"processors": [Penalty(), Affine(2.0, (1.0,))], "k": 2, "samples": 5000}
     options["vocab_size"] = 4
-    report = sj.check(tiny(noise=0.05), target=tiny(), **options, **ONE)
-    checks = ["exact", "statistical", "state", "exact", *["proposal", "state", "greedy"] * 2]
+    with plan():
+        report = sj.check(tiny(noise=0.05), target=tiny(), **options, **ONE)
+    on_toys = ["exact", "statistical", "state", "exact"] if plan is whole_plan else []
+    checks = [*on_toys, *["proposal", "state", "greedy"] * 2]
     assert statuses(report) == [(name, "passed") for name in checks]
     assert report.findings[-4].figures == {"tokens": 64, "near_ties": 0, "faults": 0}
 
@@ -94,14 +103,16 @@ class WrongWithoutLogits(TokenRule):
 
 
 @pytest.mark.thorough
-def test_a_rule_is_also_tried_on_point_masses():
-    report = sj.check(rule=WrongWithoutLogits, k=2, vocab_size=4, samples=4000, **ONE)
+@in_part_and_whole(lambda: only_trials("point-mass drafts"))
+def test_a_rule_is_also_tried_on_point_masses(plan):
+    with plan():
+        report = sj.check(rule=WrongWithoutLogits, k=2, vocab_size=4, samples=4000, **ONE)
     assert {f.model for f in report.failures} == {"4-token toy with point-mass drafts"}
 
 
 @pytest.mark.thorough
 def test_the_default_settings_are_tried_beside_the_users_and_named_in_the_counterexample():
-    with only_trials(VARIED):
+    with exact_only(varied=True):
         report = sj.check(TemperatureOnly, k=1, vocab_size=4, samples=500, stop="cc", **ONE)
     wrong = report.failures[0].counterexample
     assert wrong.settings == {"top_k": 2} and "temperature 0.75, top_k 2, k 1" in str(wrong)

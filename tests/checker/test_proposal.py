@@ -1,5 +1,7 @@
 """The proposal check finds drafts that do not follow their q, and only those."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -113,7 +115,8 @@ class WithReplacement(TokenRule):
 @pytest.mark.thorough
 def test_a_fault_in_the_second_level_of_a_tree_is_found():
     finding = checked(harness_for(draft=DRAFT, tree=[2, 2], rule=WithReplacement()))
-    assert finding.status == "failed" and "draft 4 was" in finding.summary
+    # Drafts 4 and 6 are the younger siblings of that level, and either may repeat a token first.
+    assert finding.status == "failed" and re.search("draft [46] was", finding.summary)
 
 
 @pytest.mark.thorough

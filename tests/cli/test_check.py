@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from specjax.cli import main
-from tests.support.trials import main_toy_only
+from tests.support.trials import exact_only
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def test_a_wrong_rule_fails_with_its_smallest_sequence(cli):
 def test_several_drafters_a_tree_and_a_controller_are_checked_together(cli):
     options = ["--layout", "replay_frontier", "--samples", 2000, "--vocab-size", 3, "--tree", "2,1"]
     drafts = ["--draft", "lookup", "--draft", "early-exit:1", "my_rules:Repeat"]
-    with main_toy_only():
+    with exact_only():
         status, out, _ = cli(*drafts, "--k", "heuristic", *options)
     named = "the drafter lookup, then early-exit:1, then Repeat, the tree [2, 1], the controller"
     assert status == 0 and out.startswith(f"Checked {named} heuristic")

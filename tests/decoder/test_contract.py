@@ -16,7 +16,7 @@ from specjax.sampling.settings import Request
 from tests.support import catalogue
 from tests.support.catalogue import COMBINATIONS, COMPACT, EACH_ONCE, around, keywords, name
 from tests.support.plug_ins import Penalty
-from tests.support.trials import main_toy_only
+from tests.support.trials import exact_only, main_toy_only, whole_plan
 
 _NO_METHODS = {sj.Decision, sj.Controller, sj.controllers.Outlook, sj.controllers.Price}
 # These drafts change with the budget: one is a tree, and the other is encoded as a whole.
@@ -29,7 +29,7 @@ def assert_passes(combination, findings):
     options = {"vocab_size": 3, "samples": 4000, "layout": layout, "strict": True, "quiet": True}
     report = sj.check(**keywords(combination), **options)
     assert [f.status for f in report.findings] == ["passed"] * findings, str(report)
-    assert report.findings[1].figures["accepted"] > 1000
+    return report
 
 
 @pytest.mark.parametrize(
@@ -38,25 +38,31 @@ def assert_passes(combination, findings):
     ids=name,
 )
 def test_each_drafter_rule_tree_and_controller_passes_on_the_main_toy(combination):
-    with main_toy_only():
-        assert_passes(combination, findings=3)
+    """The rules differ in how they use the real streams, so those with a model are sampled too."""
+    is_sampled = combination[0] == "model"
+    with main_toy_only() if is_sampled else exact_only():
+        report = assert_passes(combination, findings=3 if is_sampled else 1)
+    assert not is_sampled or report.findings[1].figures["accepted"] > 1000
 
 
 @pytest.mark.thorough
 @pytest.mark.long(keep=1)
 @pytest.mark.parametrize("combination", COMBINATIONS, ids=name)
 def test_every_exact_method_passes_the_checker(combination):
-    assert_passes(combination, findings=4)
+    report = assert_passes(combination, findings=4)
+    assert report.findings[1].figures["accepted"] > 1000
 
 
 @pytest.mark.thorough
 @pytest.mark.long(keep=1)
 @pytest.mark.parametrize("rule", catalogue.RULES)
 @pytest.mark.parametrize("tree", ["[2, 2]", "dynamic"])
-def test_trees_are_exact_with_processors_cuts_and_stops(tree, rule):
+@pytest.mark.parametrize("plan", [exact_only, whole_plan], ids=["part", "whole"])
+def test_trees_are_exact_with_processors_cuts_and_stops(plan, tree, rule):
     options = {"processors": [Penalty()], "top_k": 2, "stop": "ba", "repetition_penalty": 1.3}
     options |= {"vocab_size": 3, "samples": 4000, "layout": "replay_frontier", "strict": True}
-    report = sj.check(tree=catalogue.TREES[tree], rule=rule, quiet=True, **options)
+    with plan():
+        report = sj.check(tree=catalogue.TREES[tree], rule=rule, quiet=True, **options)
     assert report, str(report)
 
 
@@ -123,7 +129,7 @@ def test_greedy_tokens_are_the_targets_up_to_the_end_of_its_context(tiny, plain,
 
 
 @pytest.mark.thorough
-@pytest.mark.long(keep=2)
+@pytest.mark.long(keep=1)
 @pytest.mark.parametrize("combination", EACH_ONCE, ids=name)
 def test_a_sample_does_not_depend_on_its_neighbours(tiny, combination):
     """The first prompt makes the cache grow under the others."""

@@ -1,20 +1,26 @@
 """This module makes `sj.check` run only a part of its plan.
 
-Every trial compiles a round of its own, so a test about one trial saves most of its time by leaving
-out the others. The checks on a real target run as usual.
+Every trial compiles a round of its own, and the exact check compiles one more. A test about one of
+them saves most of its time by leaving out the others. The checks on a real target run as usual.
 """
 
 import contextlib
+import itertools
 from unittest import mock
 
+import numpy as np
+import pytest
+
+from specjax.checker import exact, plan
 from specjax.checker.plan import CheckPlan
 
 VARIED = "with settings and a long text"
+whole_plan = contextlib.nullcontext
 
 
 def main_toy_only():
     """Returns a context in which no further trial follows the main toy."""
-    return mock.patch.object(CheckPlan, "_further_toy_trials", lambda plan: ())
+    return mock.patch.object(CheckPlan, "_further_toy_trials", lambda self: ())
 
 
 @contextlib.contextmanager
@@ -22,11 +28,43 @@ def only_trials(*endings):
     """Leaves out the main toy, and each further toy trial whose name has none of these endings."""
     every_trial = CheckPlan._further_toy_trials
 
-    def chosen(plan):
-        return [trial for trial in every_trial(plan) if trial.name.endswith(endings)]
+    def chosen(self):
+        return [trial for trial in every_trial(self) if trial.name.endswith(endings)]
 
     with (
-        mock.patch.object(CheckPlan, "_on_main_toy", lambda plan, layout: ([], True)),
+        mock.patch.object(CheckPlan, "_on_main_toy", lambda self, layout: ([], True)),
         mock.patch.object(CheckPlan, "_further_toy_trials", chosen),
     ):
         yield
+
+
+@contextlib.contextmanager
+def exact_only(*, varied=False):
+    """Runs just the exact check: on the main toy, or on the one with settings and a long text.
+
+    A failure is not tried again in float32. The batches are small, since most would be padding.
+    """
+    on_varied_toy = CheckPlan._on_varied_toy
+
+    def main(self, layout):
+        rng, size = np.random.default_rng(self.seed), self._main_vocab
+        requests = self._toy_requests(size, rng)
+        _, to_enumerate = self._toy_harnesses(self.subject, size, requests, layout, rng)
+        return [exact.check_exact(to_enumerate)], True
+
+    def first_finding(self, layout):
+        return itertools.islice(on_varied_toy(self, layout), 1)
+
+    with (
+        mock.patch.multiple(CheckPlan, _on_main_toy=main, _on_varied_toy=first_finding),
+        mock.patch.object(plan, "MAX_BATCH", 256),
+        mock.patch.object(exact, "_casts_to_float32", lambda harness: False),
+        only_trials(VARIED) if varied else main_toy_only(),
+    ):
+        yield
+
+
+def in_part_and_whole(part):
+    """Runs a test with the context `plan` as `part` and, unless --brief, as the whole plan too."""
+    cases = pytest.mark.parametrize("plan", [part, whole_plan], ids=["part", "whole"])
+    return lambda test: pytest.mark.long(keep=1)(cases(test))
