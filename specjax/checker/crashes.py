@@ -19,8 +19,8 @@ def place_of(error: Exception) -> str:
 
     Frames in this project, the standard library and installed packages are not the user's.
     """
-    packages = [Path(__file__).parents[1], *specjax_models.__path__, *specjax_kernels.__path__]
-    libraries = [*packages, *map(sysconfig.get_path, ["stdlib", "purelib", "platlib"])]
+    packages = [str(Path(__file__).parents[1]), *specjax_models.__path__, *specjax_kernels.__path__]
+    libraries = [*packages, *(sysconfig.get_path(n) for n in ("stdlib", "purelib", "platlib"))]
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         path = Path(frame.filename)
         if not (frame.filename.startswith("<frozen") or any(map(path.is_relative_to, libraries))):
