@@ -19,12 +19,19 @@ from specjax.batch.prefill import init, refresh
 from specjax.benchmark import bench
 from specjax.checker import Report, check
 from specjax.controllers import Controller
-from specjax.core.context import Context, Extent, Feedback, Hidden
-from specjax.core.draft import Draft
-from specjax.core.processor import LogitsProcessor
-from specjax.core.randomness import Purpose, Stream
-from specjax.core.scores import Scores
-from specjax.core.state import State, Status
+from specjax.core import (
+    Context,
+    Draft,
+    Extent,
+    Feedback,
+    Hidden,
+    LogitsProcessor,
+    Purpose,
+    Scores,
+    State,
+    Status,
+    Stream,
+)
 from specjax.decoder.decoder import Decoder
 from specjax.drafters import Drafter
 from specjax.generation.api import TextStream, generate, stream

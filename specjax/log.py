@@ -8,8 +8,8 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from specjax.core import Scores
 from specjax.core.draft import Draft, probability
-from specjax.core.scores import Scores
 from specjax.coupling import capped_ratio
 from specjax.decoder.stopping import Outcome, counted
 from specjax.rules import Decision

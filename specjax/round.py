@@ -12,10 +12,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from specjax.core.context import Feedback
-from specjax.core.draft import Draft
+from specjax.core import Draft, Feedback, Scores
 from specjax.core.randomness import Purpose, logged_uniforms
-from specjax.core.scores import Scores
 from specjax.core.state import State, Tally
 from specjax.decoder.compatibility import halt_stale, require_fit
 from specjax.decoder.decoder import Decoder

@@ -10,8 +10,7 @@ from jaxtyping import Int
 from numpy.typing import ArrayLike
 
 from specjax.batch.prefill import Keys, keyed_start, lay_out, start
-from specjax.core import randomness
-from specjax.core.state import State, Status
+from specjax.core import State, Status, randomness
 from specjax.decoder.compatibility import require_same_weights
 from specjax.decoder.decoder import Decoder
 from specjax.decoder.plug_ins import advance_processors, start_processors
@@ -22,7 +21,7 @@ from specjax.inputs.requests import requests_of_call
 from specjax.sampling.settings import OPTIONAL, Request, shapes_for
 from specjax.support.pytrees import pad_like
 from specjax.support.validation import integer
-from specjax_models.devices.mesh import to_host
+from specjax_models import to_host
 from specjax_models.nn.per_device import per_device, pinned
 
 _SAMPLES = 2**31  # sample j > 0 folds this plus j into its prompt's key, far from the streams

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.core.part import Part
-from specjax.core.state import State
+from specjax.core import Part, State
 from specjax.decoder.decoder import Decoder
 from specjax.log import RoundInfo
 from specjax.round import step

@@ -9,8 +9,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Int, Key, UInt32
 
-from specjax.core import randomness
-from specjax.core.context import Hidden
+from specjax.core import Hidden, randomness
 from specjax.core.state import State, Status, Tally
 from specjax.decoder.compatibility import fingerprint, require_fit
 from specjax.decoder.decoder import Decoder, checked_decoder

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from specjax.batch.programs import Programs, program_of
-from specjax.core.state import State
+from specjax.core import State
 from specjax.log import RoundInfo
 from specjax.round import STAGES
 

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from specjax.batch.prefill import Rows
-from specjax.core.state import State
+from specjax.core import State
 from specjax.decoder.decoder import Decoder
 from specjax.round import Stage
 from specjax.support.jit_memory import make_room

@@ -14,7 +14,7 @@ from specjax.core.state import State, Status, fault
 from specjax.decoder.decoder import Decoder
 from specjax.sampling.settings import Request, shapes_for
 from specjax.support.validation import integer
-from specjax_models.devices.mesh import to_host
+from specjax_models import to_host
 
 # The cache starts with room for so many new tokens, and doubles when the text outgrows it. A large
 # budget therefore costs neither memory nor a compilation until it is used.

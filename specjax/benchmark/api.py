@@ -18,7 +18,7 @@ from specjax.benchmark.result import Benchmark
 from specjax.benchmark.sample_file import SampleFile
 from specjax.benchmark.timing import timed
 from specjax.benchmark.workload import Workload
-from specjax.core.processor import LogitsProcessor
+from specjax.core import LogitsProcessor
 from specjax.decoder.decoder import Decoder, checked_target
 from specjax.decoder.method import KLike, TreeLike
 from specjax.drafters.by_name import DraftLike

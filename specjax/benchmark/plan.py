@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from specjax.benchmark.records import PLAIN, Setting
-from specjax.core.processor import LogitsProcessor
+from specjax.core import LogitsProcessor
 from specjax.decoder.decoder import Decoder
 from specjax.support.descriptions import describe
 from specjax.support.validation import integer, is_list, plain, real

@@ -10,7 +10,7 @@ from specjax.checker.plan import MAX_K, CheckPlan
 from specjax.checker.report import Report
 from specjax.checker.subject import AnyDraft, Subject, built
 from specjax.controllers import Controller
-from specjax.core.processor import LogitsProcessor
+from specjax.core import LogitsProcessor
 from specjax.decoder.decoder import checked_target
 from specjax.decoder.layouts import LAYOUTS, layout_named
 from specjax.decoder.method import KLike, TreeLike

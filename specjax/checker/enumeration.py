@@ -20,8 +20,7 @@ from jaxtyping import Float, Int, UInt8
 from specjax.checker.harness import Harness
 from specjax.checker.reference import Law, Tokens
 from specjax.checker.scripted_streams import NotEnumerable, run_script
-from specjax.core.randomness import Purpose
-from specjax.core.state import State, Status
+from specjax.core import Purpose, State, Status
 from specjax.drafters import Drafter
 
 MAX_OUTCOMES = 2_000_000

@@ -13,7 +13,7 @@ from specjax.checker.harness import Harness
 from specjax.checker.reference import Reference, distance, shortest_counterexample
 from specjax.checker.report import TOLERANCE, Finding
 from specjax.checker.scripted_streams import NotEnumerable, ScriptedChance
-from specjax.core.randomness import Purpose
+from specjax.core import Purpose
 
 FLOAT32_TOLERANCE = 1e-6
 

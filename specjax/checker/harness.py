@@ -11,7 +11,7 @@ from jaxtyping import Int
 
 from specjax.batch.prefill import capacity_for, lay_out, start
 from specjax.checker.report import CheckName, Finding
-from specjax.core.state import State, Status
+from specjax.core import State, Status
 from specjax.decoder.decoder import Decoder
 from specjax.log import RoundInfo
 from specjax.sampling.settings import Request, shapes_for

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float
 
 from specjax.checker.harness import Harness
 from specjax.checker.report import Finding
-from specjax.core.state import State, Status
+from specjax.core import State, Status
 from specjax.decoder.decoder import Decoder
 from specjax.decoder.plug_ins import advance_processors
 from specjax.log import RoundInfo

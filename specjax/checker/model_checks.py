@@ -13,8 +13,7 @@ from jaxtyping import Array, Float, Int
 from specjax.batch.prefill import MIN_CAPACITY
 from specjax.checker.invariants import is_narrow
 from specjax.checker.report import CheckName, Finding, Report
-from specjax_models import Block, Cache, Model
-from specjax_models.contract.model import first_cache
+from specjax_models import Block, Cache, Model, first_cache
 
 _ROWS, _WIDTH, _SHORTEST, _LONGEST = 3, 5, 9, 24
 _BRANCHES = ([0, 1, 3], [0, 2, 4])  # the nodes on each branch of the tree that is tested

@@ -31,8 +31,7 @@ from specjax.round import step
 from specjax.sampling.settings import Request
 from specjax.support.descriptions import models_in
 from specjax.support.jit_memory import make_room
-from specjax_models import Model
-from specjax_models.devices.backends import Backend
+from specjax_models import Backend, Model
 
 MAX_K, MAX_BATCH = 32, 2048
 SMALL_VOCAB, MEDIUM_VOCAB, LARGE_VOCAB = 4, 256, 8192  # the vocabulary sizes of the toy models

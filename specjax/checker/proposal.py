@@ -21,9 +21,8 @@ from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 from specjax.checker.harness import Harness, take_rows
 from specjax.checker.report import Finding, format_settings, settings_of
 from specjax.checker.statistical import FALSE_ALARM, POWER, detectable_error, rejects
-from specjax.core.draft import Draft
+from specjax.core import Draft, State
 from specjax.core.randomness import Chance, Purpose, Stream
-from specjax.core.state import State
 from specjax.decoder.decoder import Decoder
 from specjax.round import propose
 from specjax_models.nn.per_device import per_device

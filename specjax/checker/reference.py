@@ -18,8 +18,7 @@ from specjax.batch.prefill import capacity_for, lay_out
 from specjax.checker import reference_settings
 from specjax.checker.report import Counterexample, settings_of
 from specjax.checker.toy import Toy
-from specjax.core.context import Context
-from specjax.core.processor import LogitsProcessor
+from specjax.core import Context, LogitsProcessor
 from specjax.decoder.decoder import Decoder
 from specjax.sampling.history import History
 from specjax.sampling.policy import Policy

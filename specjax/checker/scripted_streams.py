@@ -16,8 +16,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.checker.harness import Harness
+from specjax.core import State
 from specjax.core.randomness import Chance, Purpose, Stream
-from specjax.core.state import State
 from specjax_kernels import residual_mass
 
 Script = Float[np.ndarray, "batch purpose draws"]

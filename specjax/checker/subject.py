@@ -11,10 +11,7 @@ import jax.numpy as jnp
 from specjax.checker.harness import Step
 from specjax.checker.toy import Toy, with_other_tokenizer
 from specjax.controllers import Controller, Fixed
-from specjax.core.context import Context
-from specjax.core.draft import Draft
-from specjax.core.processor import LogitsProcessor
-from specjax.core.randomness import Stream
+from specjax.core import Context, Draft, LogitsProcessor, Stream
 from specjax.decoder.decoder import Decoder
 from specjax.decoder.method import KLike, TreeLike
 from specjax.drafters import Drafter

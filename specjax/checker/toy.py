@@ -15,11 +15,9 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, Integer, UInt32
 
-from specjax_models import Block, Card
-from specjax_models.contract.model import States
-from specjax_models.devices.backends import Backend, choose
+from specjax_models import Backend, Block, Card, States, Tokenizer
+from specjax_models.devices.backends import choose
 from specjax_models.text.sources import from_definition
-from specjax_models.text.tokenizer import Tokenizer
 
 ROWS = 64  # of the table of logits
 # The toy has no layers, but its card claims this many so that early-exit drafters can run. An exit

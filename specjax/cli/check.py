@@ -9,7 +9,7 @@ from specjax.checker import check
 from specjax.cli import plug_ins, terminal
 from specjax.cli.flags import chat, devices, methods, sampling
 from specjax.controllers import Controller
-from specjax.core.processor import LogitsProcessor
+from specjax.core import LogitsProcessor
 from specjax.decoder.layouts import LAYOUTS
 from specjax.drafters import Drafter
 from specjax.drafters.by_name import NAMES, is_name

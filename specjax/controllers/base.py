@@ -7,8 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.core.context import Feedback
-from specjax.core.part import Part
+from specjax.core import Feedback, Part
 from specjax.drafters import Drafter
 from specjax.support.descriptions import describe
 from specjax.support.validation import MAX_K

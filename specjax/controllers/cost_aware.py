@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specjax.controllers.base import Controller, Outlook, Price
 from specjax.controllers.closed_forms import expected_tokens
-from specjax.core.context import DEFAULT_K, Feedback
+from specjax.core import DEFAULT_K, Feedback
 from specjax.support.validation import MAX_K, integer, real
 
 # A row starts as if `_FIRST_TRIALS` drafts had been accepted at the rate `_PRIOR`. Those fade, but

@@ -7,7 +7,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Int
 
 from specjax.controllers.base import Controller, Outlook, Price
-from specjax.core.context import DEFAULT_K, Feedback
+from specjax.core import DEFAULT_K, Feedback
 from specjax.support.validation import MAX_K, integer, real
 
 Counts = Int[Array, " batch"]

@@ -10,8 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specjax.sampling.policy import Policy
 from specjax.sampling.settings import Settings
-from specjax_models import Block, Cache, Model
-from specjax_models.contract.model import States
+from specjax_models import Block, Cache, Model, States
 
 DEFAULT_K = 4
 

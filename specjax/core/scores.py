@@ -9,8 +9,7 @@ from jaxtyping import Array, Float, Int
 from specjax.core.state import Status
 from specjax.sampling.settings import Settings
 from specjax.sampling.temperature import is_distribution, soften, temper
-from specjax_models import Block
-from specjax_models.contract.model import States
+from specjax_models import Block, States
 
 
 class Scores(struct.PyTreeNode):

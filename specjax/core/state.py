@@ -14,8 +14,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 from specjax.errors import NoTokenAllowed, StaleCache
 from specjax.sampling.history import History
 from specjax.sampling.settings import Settings
-from specjax_models import Cache
-from specjax_models.devices.mesh import to_host
+from specjax_models import Cache, to_host
 
 
 class Status(enum.IntEnum):

@@ -6,11 +6,11 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from specjax import errors
-from specjax.core.state import State, Status
+from specjax.core import State, Status
 from specjax.decoder.decoder import Decoder, checked_decoder
 from specjax.decoder.fingerprint import CHECKSUMS, differences, fingerprint_of
 from specjax.support.descriptions import models_in
-from specjax_models.devices.mesh import to_host
+from specjax_models import to_host
 
 # One for each entry of a fingerprint. The draft models' versions share the last.
 _ERRORS = (

@@ -8,10 +8,8 @@ import jax
 import numpy as np
 
 from specjax.controllers import Controller
-from specjax.core.context import Extent
-from specjax.core.processor import LogitsProcessor
+from specjax.core import Extent, LogitsProcessor, State
 from specjax.core.randomness import Chance, Purpose, Stream
-from specjax.core.state import State
 from specjax.decoder.fingerprint import checkpoint_checksum
 from specjax.decoder.layouts import Layout, layout_named
 from specjax.decoder.method import KLike, TreeLike, method_for
@@ -20,8 +18,7 @@ from specjax.drafters.by_name import DraftLike
 from specjax.rules import AcceptanceRule
 from specjax.support.descriptions import models_in
 from specjax.support.validation import is_list
-from specjax_models import Model
-from specjax_models.devices.backends import Backend
+from specjax_models import Backend, Model
 from specjax_models.devices.forking import require_unforked
 
 

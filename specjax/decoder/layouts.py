@@ -11,10 +11,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from specjax.core.part import Part
-from specjax.core.state import State
-from specjax_models import Block, Cache, Model
-from specjax_models.contract.model import States, tap
+from specjax.core import Part, State
+from specjax_models import Block, Cache, Model, States, tap
 
 #: The logits after each token of a block, its hidden states, and the cache with its slots.
 Scored = tuple[Float[Array, "batch width vocab"], States, Cache]

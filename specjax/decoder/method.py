@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from specjax.controllers import CONTROLLERS, Controller, CostAware, Fixed
-from specjax.core.context import Extent
+from specjax.core import Extent
 from specjax.drafters.base import Drafter, NoDrafter
 from specjax.drafters.by_name import DraftLike, as_drafter
 from specjax.rules import RULES, AcceptanceRule

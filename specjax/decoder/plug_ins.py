@@ -7,13 +7,12 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Int
 
 from specjax.controllers import Outlook, Price
-from specjax.core.context import Context, Feedback, Hidden
-from specjax.core.state import State
+from specjax.core import Context, Feedback, Hidden, State
 from specjax.decoder.decoder import Decoder
 from specjax.drafters import Drafter
 from specjax.sampling.policy import Policy
 from specjax.support.pytrees import where_rows
-from specjax_models.contract.model import States
+from specjax_models import States
 
 
 def context_for(decoder: Decoder, state: State) -> Context:

@@ -4,9 +4,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Int
 
-from specjax.core.draft import Draft
-from specjax.core.scores import Scores
-from specjax.core.state import State, Status
+from specjax.core import Draft, Scores, State, Status
 from specjax.decoder import stop_strings
 from specjax.rules import Decision
 from specjax.sampling.penalties import end_ids

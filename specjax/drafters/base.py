@@ -8,10 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from specjax.core.context import Context, Extent, Feedback, Hidden
-from specjax.core.draft import Draft
-from specjax.core.part import Part
-from specjax.core.randomness import Stream
+from specjax.core import Context, Draft, Extent, Feedback, Hidden, Part, Stream
 from specjax.support.descriptions import models_in
 from specjax.support.pytrees import pad_like
 from specjax.trees.base import Shape

@@ -5,8 +5,7 @@ import abc
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.core.context import Context
-from specjax.core.draft import Draft
+from specjax.core import Context, Draft
 from specjax.drafters.stepwise import Logits, Stepwise
 from specjax.sampling.history import History
 from specjax_models import Block, Cache, Model

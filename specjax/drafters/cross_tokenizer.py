@@ -11,9 +11,8 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Int
 
-from specjax.core.context import Context, Feedback
+from specjax.core import Context, Feedback, Stream
 from specjax.core.draft import Draft, point_mass, probability
-from specjax.core.randomness import Stream
 from specjax.drafters.base import Drafter
 from specjax.drafters.cached import CHAIN_LAG, read_rest
 from specjax.drafters.retokenize import LOOK_BEHIND, UNMAPPED, Bridge, Fault, Tokens, bridge_between

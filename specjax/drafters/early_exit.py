@@ -7,9 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float
 
-from specjax.core.context import Context
-from specjax.core.draft import Draft
-from specjax.core.randomness import Stream
+from specjax.core import Context, Draft, Stream
 from specjax.drafters.cached import Cached
 from specjax.support.validation import integer
 from specjax_models import Block, Cache, Card, Model

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 from jaxtyping import Array, Int
 
-from specjax.core.context import Context, Extent, Feedback, Hidden
+from specjax.core import Context, Extent, Feedback, Hidden, Stream
 from specjax.core.draft import Draft, point_mass
-from specjax.core.randomness import Stream
 from specjax.drafters.base import Drafter
 from specjax.support.validation import is_list
 from specjax.trees.base import Shape

@@ -10,9 +10,7 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from specjax.core.context import Context, Extent, Feedback
-from specjax.core.draft import Draft
-from specjax.core.randomness import Stream
+from specjax.core import Context, Draft, Extent, Feedback, Stream
 from specjax.drafters.base import Drafter
 from specjax.support.validation import MAX_K, integer
 from specjax_models import Card

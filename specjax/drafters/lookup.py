@@ -6,9 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from specjax.core.context import Context
-from specjax.core.draft import Draft
-from specjax.core.randomness import Stream
+from specjax.core import Context, Draft, Stream
 from specjax.drafters.base import Drafter
 from specjax.support.validation import integer
 from specjax_models import Card

@@ -2,9 +2,7 @@
 
 import jax.numpy as jnp
 
-from specjax.core.context import Context, Feedback
-from specjax.core.draft import Draft
-from specjax.core.randomness import Stream
+from specjax.core import Context, Draft, Feedback, Stream
 from specjax.drafters.cached import Cached
 from specjax_models import Cache, Card, Model, catch_up, prefill
 

@@ -10,9 +10,8 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.core.context import Context, Extent
+from specjax.core import Context, Extent, Stream
 from specjax.core.draft import Draft, probability
-from specjax.core.randomness import Stream
 from specjax.drafters.base import Drafter
 from specjax.sampling.history import History
 from specjax.sampling.policy import Policy

@@ -9,9 +9,7 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from specjax.core.context import Context
-from specjax.core.draft import Draft
-from specjax.core.randomness import Stream
+from specjax.core import Context, Draft, Stream
 from specjax.drafters.base import Drafter
 from specjax.drafters.corpus import SEPARATOR, Corpus, joined
 from specjax.drafters.lookup import match_lengths

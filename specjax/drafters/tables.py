@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.core.context import Context
-from specjax.core.draft import Draft
+from specjax.core import Context, Draft
 from specjax.drafters.corpus import SEPARATOR, Corpus, joined
 from specjax.drafters.stepwise import Logits, Stepwise
 from specjax.sampling.history import History

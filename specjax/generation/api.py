@@ -7,7 +7,7 @@ from typing import Any, Unpack
 import numpy as np
 from jax.experimental import multihost_utils
 
-from specjax.core.processor import LogitsProcessor
+from specjax.core import LogitsProcessor
 from specjax.decoder.decoder import Decoder, checked_target
 from specjax.decoder.method import KLike, TreeLike
 from specjax.drafters.by_name import DraftLike

@@ -12,8 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specjax.batch.loop import TokenLogprobs
 from specjax.batch.scheduler import Scheduler
-from specjax.core.processor import LogitsProcessor
-from specjax.core.state import State, Status
+from specjax.core import LogitsProcessor, State, Status
 from specjax.decoder.decoder import Decoder
 from specjax.decoder.method import KLike, TreeLike
 from specjax.drafters.by_name import DraftLike
@@ -24,9 +23,8 @@ from specjax.inputs.prompts import Prompt
 from specjax.rules import AcceptanceRule
 from specjax.sampling.settings import Request
 from specjax.support.validation import integer
-from specjax_models import Card, Model
+from specjax_models import Card, Model, to_host
 from specjax_models.contract.versions import Version, read_stamp, stamp_of
-from specjax_models.devices.mesh import to_host
 from specjax_models.nn.per_device import pinned
 
 WIDTH_STEP = 32

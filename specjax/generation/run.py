@@ -10,7 +10,7 @@ from specjax.batch.loop import LOG_ROUNDS, AcceptanceLog
 from specjax.batch.profiling import timed_step
 from specjax.batch.programs import Clock
 from specjax.batch.scheduler import Scheduler
-from specjax.core.state import Status
+from specjax.core import Status
 from specjax.decoder.decoder import Decoder
 from specjax.generation.result_builder import ResultBuilder, slot_bytes
 from specjax.generation.results import Result
@@ -18,7 +18,7 @@ from specjax.log import RoundInfo
 from specjax.persistence.manifest import decoder_fields, manifests_of
 from specjax.sampling.settings import Request
 from specjax.support import console
-from specjax_models.devices.mesh import to_host
+from specjax_models import to_host
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Collection, Iterable, Sequence
 
-from specjax_models.text.tokenizer import Tokenizer
+from specjax_models import Tokenizer
 
 
 class TextBuffer:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from specjax.support.validation import is_list
-from specjax_models.text.tokenizer import Tokenizer
+from specjax_models import Tokenizer
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 #: JSON schemas of functions, or Python functions with type hints and a docstring.

@@ -14,9 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from specjax.core.draft import Draft
-from specjax.core.randomness import Stream
-from specjax.core.scores import Scores
+from specjax.core import Draft, Scores, Stream
 from specjax.coupling import capped_ratio
 from specjax.decoder.decoder import checked_target
 from specjax.drafters.by_name import DraftLike, as_drafter

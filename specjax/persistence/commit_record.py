@@ -7,14 +7,13 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from specjax.core.state import State
+from specjax.core import State
 from specjax.decoder.decoder import Decoder
 from specjax.log import RoundInfo, Terminal
 from specjax.persistence.manifest import Manifest
 from specjax.rules import Decision
-from specjax_models import Block
+from specjax_models import Block, to_host
 from specjax_models.contract.digests import tree_digest
-from specjax_models.devices.mesh import to_host
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -9,12 +9,12 @@ import platform
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-from specjax.core.state import State
+from specjax.core import State
 from specjax.decoder.decoder import Decoder
 from specjax.errors import ManifestMismatch
 from specjax.support.descriptions import describe, models_in
+from specjax_models import to_host
 from specjax_models.contract.digests import identify
-from specjax_models.devices.mesh import to_host
 
 FORMAT_VERSION = 1
 

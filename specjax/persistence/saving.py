@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax.batch.prefill import lay_out, start
-from specjax.core.state import State
+from specjax.core import State
 from specjax.decoder.compatibility import require_same_weights
 from specjax.decoder.decoder import Decoder, checked_decoder
 from specjax.decoder.fingerprint import CHECKSUMS
@@ -17,9 +17,8 @@ from specjax.errors import SaveError, ScheduleMismatch
 from specjax.persistence import checkpoints
 from specjax.persistence.manifest import Manifest, decoder_fields
 from specjax.sampling.settings import OPTIONAL, Request
-from specjax_models import Card, storage
+from specjax_models import Card, storage, to_host
 from specjax_models.checkpoints.loading import with_tokenizer_eos
-from specjax_models.devices.mesh import to_host
 from specjax_models.nn.kv_cache import with_copies, without_copies
 from specjax_models.nn.per_device import put_on_mesh
 

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 
 from specjax import round as stages
 from specjax.batch.programs import program_of
-from specjax.core.state import State
+from specjax.core import State
 from specjax.decoder.compatibility import require_same_weights
 from specjax.decoder.decoder import Decoder
 from specjax.errors import StaleGeneration

@@ -8,10 +8,7 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.core.draft import Draft
-from specjax.core.part import Part
-from specjax.core.randomness import Purpose, Stream
-from specjax.core.scores import Scores
+from specjax.core import Draft, Part, Purpose, Scores, Stream
 from specjax.support.validation import check_shapes
 
 Logits = Float[Array, "batch vocab"]

@@ -7,9 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from specjax.core.draft import Draft
-from specjax.core.randomness import Purpose, Stream
-from specjax.core.scores import Scores
+from specjax.core import Draft, Purpose, Scores, Stream
 from specjax.rules import tree_walk
 from specjax.rules.base import AcceptanceRule, Decision, Logits
 from specjax.rules.tree_walk import Nodes

@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from specjax.core import Scores, Stream
 from specjax.core.draft import Draft, probability
-from specjax.core.randomness import Stream
-from specjax.core.scores import Scores
 from specjax.coupling import capped_ratio
 from specjax.rules import tree_walk
 from specjax.rules.base import AcceptanceRule, Decision

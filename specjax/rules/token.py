@@ -8,9 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.core.draft import Draft
-from specjax.core.randomness import Stream
-from specjax.core.scores import Scores
+from specjax.core import Draft, Scores, Stream
 from specjax.coupling import capped_ratio
 from specjax.rules import tree_walk
 from specjax.rules.base import AcceptanceRule, Decision, Logits

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.core.draft import Draft
+from specjax.core import Draft
 from specjax.rules.base import Decision
 
 Nodes = Int[Array, " batch"]

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from specjax.log import RoundInfo, Source, Terminal, Verdict
-from specjax_models.text.tokenizer import Tokenizer
+from specjax_models import Tokenizer
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -25,9 +25,8 @@ from specjax.training.losses import Loss, loss_for
 from specjax.training.steps import TrainState, annotate, evaluate, init, train_step
 from specjax.training.texts import Texts, checked_length
 from specjax.training.trainees import Trainee, adapt, save
-from specjax_models import Card, Model, storage
+from specjax_models import Card, Model, Placement, storage, to_host
 from specjax_models.contract.digests import identify, text_digest, tree_digest
-from specjax_models.devices.mesh import Placement, to_host
 
 # Up to this many bytes of the target's hidden states are kept, so later epochs need not run it.
 _KEPT_BYTES = 2**32

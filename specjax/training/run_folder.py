@@ -13,9 +13,8 @@ import numpy as np
 from specjax.errors import SaveError
 from specjax.persistence import checkpoints
 from specjax.support.hosts import on_first_host
-from specjax_models import storage
+from specjax_models import Tokenizer, storage
 from specjax_models.contract.versions import named_leaves
-from specjax_models.text.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
 RECORD, SAMPLES, CHECKPOINTS = "training.json", "samples", "checkpoints"

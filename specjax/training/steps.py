@@ -14,8 +14,7 @@ from specjax.training.losses import Loss, loss_for
 from specjax.training.metrics import Metrics, compute_metrics
 from specjax.training.texts import Texts
 from specjax.training.trainees import Trainee, adapt
-from specjax_models import Block, Model
-from specjax_models.contract.model import tap
+from specjax_models import Block, Model, tap
 from specjax_models.contract.versions import stamp_of
 
 

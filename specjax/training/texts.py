@@ -12,8 +12,7 @@ from jaxtyping import Array, Bool, Int
 from specjax.decoder.decoder import checked_target
 from specjax.drafters.corpus import SEPARATOR, Corpus, joined
 from specjax.support.validation import integer
-from specjax_models import Card, Model
-from specjax_models.contract.model import States
+from specjax_models import Card, Model, States
 
 DEFAULT_LENGTH = 128
 HELD_OUT = 0.05

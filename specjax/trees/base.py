@@ -6,10 +6,7 @@ from typing import Any
 
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.core.context import Context, Extent
-from specjax.core.draft import Draft
-from specjax.core.part import Part
-from specjax.core.randomness import Stream
+from specjax.core import Context, Draft, Extent, Part, Stream
 
 #: `peek(state, draft, wanted, live)` returns the drafter's raw logits after the drafts whose
 #: indices are in `wanted`, and its next state. Entries that are not `live` may hold anything.

@@ -8,9 +8,7 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.core.context import Context, Extent
-from specjax.core.draft import Draft
-from specjax.core.randomness import Stream
+from specjax.core import Context, Draft, Extent, Stream
 from specjax.sampling.temperature import soften
 from specjax.support.validation import MAX_K, integer, real
 from specjax.trees.base import Peek, Shape

@@ -11,9 +11,8 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.core.context import Context, Extent
+from specjax.core import Context, Extent, Stream
 from specjax.core.draft import Draft, point_mass, probability
-from specjax.core.randomness import Stream
 from specjax.sampling.temperature import soften, temper
 from specjax.support.validation import MAX_K, integer, is_list, plain
 from specjax.trees.base import Peek, Shape

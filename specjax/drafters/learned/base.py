@@ -14,10 +14,10 @@ from specjax.drafters.base import share_of, weight_bytes
 from specjax.drafters.learned.spec import FAMILY, Spec, target_fields
 from specjax.drafters.stepwise import Stepwise
 from specjax.support.validation import MAX_K, integer, is_list, plain
-from specjax_models import LAST, Card, Model
+from specjax_models import LAST, Card, Model, States
 from specjax_models.checkpoints.trainable_weights import FreshWeights, layer_config
 from specjax_models.contract.digests import text_digest, tree_digest
-from specjax_models.contract.model import Inspectable, States
+from specjax_models.contract.model import Inspectable
 from specjax_models.contract.versions import named_leaves, require_alike, with_leaves
 from specjax_models.devices import backends
 from specjax_models.nn.layers import Layer, Linear, Weights

@@ -13,14 +13,13 @@ from specjax.drafters.learned.base import MAX_LAYERS, Learned, checked_ids
 from specjax.drafters.learned.published import Reader, StoredDrafter
 from specjax.drafters.learned.spec import FAMILY, Spec
 from specjax.support.validation import MAX_K
-from specjax_models import CheckpointError
+from specjax_models import CheckpointError, Placement
 from specjax_models.checkpoints import saving
 from specjax_models.checkpoints.loading import Options
 from specjax_models.checkpoints.stored_weights import StoredWeights
 from specjax_models.checkpoints.tensor_reader import Tensors
 from specjax_models.contract.digests import array_digest, text_digest, tree_digest
 from specjax_models.devices import backends
-from specjax_models.devices.mesh import Placement
 from specjax_models.families.base import Config
 from specjax_models.files import Files
 

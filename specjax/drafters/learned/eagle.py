@@ -11,8 +11,7 @@ from specjax.drafters.learned.base import Guess
 from specjax.drafters.learned.features import FeatureLevel, Joined, Outputs
 from specjax.drafters.learned.layers import Fusion
 from specjax.drafters.learned.spec import Spec
-from specjax_models import LAST
-from specjax_models.contract.model import States
+from specjax_models import LAST, States
 from specjax_models.nn.decoder_layer import Features, Live, Stack
 from specjax_models.nn.layers import Linear, Norm, Weights
 

@@ -13,15 +13,12 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
-from specjax.core.context import Context, Hidden
-from specjax.core.draft import Draft
-from specjax.core.randomness import Stream
+from specjax.core import Context, Draft, Hidden, Stream
 from specjax.drafters.learned.base import Guess, Learned, Tokens
 from specjax.drafters.learned.layers import Attention, CachedAttention, DenseAttention, empty_cache
 from specjax.drafters.stepwise import Logits
 from specjax.sampling.history import History
-from specjax_models import LAST, Block, Model
-from specjax_models.contract.model import States
+from specjax_models import LAST, Block, Model, States
 from specjax_models.nn.decoder_layer import Features, Live, Stack
 from specjax_models.nn.kv_cache import KVCache
 

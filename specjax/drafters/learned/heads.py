@@ -11,12 +11,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from specjax.core.context import Context, Hidden
+from specjax.core import Context, Hidden
 from specjax.drafters.learned.base import Guess, Tokens
 from specjax.drafters.learned.parallel import AtOnce
 from specjax.drafters.learned.spec import Spec
-from specjax_models import LAST, Model
-from specjax_models.contract.model import States
+from specjax_models import LAST, Model, States
 from specjax_models.nn.layers import Linear, Weights
 
 Last = Float[Array, "batch features"]

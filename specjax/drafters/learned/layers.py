@@ -7,8 +7,7 @@ from flax import nnx
 from jaxtyping import Array, Bool
 
 from specjax.drafters.learned.spec import Spec
-from specjax_models import Block
-from specjax_models.devices.backends import Backend
+from specjax_models import Backend, Block
 from specjax_models.nn.decoder_layer import Features, Heads, KVHeads, Live, attend_densely
 from specjax_models.nn.kv_cache import KVCache
 from specjax_models.nn.layers import Weights

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from specjax.core.context import Context, Hidden
+from specjax.core import Context, Hidden
 from specjax.drafters.learned.base import Guess, Tokens
 from specjax.drafters.learned.layers import (
     Attention,
@@ -23,8 +23,7 @@ from specjax.drafters.learned.layers import (
 )
 from specjax.drafters.learned.parallel import AtOnce
 from specjax.drafters.learned.spec import Spec
-from specjax_models import Block, Card, Model
-from specjax_models.contract.model import States
+from specjax_models import Block, Card, Model, States
 from specjax_models.nn.decoder_layer import Features, Stack
 from specjax_models.nn.kv_cache import KVCache
 from specjax_models.nn.layers import Linear, Norm, Weights

@@ -6,9 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.core.context import Context, Extent
-from specjax.core.draft import Draft
-from specjax.core.randomness import Stream
+from specjax.core import Context, Draft, Extent, Stream
 from specjax.drafters.learned.base import Learned
 from specjax.drafters.stepwise import Logits
 from specjax.sampling.history import History

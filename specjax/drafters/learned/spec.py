@@ -6,8 +6,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, Self
 
-from specjax_models import Card
-from specjax_models.devices.backends import Backend
+from specjax_models import Backend, Card
 from specjax_models.families import llama
 from specjax_models.families.base import Config, Family
 from specjax_models.nn.architecture import Architecture
