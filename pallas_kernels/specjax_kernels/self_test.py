@@ -24,7 +24,11 @@ def fault(backend: str) -> str | None:
 
 def _compare(backend: str) -> str | None:
     """Returns a message that names the first kernel to disagree with plain JAX, or None."""
-    normal = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+    rng = np.random.default_rng(0)
+
+    def normal(shape: tuple[int, ...]) -> np.ndarray:
+        return rng.standard_normal(shape, np.float32)
+
     keys, values = normal((2, 2, 1, 2, 256, 64)).astype(jnp.bfloat16)
     chain = np.broadcast_to(np.tri(5, dtype=bool), (2, 5, 5))
     attention = (normal((2, 5, 8, 64)) / 4, keys, values, np.array([200, 3], np.int32), chain)
