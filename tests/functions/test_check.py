@@ -83,7 +83,7 @@ class Forgetful(type(cached())):
         return super().commit(cache, length)
 
 
-@pytest.mark.long(keep=3)
+@pytest.mark.long(keep=2)
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [

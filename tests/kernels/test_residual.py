@@ -69,7 +69,7 @@ def test_equal_bfloat16_logits_give_uniform_tokens():
 SIZES = [pytest.param(*size) for size in [(11, 3), (5, 4_099), (5, 50_257), (1, 262_144)]]
 
 
-@pytest.mark.long(keep=3)
+@pytest.mark.long(keep=2)
 @pytest.mark.parametrize(
     ("backend", "dense", "batch", "vocab"),
     grid(KERNELS, [True, False], SIZES, quick=lambda *case: case[-1] == 4_099),

@@ -105,7 +105,7 @@ def bytes_a_chip(array):
     return math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
 
 
-@pytest.mark.long(keep=1)
+@pytest.mark.long(keep=0)
 @pytest.mark.parametrize(
     ("kernels", "chip", "shape", "size"),
     [

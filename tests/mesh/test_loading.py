@@ -26,7 +26,7 @@ def share(array):
     return array.addressable_shards[0].data.size / array.size
 
 
-@pytest.mark.long(keep=1)
+@pytest.mark.long(keep=0)
 @pytest.mark.parametrize(
     ("name", "shape", "options"),
     [

@@ -55,7 +55,7 @@ def logits(model, tokens=TEXT):
     return score(model, cache, Block.chain(padded, jnp.array([len(tokens)])))[0][: len(tokens)]
 
 
-@pytest.mark.long(keep=7)
+@pytest.mark.long(keep=5)
 @pytest.mark.parametrize(
     ("name", "backend"),
     grid(FAMILIES, BACKENDS, quick=lambda name, b: name in USUAL and b == "auto"),
@@ -65,7 +65,7 @@ def test_logits_match_transformers(tiny, name, backend):
     np.testing.assert_allclose(actual, GOLDEN["logits"][name], atol=1e-4)
 
 
-@pytest.mark.long(keep=2)
+@pytest.mark.long(keep=1)
 @pytest.mark.parametrize(
     ("name", "backend"),
     grid(
