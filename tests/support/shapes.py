@@ -10,7 +10,6 @@ import functools
 import inspect
 import re
 import typing
-import warnings
 
 import jaxtyping
 from jaxtyping import AbstractArray, AnnotationError, jaxtyped
@@ -18,7 +17,7 @@ from jaxtyping import AbstractArray, AnnotationError, jaxtyped
 PACKAGES = ["specjax", "specjax_models", "specjax_kernels"]
 
 
-class ShapeError(Warning):
+class ShapeError(AssertionError):
     """An argument or a result does not have the shape or the dtype that its annotation gives."""
 
 
@@ -43,7 +42,7 @@ def checked(function):
             for name in hints:
                 if name in values and name not in variadic and not _fits(values[name], hints[name]):
                     where = f"{function.__module__}.{function.__qualname__}"
-                    warnings.warn(f"{where}: {name} is not {hints[name]}", ShapeError, stacklevel=2)
+                    raise ShapeError(f"{where}: {name} is not {hints[name]}")
         return result
 
     wrapper.__kwdefaults__ = function.__kwdefaults__
