@@ -1,5 +1,6 @@
 """This module runs any number of requests through a fixed number of rows, refilling them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from specjax.batch.admission import Places, first_rows, grow, place
 from specjax.batch.loop import Record, loop
 from specjax.batch.prefill import capacity_for, lay_out, start
 from specjax.batch.programs import Clock, Programs
-from specjax.core.state import State, Status, fault
+from specjax.core.state import Status, fault
 from specjax.decoder.decoder import Decoder
 from specjax.sampling.settings import Request, shapes_for
 from specjax.support.validation import integer
@@ -31,17 +32,15 @@ class Scheduler:
 
     Args:
         batch_size: The most rows in flight.
-        capacity: The slots of each row, if they are to be fixed. All samples are then admitted in
-            one go if the batch holds them. By default the capacity grows as the texts do.
+        capacity: The slots of each row, if they are to be fixed, as for `rollout`. That asks for
+            throughput and not for early results, so prompts are then prefilled a whole batch at a
+            time. By default the capacity grows as the texts do.
 
     Attributes:
         total: The number of samples.
         samples: The number of the sample in each row, or `total` if the row is free.
-        state: The rows, from the first call of `admit` on.
-        is_one_group: Whether all samples are admitted at once, and then run to their end.
+        state: The rows, or None before the first call of `admit` and after a fault.
     """
-
-    state: State
 
     def __init__(
         self,
@@ -59,16 +58,17 @@ class Scheduler:
         replicas = 1 if size == 1 else decoder.backend.placement.replicas
         size += -size % replicas  # so that the replicas can share the rows
         self.samples = np.full(size, self.total)
-        self.is_one_group = capacity is not None and self.total <= size
-        self._group = size if self.is_one_group else max(1, size // _GROUPS)
-        prompts = len(requests) if self.is_one_group else self._group
+        self.state: Any = None
+        prompts = self._group = max(1, size // _GROUPS)
+        if capacity is not None:
+            prompts = min(len(requests), math.ceil(size / min(request.n for request in requests)))
         self._prefill_rows = prompts + -prompts % replicas
 
         self._admitted = 0  # samples
         self._prefilled = range(0)  # the prompts that `_waiting` holds
         self._waiting: Any = None  # their state, for as long as some of their samples wait
         self._prefill_time = self.programs.clock
-        self._failure: Exception | None = None
+        self._fault: tuple[int, int, int] | None = None  # the arguments of `fault`
 
     @property
     def is_busy(self) -> bool:
@@ -93,24 +93,25 @@ class Scheduler:
         """
         free, size = np.flatnonzero(self.samples == self.total), len(self.samples)
         if is_empty := len(free) == size:
-            vars(self).pop("state", None)  # which frees its caches, and lets the capacity shrink
+            self.state = None  # which frees its caches, and lets the capacity shrink
         if self._waiting is None:
             self._prefill()
         began = self.programs.clock - self._prefill_time
-        last = self._first_samples[self._prefilled.stop]
-        rows = free[: min(self._group, last - self._admitted)]
+        first, last = self._first_samples[[self._prefilled.start, self._prefilled.stop]]
+        rows = free[: min(size if is_empty else self._group, last - self._admitted)]
         self.samples[rows] = samples = self._admitted + np.arange(len(rows))
         self._admitted += len(rows)
         prompts = self.prompt_of(samples)
         sources, numbers = prompts - self._prefilled.start, samples - self._first_samples[prompts]
 
+        has_one_row_each = len(rows) == len(self._prefilled) == last - first
         if not is_empty:
             self.state = grow(self._decoder, self.state, self._waiting.tokens.shape[1])
             self._waiting = grow(self._decoder, self._waiting, self.state.tokens.shape[1])
             places = Places.padded(rows, sources, numbers, self._group, size)
             self.state = self.programs.call(place, self.state, self._waiting, places)
-        elif len(rows) == self._prefill_rows == size == last - samples[0] and not numbers.any():
-            self.state = self._waiting  # each prompt has one row, so no cache need be copied
+        elif has_one_row_each and self._prefill_rows == size:
+            self.state = self._waiting  # it is laid out as the batch is, so no cache is copied
         else:
             places = Places.padded(rows, sources, numbers, size, size)
             self.state = self.programs.call(first_rows, self._waiting, places)
@@ -118,24 +119,23 @@ class Scheduler:
             self._waiting = None
         return rows, self.programs.clock - began
 
-    def make_room(self) -> int | None:
-        """Grows the capacity so that the next round fits.
+    def ready_round(self) -> bool:
+        """Grows the capacity so that the next round fits, and returns whether one should run.
 
-        Returns:
-            The number of rows that may still run when a group has finished. It is None if no round
-            is needed, because a group had a budget of 0.
+        None should while a result is waiting to be released, as one with a budget of 0 is.
         """
         s, decoder = self.state, self._decoder
         status, length, prompt_length, budget = to_host(
             (s.status, s.length, s.prompt_length, s.settings.max_new_tokens)
         )
         running = status == Status.RUNNING
-        floor = max(0, int((self.samples < self.total).sum()) - self._group)
-        if running.sum() <= floor:
-            return None
+        if self._capacity is not None:
+            return bool(running.any())
+        if running.sum() < (self.samples < self.total).sum():
+            return False
         needed = np.minimum(length + decoder.k + 1, prompt_length + budget)[running].max()
-        self.state = grow(decoder, s, self._capacity or capacity_for(decoder, int(needed)))
-        return floor
+        self.state = grow(decoder, s, capacity_for(decoder, int(needed)))
+        return True
 
     def run(self, record: Record, limit: int) -> tuple[Any, int]:
         """Runs rounds on the device until a group of rows has finished, or `limit` is reached.
@@ -143,8 +143,10 @@ class Scheduler:
         Returns:
             The record's buffers and the number of rounds, or None and 0 if no round was needed.
         """
-        if (floor := self.make_room()) is None:
+        if not self.ready_round():
             return None, 0
+        is_last_batch = self._capacity is not None and self._admitted == self.total
+        floor = 0 if is_last_batch else max(0, (self.samples < self.total).sum() - self._group)
         arguments = (self.state, record, np.int32(limit), np.int32(floor))
         self.state, buffers, rounds = self.programs.call(loop, *arguments)
         return buffers, int(rounds)
@@ -156,15 +158,17 @@ class Scheduler:
         """
         status = to_host(self.state.status)
         self.samples[(status == Status.STOP) | (status == Status.LENGTH)] = self.total
-        for row in np.flatnonzero(status >= Status.BAD_LOGITS)[:1]:
+        if (faulty := np.flatnonzero(status >= Status.BAD_LOGITS)).size:
+            row = faulty[self.samples[faulty].argmin()]
             published = len(self.state.output()[row])
-            self._failure = fault(status[row], self.prompt_of(self.samples[row]), published)
+            self._fault = status[row], self.prompt_of(self.samples[row]), published
         return status
 
     def raise_on_fault(self) -> None:
-        """Raises the error of a row that could not go on, if `release` has found one."""
-        if self._failure:
-            raise self._failure
+        """Raises the error of the first sample that could not go on, if `release` has found one."""
+        if self._fault:
+            self.state = self._waiting = None  # or the traceback would keep the caches alive
+            raise fault(*self._fault)
 
     def _prefill(self) -> None:
         """Reads the next prompts into a state of their own, from which their samples are copied."""

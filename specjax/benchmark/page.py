@@ -66,7 +66,11 @@ def _pictures(rows: Sequence[Row], scorer: str | None) -> dict[str, str]:
 
 
 def _by_prefix(rows: Sequence[Row]) -> Iterator[list[str]]:
-    """Yields a table's header, and each method's acceptance by prefix length at the first point."""
+    """Yields a table's header, and then acceptance rates for each method and range of prefixes.
+
+    Only methods at the first row's batch size, temperature and context appear, and plain decoding
+    does not.
+    """
     yield ["method", "tokens before the round", "rounds", "acceptance by position"]
     for row in rows:
         if row.setting.depth and row.setting.point == rows[0].setting.point:

@@ -1,4 +1,4 @@
-"""This module holds the proposal check: are drafts drawn from the q that the drafter reports?
+"""This module checks that a drafter's tokens are drawn from the q that it reports.
 
 It holds a state fixed and runs the drafter under many random keys, with no pass of the target. The
 test is a randomised probability integral transform. Put the tokens in any order, and lay their

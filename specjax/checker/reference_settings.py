@@ -16,7 +16,7 @@ Logits = Float[np.ndarray, " vocab"]
 def penalised(logits: Logits, request: Request, output: tuple[int, ...], card: Card) -> Logits:
     """Returns the logits after the request's bias, penalties, bans and grammar."""
     r, logits = request, np.array(logits, np.float64)
-    text = [*(r.tokens if card.decoder_start_id is None else r.tokens[-1:]), *output]
+    text = [*(r.tokens[-1:] if card.is_encoder_decoder else r.tokens), *output]
     for token, bias in zip(r.bias_ids or (), r.bias_values or (), strict=True):
         logits[token] += _as_float32(bias)
     for token in set(text):

@@ -66,7 +66,7 @@ def method_for(
 
 def require_layers(drafter: Drafter, target: Card) -> None:
     """Raises ValueError if the drafter reads a layer that the target does not expose."""
-    shown = (target.layers or 0) if target.decoder_start_id is None else 0
+    shown = 0 if target.is_encoder_decoder else target.layers or 0
     for layer in drafter.reads(target):
         if not LAST <= layer < shown:
             raise ValueError(

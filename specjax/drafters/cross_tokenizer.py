@@ -177,7 +177,7 @@ def check_decoders(target: Card, draft: Card) -> None:
     """Raises ValueError unless both models are decoders that have a tokenizer."""
     for card in target, draft:
         card.tokenizer.require("translating a draft")
-        if card.decoder_start_id is not None:
+        if card.is_encoder_decoder:
             raise ValueError(
                 f"the draft {draft.name!r} has a different token mapping from the target "
                 f"{target.name!r}, which needs two decoders, and {card.name!r} has an encoder"

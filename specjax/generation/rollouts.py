@@ -23,7 +23,7 @@ from specjax.inputs.prompts import Prompt
 from specjax.rules import AcceptanceRule
 from specjax.sampling.settings import Request
 from specjax.support.validation import integer
-from specjax_models import Card, Model, to_host
+from specjax_models import Card, Model, Placement, to_host
 from specjax_models.contract.versions import Version, read_stamp, stamp_of
 from specjax_models.nn.per_device import pinned
 
@@ -116,15 +116,16 @@ def rollout(
     capacity = _width(target.card, requests, pad_to) + decoder.extent.spare
     size = sum(request.n for request in requests) if batch_size is None else batch_size
     scheduler, rollouts = Scheduler(decoder, requests, size, capacity), None
-    with decoder.backend.placement.entered():
+    total, placement = scheduler.total, decoder.backend.placement
+    with placement.entered():
         while scheduler.is_busy:
             while scheduler.can_admit:
                 scheduler.admit()
             logprobs, _ = scheduler.run(TokenLogprobs(), capacity)
             rows = scheduler.programs.call(_as_rollouts, scheduler.state, logprobs)
-            is_whole = scheduler.is_one_group and len(scheduler.samples) == scheduler.total
-            samples = scheduler.samples.astype(np.int32)
-            rollouts = rows if is_whole else _merged(rollouts, rows, samples, scheduler.total)
+            if len(scheduler.samples) != total:  # otherwise one call has run them all, in order
+                rows = _merged(rollouts, rows, scheduler.samples.astype(np.int32), total, placement)
+            rollouts = rows
             scheduler.release()
             scheduler.raise_on_fault()
     # A compiled program gives the card of the model that it was first called with.
@@ -166,9 +167,13 @@ def _as_rollouts(
     return pinned(rollouts, decoder.backend.placement)
 
 
-@functools.partial(jax.jit, static_argnames="total", donate_argnames="so_far")
+@functools.partial(jax.jit, static_argnames=("total", "placement"), donate_argnames="so_far")
 def _merged(
-    so_far: Rollouts | None, rows: Rollouts, samples: Int[Array, " batch"], total: int
+    so_far: Rollouts | None,
+    rows: Rollouts,
+    samples: Int[Array, " batch"],
+    total: int,
+    placement: Placement,
 ) -> Rollouts:
     """Returns all `total` rollouts, with each of `rows` written to the place of its sample.
 
@@ -181,4 +186,4 @@ def _merged(
         name: getattr(so_far, name).at[samples].add(getattr(rows, name), mode="drop")
         for name in ("logprobs", "sampling_logprobs")
     }
-    return merged.replace(**sums)
+    return pinned(merged.replace(**sums), placement)

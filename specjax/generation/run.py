@@ -110,7 +110,7 @@ class Run:
         if not self._profile:
             infos, done = scheduler.run(AcceptanceLog(), rounds)
             return jax.tree.map(lambda log: log[:done], to_host(infos))
-        if scheduler.make_room() is None:
+        if not scheduler.ready_round():
             return None
         scheduler.state, info = timed_step(scheduler.programs, scheduler.state)
         return jax.tree.map(lambda leaf: leaf[None], to_host(info))

@@ -60,7 +60,7 @@ def make_requests(
 
 def _continues_text(card: Card, prompt: Any, tokens: list[int], chat: ChatOptions) -> bool | None:
     """Returns the value of `Request.continues_text` for a prompt."""
-    if card.decoder_start_id is not None or not card.tokenizer.drops_first_space:
+    if card.is_encoder_decoder or not card.tokenizer.drops_first_space:
         return None
     return not chat.wraps(prompt, card.tokenizer) and any(map(card.tokenizer.spell, tokens))
 

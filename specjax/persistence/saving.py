@@ -41,9 +41,11 @@ def save(path: str | os.PathLike[str], decoder: Decoder, state: State) -> None:
     whole = without_copies(to_host(state))
     # Orbax cannot store an empty array.
     arrays = {name: leaf for name, leaf in _named(whole).items() if leaf.size}
-    # Format 1 holds the fingerprint as two arrays: its checksums, and the versions.
+    # Format 1 holds the fingerprint as two arrays: its checksums, all or none, and the versions.
     checksums, arrays["stamps"] = np.split(arrays.pop("fingerprint"), [CHECKSUMS], axis=1)
-    arrays["origin"] = checksums.astype(np.uint32)
+    arrays["origin"] = np.where(checksums.all(axis=1, keepdims=True), checksums, 0).astype(
+        np.uint32
+    )
     header = {
         "format_version": FORMAT_VERSION,
         "k": decoder.k,

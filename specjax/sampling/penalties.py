@@ -24,7 +24,7 @@ def penalise(logits: Logits, history: History, settings: Settings, card: Card) -
         return values[:, None].astype(logits.dtype)
 
     # An encoder-decoder's own text begins at its start token.
-    start = (history.prompt_length - 1) * (card.decoder_start_id is not None)
+    start = (history.prompt_length - 1) * card.is_encoder_decoder
     if s.bias_ids is not None and s.bias_values is not None:
         logits += tally(s.bias_ids, s.bias_values)
     if s.repetition_penalty is not None:

@@ -94,7 +94,7 @@ def test_rollout_refills_its_rows_and_gives_what_generate_does(table, calls):
     options = {"max_new_tokens": [20, 2, 0, 3, 4, 9], "n": [1, 2, 1, 1, 1, 1], "temperature": 1.0}
     options |= {"batch_size": 2}
     found = sj.rollout(model, prompts, **options)
-    assert calls.count("start") == 6 and "place_rows" in calls
+    assert calls.count("start") == 3 and "place_rows" in calls
     results = sj.generate(model, prompts, logprobs=True, **options)
     assert found.output() == [result.tokens for result in results]
     for logprobs, mask, result in zip(
@@ -102,6 +102,19 @@ def test_rollout_refills_its_rows_and_gives_what_generate_does(table, calls):
     ):
         assert logprobs[mask].tolist() == pytest.approx(result.logprobs)
         assert not logprobs[~mask].any()
+
+
+def test_a_rollout_of_equal_lengths_takes_three_calls_for_each_batch(table, calls):
+    found = sj.rollout(table([0.1, 0.2, 0.3, 0.4]), [[0]] * 7, max_new_tokens=3, batch_size=2)
+    assert calls == ["start", "loop", "_as_rollouts"] * 4 and found.output() == [[3] * 3] * 7
+
+
+def test_an_error_that_is_kept_holds_no_cache(table):
+    model = table([np.nan] * 4)
+    with pytest.raises(FloatingPointError, match="prompt 1") as kept:
+        sj.rollout(model, [[0]] * 7, max_new_tokens=3, batch_size=2)
+    frames = [entry.locals for entry in kept.traceback if "scheduler" in entry.locals]
+    assert [(f["scheduler"].state, f["scheduler"]._waiting) for f in frames] == [(None, None)]
 
 
 def test_samples_share_one_prefill_and_are_independent(tiny, calls):

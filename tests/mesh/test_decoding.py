@@ -146,7 +146,9 @@ def test_a_mesh_with_explicit_axes_may_be_set(stored, greedy):
     with jax.set_mesh(mesh):
         target = sj.load(stored(), mesh=mesh, progress=False)
         assert decode(target, draft=sj.load(stored(), mesh=mesh, quantize="int8")) == greedy
-        assert sj.rollout(target, PROMPTS, max_new_tokens=10, batch_size=4).output() == greedy
+        rollouts = sj.rollout(target, PROMPTS * 2, max_new_tokens=10, batch_size=4)
+        assert rollouts.output() == greedy * 2
+        assert not rollouts.logprobs.sharding.is_fully_replicated  # the replicas share the rows
         assert sj.check(model=target).passed
         with pytest.raises(ValueError, match=r"set none, or model\.mesh"):
             sj.init(sj.Decoder(target), PROMPTS, jax.random.key(0))

@@ -76,6 +76,14 @@ def test_plain_decoding_has_empty_arrays_and_saves(tiny, tmp_path):
     assert_equal(sj.resume(tmp_path, decoder), state)
 
 
+def test_checksums_that_were_partly_unknown_are_saved_as_unknown(decoder, state, tmp_path):
+    """That is all that format 1 can say of a state which `init` made under `jit`."""
+    sj.save(tmp_path, decoder, state.replace(fingerprint=state.fingerprint.at[0, 1:3].set(0)))
+    resumed = sj.resume(tmp_path, decoder)
+    assert_equal(resumed.fingerprint, state.fingerprint.at[0, :3].set(0))
+    sj.Journal(decoder, resumed)
+
+
 def test_another_model_or_setting_is_refused_by_name(tiny, path):
     usual = {"target": tiny(), "draft": tiny(noise=0.05), "k": 4, **saved.OPTIONS}
     for error, change in [

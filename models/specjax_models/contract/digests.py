@@ -1,4 +1,4 @@
-"""Which weights a model holds, as digests that are the same on every machine.
+"""This module identifies a model's weights by digests that are the same on every machine.
 
 They are provenance and not security: XXH3 tells checkpoints apart at the speed of memory.
 """
@@ -26,16 +26,22 @@ _digests: dict[int, str] = {}  # by the id of a living array
 
 @dataclasses.dataclass(frozen=True)
 class Identity:
-    """`adapter` is the weights' version, or else a digest of any that differ from those loaded."""
+    """An `Identity` says which weights a model holds.
+
+    Attributes:
+        revision: A digest of the checkpoint that they came from.
+        adapter: Their version, or else a digest of any that differ from those loaded, or else None.
+    """
 
     revision: str
     adapter: str | None
 
 
 def identify(model: Model) -> Identity:
-    """A model that no checkpoint gave is known by the digest of all its weights.
+    """Returns the identity of a model's weights.
 
-    Weights that have a version are known by that, and are not read.
+    Weights that have a version are known by it, and are not read. A model that came from no
+    checkpoint is known by the digest of all its weights.
     """
     revision, leaves = model.card.revision, jax.tree.leaves(model)
     if (version := version_of(model)) is not None:
@@ -49,26 +55,29 @@ def identify(model: Model) -> Identity:
 
 
 def checkpoint_revision(config: Mapping[str, Any], tensors: Mapping[str, str]) -> str:
-    """From config.json and each stored tensor's digest. The folder and the shards play no part."""
+    """Returns a digest of a checkpoint's config.json and of its tensors' digests.
+
+    Its folder and its division into shards play no part.
+    """
     return text_digest([{k: v for k, v in config.items() if k not in _VOLATILE}, tensors])
 
 
 def to_device(values: np.ndarray) -> jax.Array:
-    """`device_put`, with the digest taken while the values are still on the host."""
+    """Returns the values as a JAX array, whose digest is taken while they are on the host."""
     array = jax.device_put(values, may_alias=True)
     _remember(array, array_digest(values))
     return array
 
 
 def digest_by_source(tree: Any, source: str) -> None:
-    """Names arrays by where they came from, so that their shards need never be gathered."""
+    """Gives each array a digest made of its name and `source`, so no shard need be gathered."""
     for name, leaf in named_leaves(tree).items():
         if isinstance(leaf, jax.Array):
             _remember(leaf, text_digest([source, name, str(leaf.dtype)]))
 
 
 def array_digest(array: Any) -> str:
-    """Of the type, the shape and the values. A JAX array is read once, since it cannot change."""
+    """Returns a digest of an array's dtype, shape and values. A JAX array is read only once."""
     if known := _digests.get(id(array)):
         return known
     is_key = jax.dtypes.issubdtype(getattr(array, "dtype", float), jax.dtypes.prng_key)
@@ -81,11 +90,12 @@ def array_digest(array: Any) -> str:
 
 
 def tree_digest(tree: Any) -> str:
+    """Returns a digest of all the arrays in a pytree, in order."""
     return text_digest([array_digest(leaf) for leaf in jax.tree.leaves(tree)])
 
 
 def text_digest(value: Any) -> str:
-    """Of anything that JSON can hold."""
+    """Returns a digest of any value that JSON can hold."""
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 

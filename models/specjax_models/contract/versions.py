@@ -1,4 +1,4 @@
-"""Replacing a model's weights, and telling one version of them from another.
+"""This module replaces a model's weights, and tells one version of them from another.
 
 A model that has versions keeps a `stamp` among its leaves. A new version therefore compiles
 nothing, and a round can tell on the device whether a cache is its own.
@@ -28,22 +28,25 @@ _Tree = TypeVar("_Tree")
 
 
 class Versioned(nnx.Module):
-    """Gives a module that has a `card` and a `stamp` its `params`, `with_params` and `version`."""
+    """`Versioned` gives a module with a `card` and a `stamp` its `params` and its `version`."""
 
     card: Card
     stamp: Stamp
 
     @property
     def params(self) -> dict[str, Array]:
-        """The weights by name, as the back end holds them: packed, for the native one."""
+        """Returns the weights by name, as the back end holds them. The native one packs them."""
         return {name: leaf for name, leaf in named_leaves(self).items() if name != "stamp"}
 
     @property
     def version(self) -> Version | None:
+        """Returns the version that `with_params` gave these weights, or None."""
         return version_of(self)
 
     def with_params(self, params: Mapping[str, Array], *, version: Version | None = None) -> Self:
-        """This model with other weights, laid out like `params`. Nothing is copied or compiled.
+        """Returns this model with other weights, laid out like `params`.
+
+        Nothing is copied or compiled.
 
         `version` is an integer or a string that names these weights. By default they get a random
         name.
@@ -57,7 +60,11 @@ class Versioned(nnx.Module):
 
 
 def stamped(card: Card, version: Any) -> tuple[Card, Stamp]:
-    """An integer is its own stamp, and a string gets a negative one."""
+    """Returns the card and the stamp for a version. The stamp is the version as an int32 leaf.
+
+    An integer is its own stamp. A string goes on the card, and its stamp is a negative checksum.
+    None stands for a random string.
+    """
     if isinstance(version, jax.core.Tracer):
         return card, jnp.asarray(version).astype(jnp.int32)
     if isinstance(version, np.ndarray | np.generic | jax.Array) and version.shape == ():
@@ -74,31 +81,33 @@ def stamped(card: Card, version: Any) -> tuple[Card, Stamp]:
 
 
 def stamp_of(model: Any) -> Stamp:
+    """Returns a model's version as an int32, which is -1 if it has none."""
     return getattr(model, "stamp", UNVERSIONED)
 
 
 def version_of(model: Any) -> Version | None:
-    """None for a model that was never given one."""
+    """Returns a model's version, or None if it was never given one."""
     return read_stamp(model.card, stamp_of(model))
 
 
 def read_stamp(card: Card, stamp: Stamp) -> Version | None:
+    """Returns the version that a stamp stands for: an integer, the card's string, or None."""
     number = int(stamp)
     return number if number >= 0 else None if number == UNVERSIONED else card.version
 
 
 def named_leaves(tree: Any) -> dict[str, Any]:
-    """The leaves by their paths, such as "qkv.weight"."""
+    """Returns a pytree's leaves by their paths, such as "qkv.weight"."""
     return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def with_leaves(tree: _Tree, leaves: Mapping[str, Any]) -> _Tree:
-    """A copy of the tree, in which the named leaves are replaced."""
+    """Returns a copy of a pytree in which the leaves with these paths are replaced."""
     return copy.copy(jax.tree.map_with_path(lambda at, leaf: leaves.get(_name(at), leaf), tree))
 
 
 def require_alike(old: Any, new: Any, what: str = "params") -> None:
-    """Weights of another structure, shape or type would be another model, compiled anew."""
+    """Raises ValueError unless new weights have the old ones' structure, shapes and dtypes."""
     ours, theirs = named_leaves(old), named_leaves(new)
     for name in sorted(ours.keys() ^ theirs.keys()):
         has = "lack" if name in ours else "have the unknown entry"
@@ -112,7 +121,10 @@ def require_alike(old: Any, new: Any, what: str = "params") -> None:
 
 
 def _require_shards(old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
-    """A fused matrix lies shard by shard, so one that was cut otherwise has its rows misplaced."""
+    """Raises ValueError if a new weight is sharded otherwise than the old one.
+
+    A fused matrix is stored shard by shard, so one that was cut otherwise has its rows misplaced.
+    """
     for name, leaf in old.items():
         ours, theirs = _share(leaf), _share(new[name])
         if ours not in (None, np.shape(leaf)) and theirs not in (None, ours):
@@ -123,7 +135,7 @@ def _require_shards(old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
 
 
 def _share(leaf: Any) -> tuple[int, ...] | None:
-    """The shape that a device holds, unless it is traced."""
+    """Returns the shape of the part that one device holds, or None for a traced leaf."""
     if isinstance(leaf, jax.core.Tracer):
         return None
     return leaf.sharding.shard_shape(leaf.shape) if isinstance(leaf, jax.Array) else np.shape(leaf)

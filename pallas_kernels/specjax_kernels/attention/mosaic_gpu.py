@@ -176,7 +176,7 @@ def _broadcast_columns(x: Shaped[Array, " lines"], columns: int) -> Shaped[Array
 
 
 def _filled(value: float, *columns: int) -> Float[Array, "lines *columns"]:
-    """Returns a vector or a matrix of `LINES` rows that is filled with `value`, in registers."""
+    """Returns a float32 array of shape `(LINES, *columns)` in registers, filled with `value`."""
     return _in_registers(jnp.full((LINES, *columns), value, jnp.float32))
 
 
