@@ -53,10 +53,9 @@ class Run:
         self._scheduler = Scheduler(decoder, requests, batch_size)
         self.decoder, self.total, self._requests = decoder, self._scheduler.total, requests
         self._logprobs, self._profile, self._rounds_per_call = logprobs, profile, rounds_per_call
-        self._manifest_fields, self._slot_bytes = (
-            decoder_fields(decoder),
-            slot_bytes(decoder.target),
-        )
+        self._manifest_fields = decoder_fields(decoder)
+        with decoder.backend.placement.entered():
+            self._slot_bytes = slot_bytes(decoder.target)
         self._builders: dict[int, tuple[int, ResultBuilder]] = {}  # by row, with the sample
         self._seconds = 0.0
 
