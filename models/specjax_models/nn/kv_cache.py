@@ -62,8 +62,8 @@ class KVCache(struct.PyTreeNode):
         the key, it reaches exactly the queries that see the slot.
         """
         keys, values = keys.astype(self.keys.dtype), values.astype(self.values.dtype)
-        is_finite = jnp.isfinite(values)
-        keys, values = jnp.where(is_finite, keys, jnp.nan), jnp.where(is_finite, values, 0)
+        # 0 * values is NaN just where it must be. A literal NaN would trip `jax.debug_nans`.
+        keys, values = keys + 0 * values, jnp.where(jnp.isfinite(values), values, 0)
         rows, slots = self._provisional(block.tokens.shape[1])
         at = (rows, layer, slice(None), jnp.where(block.live, slots, self.keys.shape[3]))
         return self.replace(
