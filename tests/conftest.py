@@ -1,6 +1,5 @@
 import collections
 import functools
-import gc
 import os
 import shutil
 from unittest import mock
@@ -37,12 +36,6 @@ def pytest_configure(config):
         flags += " --xla_cpu_parallel_codegen_split_count=1"  # the cores are busy anyway
         with mock.patch.dict(os.environ, XLA_FLAGS=flags):
             jax.jit(jax.numpy.sin)(0.0)  # XLA reads its flags once
-
-
-def pytest_collection_finish():
-    """Tracing makes many objects, and each full collection would walk all that was imported."""
-    gc.freeze()
-    gc.set_threshold(100_000)
 
 
 def pytest_addoption(parser):

@@ -61,6 +61,7 @@ def test_the_first_page_prints_the_figures_of_its_example(run, capsys):
     assert capsys.readouterr().out == shown
 
 
+@pytest.mark.thorough
 def test_the_settings_page_streams_the_text_of_its_result(run, capsys, monkeypatch):
     streams, stream = [], sj.stream
 
@@ -92,6 +93,7 @@ def test_the_round_page_scans_ten_rounds_and_its_processor_bans_repeats(run):
     assert len(page.result.tokens) > 1 and np.diff(page.result.tokens).all()
 
 
+@pytest.mark.thorough
 def test_the_state_page_goes_on_from_the_round_that_it_saved(run):
     page = run("docs/state.md")
     emitted, output = list(page.commit.emitted_token_ids), page.journal.state.output()[0]
@@ -164,6 +166,7 @@ def test_the_rule_passes_and_keeps_drafts(run, edit):
     assert page.result.exact and page.result.stats.accepted > 0
 
 
+@pytest.mark.thorough
 def test_the_new_family_agrees_with_its_reference_and_passes(run):
     page = run("docs/adding-a-model-family.md")
     assert page.report and page.model.architecture.windows == (5, 5)

@@ -25,6 +25,7 @@ def cli(capsys, tmp_path, monkeypatch):
     sys.modules.pop("my_rules", None)
 
 
+@pytest.mark.thorough
 def test_a_wrong_rule_fails_with_its_smallest_sequence(cli):
     options = ["--k", 1, "--layout", "replay_frontier", "--samples", 3000]
     code = ["my_rules.py:Repeat", "--rule", "my_rules:Mine", "--processor", "my_rules:Penalty"]

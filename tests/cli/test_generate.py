@@ -45,6 +45,7 @@ def test_the_draft_is_int8_where_that_is_faster_and_the_target_never(folder, tin
     assert decoder.controller == sj.controllers.CostAware()
 
 
+@pytest.mark.thorough
 def test_json_has_the_results_of_generate_and_nothing_else(cli, tiny, folder, tmp_path):
     prompts = ["one", "two", "three", "four"]
     (tmp_path / "prompts.txt").write_text("\n".join(prompts))

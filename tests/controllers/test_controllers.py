@@ -192,6 +192,7 @@ def test_default_prices_come_from_the_weights_and_the_shape(tiny):
     assert (price("lookup").widths, price(tiny(), tree=[3, 2]).widths) == ((1, 2, 3), (3, 9))
 
 
+@pytest.mark.thorough
 def test_a_model_that_is_priced_out_leaves_lookup_on():
     assert lengths([RightBetween(0, 999), constant([0.7, 0.3])], "cost-aware")[2:5] == [8, 8, 8]
 

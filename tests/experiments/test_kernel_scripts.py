@@ -48,6 +48,7 @@ def benchmark(scripts, tmp_path, *arguments):
     return status, json.loads(path.read_text())
 
 
+@pytest.mark.thorough
 def test_the_benchmark_compares_kernels_with_baselines(scripts, tmp_path):
     status, report = benchmark(scripts, tmp_path, "--only", "kernels", "--kernels", TRITON)
     assert status == 0 and report["format"] == 1 and report["versions"]["jax"] == jax.__version__

@@ -62,6 +62,7 @@ def test_the_arrays_are_padded_aligned_and_on_the_device():
             np.testing.assert_allclose(found[row], expected, atol=1e-5)
 
 
+@pytest.mark.thorough
 def test_new_prompts_and_versions_compile_nothing_nor_does_a_function_of_the_rollouts(compilations):
     total = jax.jit(lambda rollouts: rollouts.logprobs.sum())
     total(roll())

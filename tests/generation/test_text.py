@@ -92,6 +92,7 @@ def test_a_token_that_stops_is_named_as_it_was_given(pieces, options, reason):
 CHUNKS = [[token] for token in range(10)] + [[10, 11, 12, 13], [PAD]]
 
 
+@pytest.mark.thorough
 @settings(max_examples=120, deadline=None, derandomize=True, database=None)
 @given(
     chunks=st.lists(st.sampled_from(CHUNKS), min_size=1, max_size=LONGEST),
@@ -127,6 +128,7 @@ def test_any_rounds_give_what_token_by_token_decoding_would(
     assert "\ufffd" not in "".join(pieces[:-1])
 
 
+@pytest.mark.thorough
 def test_nothing_after_a_stop_string_reaches_the_state():
     model, options = script(ids("a E N D b y z")), {"stop": "END", "max_new_tokens": 9}
     decoder = sj.Decoder(model, draft=model, k=8, processors=[Penalty(0.0)])

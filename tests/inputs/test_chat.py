@@ -86,6 +86,7 @@ def test_every_command_passes_its_flags_and_a_records_system(command, path, tmp_
     assert given_to_the_model(lambda: main([*command.split(), *flags])) == "[tide]s:y;u:x;>!"
 
 
+@pytest.mark.thorough
 def test_a_records_tools_win_and_last_through_a_benchmarks_turns_and_files(model, tmp_path):
     own = {"type": "function", "function": {"name": "own"}}
     (file := tmp_path / "p.jsonl").write_text(json.dumps({"turns": ["x", "z"], "tools": [own]}))

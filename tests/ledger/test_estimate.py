@@ -34,6 +34,7 @@ def test_the_expected_rounds_equal_a_sum_over_every_outcome(k):
     assert np.array([counts.closed, counts.cut]) == pytest.approx(expected)
 
 
+@pytest.mark.thorough
 def test_greedy_rounds_are_those_of_real_runs(tiny):
     target, prompts = tiny(), ["one", "two, three", "four"]
     options = {"draft": tiny(noise=0.1), "max_new_tokens": 30}

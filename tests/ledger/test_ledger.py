@@ -85,6 +85,7 @@ def test_what_cannot_be_is_refused(make, cause):
         make()
 
 
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("error:these rounds")
 def test_a_run_gives_its_rates_by_policy_and_prefix(table):
     """At temperature 1 the overlap is 0.7. Greedy, the two never agree."""

@@ -12,14 +12,11 @@ TEXTS = np.random.default_rng(0).integers(9, size=(40, 12), dtype=np.int32)
 OPTIONS = {"steps": 12, "batch_size": 4, "save_every": 6, "progress": False}
 
 
-@pytest.mark.long(keep=0)
+@pytest.mark.thorough
+@pytest.mark.long(keep=1)
 @pytest.mark.parametrize(
     ("kind", "shape"),
-    [
-        ("eagle", "2x2"),
-        pytest.param("distilled", "1x4", marks=pytest.mark.thorough),
-        pytest.param("lm", "4x1", marks=pytest.mark.thorough),
-    ],
+    [("eagle", "2x2"), ("distilled", "1x4"), ("lm", "4x1")],
 )
 def test_a_mesh_gives_the_scores_of_one_device(spread, tmp_path, monkeypatch, kind, shape):
     def train(on):

@@ -37,6 +37,7 @@ def example(table):
     return {name: sj.Decoder(target, draft=draft, k=3, layout=name) for name in LAYOUTS}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("layout", "positions", "committed"),
     [

@@ -73,6 +73,7 @@ def test_generate_follows_the_joint_law_too(tiny):
     assert p_value(outcomes, JOINT["law"]) > 1e-3
 
 
+@pytest.mark.thorough
 def test_a_correction_from_p_fails_the_same_test(tiny):
     draft = tiny("three-tokens", seed=8)
     assert joint_p_value(tiny, draft=draft, k=3, rule=CorrectionFromP())[0] < 1e-30

@@ -6,7 +6,6 @@ import pytest
 
 import specjax as sj
 from tests.support.checkpoints import counting
-from tests.support.tiers import thorough
 
 STARTS = range(12)
 
@@ -63,7 +62,8 @@ def test_passes_after_a_rejection_do_not_count(table):
     assert result.stats.acceptance_by_position == [1, 0.5, 1, 1]
 
 
-@pytest.mark.parametrize("temperature", [1, thorough(0)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("temperature", [0, 1])
 def test_nan_logits_are_an_error_only_where_a_token_is_drawn_from_them(table, temperature):
     class NanAfter3(type(table(counting()))):
         def logits(self, features, live):

@@ -17,6 +17,7 @@ def exactly(value):
     return pytest.approx(value, abs=1e-12)
 
 
+@pytest.mark.thorough
 def test_block_verification_accepts_11_ninths_where_the_token_rule_accepts_10():
     p, q = [1 / 3, 2 / 3], [2 / 3, 1 / 3]
     assert accepted(p, q, k=2, rule="token") == exactly(10 / 9)

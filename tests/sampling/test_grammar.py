@@ -50,6 +50,7 @@ def test_sampled_outputs_validate_unless_they_are_reported_as_cut(pair):
     assert np.mean([r.stats.acceptance for r in results]) > 0.8  # the draft is constrained too
 
 
+@pytest.mark.thorough
 def test_rows_differ_in_their_grammar_and_rejections_leave_no_trace(pair):
     options = {
         "regex": [PATTERN, None, None] * 3,
