@@ -1,5 +1,7 @@
 """This module defines `Transformer`, the one decoder-only model that serves every such family."""
 
+import functools
+import itertools
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -13,7 +15,7 @@ from specjax_models.contract.model import Block, States
 from specjax_models.contract.versions import UNVERSIONED, Versioned
 from specjax_models.devices.backends import Backend
 from specjax_models.nn.architecture import Architecture
-from specjax_models.nn.decoder_layer import Features, Heads, Stack, attend_densely
+from specjax_models.nn.decoder_layer import Features, Stack, attend_densely
 from specjax_models.nn.kv_cache import KVCache
 from specjax_models.nn.layers import Linear, Weights
 from specjax_models.nn.per_device import per_device, pinned
@@ -106,16 +108,18 @@ class Transformer(Stack, CheckpointModel):
         positions = cache.length[:, None] + block.depth
         x, rotate = self._inputs(block.tokens, positions), self.rotation(positions)
 
-        def layer(index: Int[Array, ""], carry: _Carry) -> _Carry:
+        def layer(window: int | None, index: Int[Array, ""], carry: _Carry) -> _Carry:
             x, states, cache = carry
             states = {i: jnp.where(index == i, x, kept) for i, kept in states.items()}
-            queries, *new = self.project(self.attention_norm(x, index), block.live, rotate, index)
-            cache = cache.write(index, block, *new)
-            mixed = self._attend(queries, cache, block, index)
+            heads = self.project(self.attention_norm(x, index), block.live, rotate, index)
+            mixed, cache = cache.attend(self.backend, block, index, window, *heads)
             return self.finish(x, mixed, block.live, index), states, cache
 
-        first = (x, dict.fromkeys(wanted, x), cache)
-        x, states, cache = lax.fori_loop(0, layers or self.architecture.layers, layer, first)
+        carry, start = (x, dict.fromkeys(wanted, x), cache), 0
+        for window, run in itertools.groupby(self.architecture.sliding_windows[:layers]):
+            stop = start + len(list(run))
+            carry, start = lax.fori_loop(start, stop, functools.partial(layer, window), carry), stop
+        x, states, cache = carry
         return self.final_norm(x), states, cache
 
     @per_device
@@ -134,14 +138,3 @@ class Transformer(Stack, CheckpointModel):
         """Returns the first layer's input: the token embeddings plus any learned positions."""
         x = self.embed(tokens)
         return x if self.positions is None else x + self.positions.lookup(positions)
-
-    def _attend(self, queries: Heads, cache: KVCache, block: Block, layer: Array) -> Heads:
-        """Returns one layer's attention over the cache and the block, within its sliding window."""
-        visible, starts, windows = block.visible, None, self.architecture.windows
-        if windows:  # a window counts positions, which in a tree differ from slots
-            earliest = block.depth - jnp.array(windows, jnp.int32)[layer] + 1
-            visible &= block.depth[:, None, :] >= earliest[:, :, None]
-            starts = cache.length[:, None] + earliest
-        return self.backend.attend(
-            queries, cache.keys, cache.values, cache.length, visible, layer, starts=starts
-        )

@@ -53,3 +53,9 @@ class Architecture:
     def up_widths(self) -> tuple[int, ...]:
         """Returns the output sizes of the MLP's first projection, which has two if it is gated."""
         return (self.mlp_width,) * (2 if self.gated_mlp else 1)
+
+    @property
+    def sliding_windows(self) -> tuple[int | None, ...]:
+        """Returns each layer's window, or None for a layer that sees the whole text."""
+        windows = self.windows or (self.context_length,) * self.layers
+        return tuple(window if window < self.context_length else None for window in windows)

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from specjax_models.contract.model import Block
+from specjax_models.devices.backends import Backend
 from specjax_models.devices.mesh import is_per_device
 
 _Tree = TypeVar("_Tree")
@@ -47,6 +48,28 @@ class KVCache(struct.PyTreeNode):
         keys, values = (jnp.zeros((*shape[:2], heads, *shape[3:]), dtype) for _ in range(2))
         length = jnp.zeros(shape[0], "int32")
         return KVCache(keys, values, length, is_split=shards > 1, copies=copies)
+
+    def attend(
+        self,
+        backend: Backend,
+        block: Block,
+        layer: Int[Array, ""] | int,
+        window: int | None,
+        queries: Float[Array, "batch width heads dim"],
+        keys: Float[Array, "batch width kv_heads dim"],
+        values: Float[Array, "batch width kv_heads dim"],
+    ) -> tuple[Float[Array, "batch width heads dim"], Self]:
+        """Stores one layer's keys and values, and returns its attention and the new cache.
+
+        With a `window`, a token sees only so many positions, its own included.
+        """
+        cache, visible, starts = self.write(layer, block, keys, values), block.visible, None
+        if window is not None:  # a window counts positions, which in a tree differ from slots
+            earliest = block.depth - window + 1
+            visible &= block.depth[:, None, :] >= earliest[:, :, None]
+            starts = cache.length[:, None] + earliest
+        slots = (cache.keys, cache.values, cache.length)
+        return backend.attend(queries, *slots, visible, layer, starts=starts), cache
 
     def write(
         self,
