@@ -1,0 +1,164 @@
+"""This module compiles the real loop for an H100 that need not be there, and counts what it does.
+
+The model has the shapes of Llama-3-8B, and the draft those of Llama-3.2-1B. Nothing runs, so
+nothing is autotuned, and on a card XLA may choose other kernels for the products. It needs the
+packages of `.ci/compile-kernels gpu`.
+"""
+
+import argparse
+import dataclasses
+import functools
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import specjax as sj
+from experiments.support.model_configs import LLAMA_1B, LLAMA_8B
+from specjax.batch import prefill
+from specjax.batch.loop import AcceptanceLog, loop
+from specjax.inputs.chat import ChatOptions
+from specjax.inputs.requests import make_requests
+from specjax.sampling.settings import shapes_for
+from tests.scale.abstract_models import gpu_model
+from tests.scale.hlo import Program
+from tests.support.chips import devices_of
+
+VOCAB = LLAMA_8B["vocab_size"]
+DRAFTS = 4  # what a round is taken to make
+_SMALLEST_MATRIX = LLAMA_1B["hidden_size"] ** 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """`layers` is the target's depth, and the draft has half as many. k=0 is the default `k`."""
+
+    layers: int = 32
+    batch: int = 1
+    capacity: int = 2048
+    draft: bool = False
+    k: int = 0
+    top_p: float = 0.0
+    int8: bool = False
+    kernels: str = "pallas-triton"
+
+    @property
+    def decoder(self):
+        def model(config, layers):
+            return gpu_model(config | {"num_hidden_layers": layers}, self.kernels, self.int8)
+
+        target = model(LLAMA_8B, self.layers)
+        if not self.draft:
+            return sj.Decoder(target)
+        return sj.Decoder(target, draft=model(LLAMA_1B, self.layers // 2), k=self.k or None)
+
+    def rows(self, decoder):
+        options = {"k": decoder.k, "max_new_tokens": 9, "temperature": 1.0}
+        options |= {"top_p": self.top_p} if self.top_p else {}
+        prompts = [[1, 2]] * self.batch
+        requests = make_requests(decoder.target.card, prompts, options, chat=ChatOptions())
+        return prefill.lay_out(decoder, requests, self.capacity, shapes_for(requests))
+
+
+def compile_for_h100(function, *arguments):
+    """Returns a jitted function compiled for arguments of these shapes."""
+    device = devices_of("H100")[0]
+    sharding = jax.NamedSharding(jax.sharding.Mesh([device], ("chip",)), jax.P())
+    shapes = jax.eval_shape(lambda tree: tree, arguments)
+    placed = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), shapes
+    )
+    with jax.default_device(device):
+        return function.lower(*placed).compile()
+
+
+class Loop:
+    """A `Loop` is the compiled loop of a case."""
+
+    def __init__(self, case):
+        decoder = case.decoder
+        state = jax.eval_shape(prefill.start, decoder, case.rows(decoder))
+        compiled = compile_for_h100(loop, decoder, state, AcceptanceLog(), np.int32(0), np.int32(0))
+        self.text, self.memory = compiled.as_text(), compiled.memory_analysis()
+        self.program = Program(self.text)
+        weights = [x for x in jax.tree.leaves(decoder) if np.size(x) >= _SMALLEST_MATRIX]
+        self._matrices = {tuple(sorted(x.shape[-2:])) for x in weights}
+        caches = jax.tree.leaves((state.cache, state.drafter))
+        self._caches = {_squeezed(x.shape) for x in caches if case.capacity in x.shape[2:]}
+
+    @functools.cached_property
+    def round(self):
+        """Returns a round that makes `DRAFTS` drafts, and takes the branches with most products.
+
+        An inner loop that makes no logits, such as a draft's catch-up, is taken not to run.
+        """
+
+        def trips(launches):
+            return DRAFTS * any(VOCAB in a.shape for each in launches for a in each.outputs)
+
+        def branch(branches):
+            return np.argmax([sum(each.is_product for each in launches) for launches in branches])
+
+        return self.program.one_round(trips, branch)
+
+    def is_matrix(self, array):
+        """Returns whether an array has the shape of a matrix of weights, or of a stack of them."""
+        return tuple(sorted([size for size in array.shape if size > 1][-2:])) in self._matrices
+
+    def weight_copies(self):
+        """Returns the launches, in any branch, that write out a matrix of weights."""
+        return [
+            each for each in self.program.everything() if any(map(self.is_matrix, each.outputs))
+        ]
+
+    def cache_copies(self):
+        """Returns the launches, in any branch, that write out a whole cache."""
+        return [
+            each
+            for each in self.program.everything()
+            if not each.updates_in_place
+            and any(_squeezed(a.shape) in self._caches for a in each.outputs)
+        ]
+
+    def product_rows(self, launches, matrix=None):
+        """Returns how many rows the products multiply by any weights, or by one size of them."""
+        rows = set()
+        for each in launches:
+            weights = [a for a in each.inputs if self.is_matrix(a)]
+            if each.is_product and weights and matrix in (None, weights[0].size):
+                width = weights[0].shape[-1]
+                operands = (a.size for a in each.inputs if not self.is_matrix(a))
+                rows.add(max(size // width for size in operands if size % width == 0))
+        return sorted(rows)
+
+
+def _squeezed(shape):
+    """Returns the sizes above 1 in order of size, since a copy may transpose and drop axes."""
+    return tuple(sorted(size for size in shape if size > 1))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    for field in dataclasses.fields(Case):
+        kind = {"action": "store_true"} if field.type is bool else {"type": field.type}
+        parser.add_argument(f"--{field.name.replace('_', '-')}", default=field.default, **kind)
+    parser.add_argument("--list", action="store_true", help="print each launch of a round")
+    parser.add_argument("--hlo", type=Path, help="write the compiled program to this file")
+    options = vars(parser.parse_args())
+    listed, hlo, began = options.pop("list"), options.pop("hlo"), time.process_time()
+    found = Loop(Case(**options))
+    if hlo:
+        hlo.write_text(found.text)
+    for each in found.round.launches if listed else ():
+        print(each.name, [a.shape for a in each.inputs], "->", [a.shape for a in each.outputs])
+    print(f"jax {jax.__version__}, compiled in {time.process_time() - began:.0f} s of CPU")
+    print(f"launches {len(found.round.launches)}, syncs {found.round.syncs}")
+    print(f"temporaries {found.memory.temp_size_in_bytes / 1e6:.0f} MB")
+    print("rows of the products:", found.product_rows(found.program.everything()))
+    print("copies of weights:", [each.name for each in found.weight_copies()])
+    print("copies of caches:", [each.name for each in found.cache_copies()])
+
+
+if __name__ == "__main__":
+    main()
