@@ -1,5 +1,6 @@
 """This module finds a checkpoint's files in a local folder, a bucket or the Hugging Face Hub."""
 
+import codecs
 import contextlib
 import fnmatch
 import json
@@ -10,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
-from bs4.dammit import EncodingDetector
 from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import tqdm
 
 from specjax_models import storage
+
+_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 # Every file that is read, apart from the weights. These are downloaded first.
 _SMALL_FILES = [
@@ -113,9 +115,9 @@ class Files:
             if required:
                 raise CheckpointError(f"{filename} is missing")
             return None
-        raw, encoding = EncodingDetector.strip_byte_order_mark(self._local(filename).read_bytes())
+        raw = self._local(filename).read_bytes()
         try:
-            return raw.decode(encoding or "utf-8")
+            return raw.decode(json.detect_encoding(raw) if raw.startswith(_MARKS) else "utf-8")
         except UnicodeDecodeError as error:
             raise CheckpointError(f"{filename} is not {error.encoding.upper()}: {error}") from error
 

@@ -3,8 +3,6 @@
 import os
 from pathlib import Path
 
-from platformdirs.unix import Unix
-
 THREADS_VARIABLE = "SPECJAX_NUM_THREADS"
 
 
@@ -38,7 +36,8 @@ def thread_count() -> int:
 
 def cache_folder() -> Path:
     """Returns the folder for compiled code: `specjax` in `$XDG_CACHE_HOME`, or in ~/.cache."""
-    return Unix("specjax").user_cache_path
+    parent = os.environ.get("XDG_CACHE_HOME", "").strip() or os.path.expanduser("~/.cache")
+    return Path(parent, "specjax")
 
 
 def _read(path: str) -> str:
