@@ -76,12 +76,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
+def candidates(present: blocks.Entry) -> list[Sizes]:
+    """Returns the sizes to try in place of an entry's own."""
+    choices = CHOICES[present.kernel, present.backend]
+    grid = [dict(zip(choices, c, strict=True)) for c in itertools.product(*choices.values())]
+    return [sizes for changes in grid if (sizes := present.sizes | changes) != present.sizes]
+
+
 def tune(kernel: str, backend: str, tiny: bool) -> blocks.Entry | None:
     """Returns the table entry with the fastest sizes on this device, or None if none is correct."""
     present = blocks.lookup(kernel, backend)
-    choices = CHOICES[kernel, present.backend]
-    grid = [dict(zip(choices, c, strict=True)) for c in itertools.product(*choices.values())]
-    others = [sizes for changes in grid if (sizes := present.sizes | changes) != present.sizes]
+    others = candidates(present)
     scored = [
         (seconds * (1 - MARGIN if sizes is present.sizes else 1), sizes)
         for sizes in [present.sizes, *(others[:1] if tiny else others)]

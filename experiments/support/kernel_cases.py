@@ -148,8 +148,13 @@ class Timer:
 
     def seconds(self, function: Callable[..., Array], arguments: Sequence[Array]) -> float:
         """Returns the median time of one call of the function."""
+        return self.compile(function, arguments)()
+
+    def compile(
+        self, function: Callable[..., Array], arguments: Sequence[Array]
+    ) -> Callable[[], float]:
+        """Compiles what `seconds` runs, and returns a function that does the timing."""
         count = min(self.calls, max(2, self.memory // sum(x.nbytes for x in arguments)))
-        copies = [[jnp.copy(x) for x in arguments] for _ in range(count)]
         once = jax.jit(function)
 
         @jax.jit
@@ -160,7 +165,13 @@ class Timer:
                 results.append(once(*copy))
             return results
 
-        return self.median(lambda: in_turn(copies)) / count
+        program = in_turn.lower([list(arguments)] * count).compile()
+
+        def seconds() -> float:
+            copies = [[jnp.copy(x) for x in arguments] for _ in range(count)]
+            return self.median(lambda: program(copies)) / count
+
+        return seconds
 
     def median(self, run: Callable[[], object]) -> float:
         """Returns the median time of `run`, after a first call that may compile."""
@@ -178,16 +189,29 @@ class Timer:
 TINY_TIMER = Timer(calls=1, runs=1, samples=1)
 
 
-def measure(case: Case, prepare: Callable[[], Call], timer: Timer) -> Outcome:
-    """Checks a call against the case's reference, and times it only if it agrees."""
+def trial(case: Case, prepare: Callable[[], Call], timer: Timer) -> Callable[[], Outcome]:
+    """Compiles a call and checks it against the case's reference.
+
+    The function that is returned times the call, if it agreed, and gives the outcome.
+    """
     expected = _reference(case)
     try:
         function, arguments = prepare()
         error = case.error(jax.jit(function)(*arguments), expected)
         if error > case.tolerance:
-            return Outcome("wrong", error, reason=f"{error:.2g} from the reference")
-        return Outcome("timed", error, timer.seconds(function, arguments))
+            return lambda: Outcome("wrong", error, reason=f"{error:.2g} from the reference")
+        seconds = timer.compile(function, arguments)
     except Exception as refusal:  # each compiler and library has errors of its own
+        return functools.partial(Outcome, "failed", reason=summary(refusal))
+    return lambda: Outcome("timed", error, seconds())
+
+
+def measure(case: Case, prepare: Callable[[], Call], timer: Timer) -> Outcome:
+    """Checks a call against the case's reference, and times it only if it agrees."""
+    finish = trial(case, prepare, timer)
+    try:
+        return finish()
+    except Exception as refusal:  # such as a lack of memory for the copies
         return Outcome("failed", reason=summary(refusal))
 
 

@@ -119,9 +119,9 @@ def tune(scripts, tmp_path, monkeypatch, seconds):
     """Tunes the residual's tile, under a clock that gives `seconds[tile]`."""
 
     def clock(*_):
-        return seconds[blocks.lookup("residual", TRITON).sizes["tile"]]
+        return lambda: seconds[blocks.lookup("residual", TRITON).sizes["tile"]]
 
-    monkeypatch.setattr(scripts.cases.Timer, "seconds", clock)
+    monkeypatch.setattr(scripts.cases.Timer, "compile", clock)
     monkeypatch.setitem(scripts.tuner.CHOICES, ("residual", "pallas-triton"), {"tile": (128,)})
     path = tmp_path / "blocks.json"
     arguments = ["--tiny", "--only", "residual", "--kernels", TRITON, "--table", str(path)]
