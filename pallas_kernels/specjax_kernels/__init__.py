@@ -7,14 +7,18 @@ back to another. `obstacle` tells beforehand whether it would raise.
 
 from specjax_kernels import blocks
 from specjax_kernels.attention import verification_attention
-from specjax_kernels.backends import BACKENDS, obstacle
+from specjax_kernels.backends import BACKENDS, RING_MULTIPLE, obstacle
 from specjax_kernels.residual import residual_mass, sample_residual
+from specjax_kernels.writing import compact, store
 
 __all__ = [
     "BACKENDS",
+    "RING_MULTIPLE",
     "blocks",
+    "compact",
     "obstacle",
     "residual_mass",
     "sample_residual",
+    "store",
     "verification_attention",
 ]

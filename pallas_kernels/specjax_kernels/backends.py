@@ -1,13 +1,18 @@
 """This module names the kernels' back ends, and says which inputs each can serve."""
 
+import functools
 import importlib
+from collections.abc import Callable
 from types import ModuleType
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.extend.backend import get_default_device
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
+
+_Result = TypeVar("_Result")
 
 BACKENDS = (
     "xla",
@@ -18,6 +23,9 @@ BACKENDS = (
     "pallas-triton-interpret",
     "pallas-mosaic-gpu-interpret",
 )
+#: The TPU and Mosaic GPU kernels copy whole blocks, and no block may straddle the end of a ring.
+#: They therefore take only rings whose capacity is a multiple of this.
+RING_MULTIPLE = 128
 
 
 def obstacle(
@@ -26,11 +34,16 @@ def obstacle(
     dtype: DTypeLike | None = None,
     head_size: int | None = None,
     capacity: int | None = None,
+    ring: bool = False,
 ) -> str | None:
     """Returns the reason why `backend` cannot run here on such a K/V cache, or None if it can.
 
-    An argument that is left out is not checked. Only Mosaic GPU has limits of its own.
+    An argument that is left out is not checked. Mosaic GPU has limits of its own, and shares with
+    the TPU kernels a limit on the capacity of a `ring`.
     """
+    copies_blocks = "tpu" in backend or "mosaic-gpu" in backend
+    if ring and copies_blocks and capacity is not None and capacity % RING_MULTIPLE:
+        return f"it takes a ring whose capacity is a multiple of {RING_MULTIPLE}, not {capacity}"
     if "mosaic-gpu" not in backend:
         return None
     if jax.__version_info__ < (0, 12, 1):
@@ -47,7 +60,9 @@ def obstacle(
     return None
 
 
-def parse(backend: str, cache: Float[Array, "*_ capacity dim"] | None = None) -> tuple[str, bool]:
+def parse(
+    backend: str, cache: Float[Array, "*_ capacity dim"] | None = None, ring: bool = False
+) -> tuple[str, bool]:
     """Returns the kernel that a back end's name selects, such as "tpu", and whether to interpret.
 
     Raises:
@@ -58,12 +73,21 @@ def parse(backend: str, cache: Float[Array, "*_ capacity dim"] | None = None) ->
     if cache is None:
         reason = obstacle(backend)
     else:
-        capacity, head_size = cache.shape[-2:]
-        reason = obstacle(backend, dtype=cache.dtype, head_size=head_size, capacity=capacity)
+        capacity, dim = cache.shape[-2:]
+        reason = obstacle(backend, dtype=cache.dtype, head_size=dim, capacity=capacity, ring=ring)
     if reason:
-        raise ValueError(f"kernel back end {backend!r} cannot run: {reason}; use pallas-triton")
+        other = "xla" if "tpu" in backend else "pallas-triton"
+        raise ValueError(f"kernel back end {backend!r} cannot run: {reason}; use {other}")
     kernel = backend.removeprefix("pallas-").removesuffix("-interpret")
     return kernel, backend.endswith("-interpret")
+
+
+def traced_once(function: Callable[..., _Result], **static: Any) -> Callable[..., _Result]:
+    """Returns `function` with these static keywords, under a `jax.jit` of its own.
+
+    All the layers of a model then share one trace and one lowering of a kernel.
+    """
+    return functools.partial(jax.jit(function, static_argnames=tuple(static)), **static)
 
 
 def kernel_module(operation: str, kernel: str) -> ModuleType:

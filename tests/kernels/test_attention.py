@@ -12,6 +12,8 @@ from tests.support.attention_cases import (
     CASES,
     LAYER,
     NARROWED,
+    RING,
+    in_a_ring,
     make_case,
     narrow,
     one_query_at_a_time,
@@ -58,6 +60,29 @@ def test_bfloat16_cache_matches_the_reference(backend):
     expected = verification_attention(*inputs, layer=LAYER)
     assert actual.dtype == jnp.float32 and np.isfinite(actual).all()
     np.testing.assert_allclose(actual, expected, atol=2**-7)  # the weights are rounded to 8 bits
+
+
+@pytest.mark.parametrize("backend", ["xla", *KERNELS])
+@pytest.mark.parametrize("capacity", [256, thorough(384)])
+def test_a_ring_matches_a_float64_loop_over_the_whole_text(backend, capacity):
+    """Queries of zero give equal weights, which a narrow cache does not round."""
+    inputs = make_case(**RING)
+    starts = narrow(inputs, capacity - 5, 0)["starts"]
+    dtype = jnp.bfloat16 if "mosaic" in backend else np.float32
+    queries, keys, values = (x.astype(dtype) for x in inputs[:3])
+    attend = functools.partial(verification_attention, layer=LAYER, ring=True, backend=backend)
+    for scale, tolerance in (0, 5e-6), (1, 2**-7 if "mosaic" in backend else 5e-6):
+        text = (scale * queries, keys, values, *inputs[3:])
+        actual = attend(*in_a_ring(text, starts, capacity), starts=starts)
+        np.testing.assert_allclose(actual, one_query_at_a_time(*text, starts), atol=tolerance)
+
+
+def test_a_ring_that_cannot_be_served_is_refused():
+    inputs = make_case([1], 1, 1, 1, 64, 72)
+    with pytest.raises(ValueError, match="multiple of 128, not 72; use xla"):
+        verification_attention(*inputs, ring=True, backend="pallas-tpu-interpret")
+    with pytest.raises(ValueError, match="a ring takes no bias"):
+        verification_attention(*inputs, ring=True, bias=np.zeros((1, 1, 1, 72), np.float32))
 
 
 NARROW_CASES = {  # a case, its window, and the rows of its bias

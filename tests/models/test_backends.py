@@ -2,11 +2,12 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import specjax_kernels
 from specjax_kernels import self_test
-from specjax_kernels.attention import triton
+from specjax_kernels.attention import tiles, triton
 from specjax_models.devices import backends
 from tests.kernels.backends import MOSAIC, where_it_runs
 
@@ -41,6 +42,23 @@ def test_a_back_end_that_is_named_runs_or_raises(choose_on):
         choose_on("cuda", "pallas-mosaic-gpu", obstacle="it is no Hopper")
     with pytest.raises(ValueError, match="cannot run on JAX's tpu device"):
         choose_on("tpu", "pallas-mosaic-gpu")
+
+
+@pytest.mark.parametrize("window", [None, 40])
+def test_no_slot_is_read_for_padding(window, monkeypatch):
+    """The first row is finished. The second has one token, and padding whose window starts at 0."""
+    ranges = []
+
+    def record(queries, keys, values, lengths, visible, *, starts, ring, **_):
+        ranges.extend(np.transpose(tiles.live_range(lengths, visible, starts, 128, ring)).tolist())
+        return queries
+
+    monkeypatch.setattr(backends.specjax_kernels, "verification_attention", record)
+    cache, visible = jnp.ones((2, 1, 1, 128, 8)), jnp.zeros((2, 2, 2), bool).at[1, 0, 0].set(True)
+    arguments = (jnp.ones((2, 2, 1, 8)), cache, cache, jnp.array([70, 90]), visible, 0)
+    starts = window and jnp.array([[70 - window, 0], [90 - window, 0]])
+    backends.Backend("cpu", "pallas-triton-interpret").attend(*arguments, starts=starts)
+    assert ranges == [[0, 0], [50 if window else 0, 91]]
 
 
 def test_the_fallback_attends_to_a_cache_that_mosaic_gpu_refuses():

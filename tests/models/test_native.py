@@ -17,6 +17,8 @@ from tests.support.attention_cases import (
     CASES,
     LAYER,
     NARROWED,
+    RING,
+    in_a_ring,
     make_case,
     narrow,
     one_query_at_a_time,
@@ -133,6 +135,16 @@ def test_windows_and_biases_match_a_float64_loop(variant, case, window, bias_row
     options, live = narrow(inputs, window, bias_rows), inputs[-1].any(axis=-1)[:, :, None, None]
     actual = ops.attention(*inputs, layer=LAYER, variant=variant, **options)
     np.testing.assert_allclose(actual, live * one_query_at_a_time(*inputs, **options), atol=5e-6)
+
+
+@pytest.mark.parametrize("capacity", [37, 256])
+def test_attention_has_the_same_bits_in_a_ring(variant, capacity):
+    inputs = make_case(**RING)
+    starts = narrow(inputs, capacity - 5, 0)["starts"]
+    attend = functools.partial(ops.attention, layer=LAYER, starts=starts, variant=variant)
+    expected = attend(*inputs)
+    assert np.isfinite(expected).all()
+    np.testing.assert_array_equal(attend(*in_a_ring(inputs, starts, capacity), ring=True), expected)
 
 
 def test_attention_gives_a_query_the_same_bits_in_a_tree_as_alone(variant):

@@ -37,6 +37,16 @@ def narrow(inputs, window, bias_rows):
     return {"starts": starts, "bias": bias}
 
 
+def in_a_ring(inputs, starts, capacity):
+    """Returns the inputs with each row's slots from its earliest start on wound into a ring."""
+    queries, keys, values, lengths, visible = inputs
+    rings = np.full((2, *keys.shape[:3], capacity, keys.shape[4]), np.nan, keys.dtype)
+    for row, begin in enumerate(np.clip(starts.min(axis=1), 0, lengths)):
+        for slot in range(begin, min(begin + capacity, keys.shape[3])):
+            rings[:, row, :, :, slot % capacity] = keys[row, :, :, slot], values[row, :, :, slot]
+    return queries, *rings, lengths, visible
+
+
 def one_query_at_a_time(queries, keys, values, lengths, visible, starts=None, bias=None):
     """Returns the expected attention, from a plain loop in float64."""
     output = np.zeros(queries.shape)
@@ -66,6 +76,8 @@ CASES = {
     ),
     "several query tiles": dict(lengths=[2], width=70, heads=4, kv_heads=1, dim=8, capacity=80),
 }
+# Under a window of `capacity - 5`, the first row fills its ring, and begins and ends in one block.
+RING = dict(lengths=[811, 254, 3], width=5, heads=2, kv_heads=1, dim=64, capacity=816)
 NARROWED = [  # a case, its window, and the rows of its bias
     pytest.param("several blocks", 70, 3),
     pytest.param("odd sizes", 2, 1),

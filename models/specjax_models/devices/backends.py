@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 import specjax_kernels
 from specjax_kernels import self_test
+from specjax_kernels.writing import Buffer
 from specjax_models.devices.forking import require_unforked
 from specjax_models.devices.mesh import Placement
 from specjax_models.devices.native import build, machine, ops
@@ -79,25 +80,61 @@ class Backend:
         *,
         starts: Int[Array, "batch width"] | None = None,
         bias: Float[Array, "#batch width heads capacity"] | None = None,
+        ring: bool = False,
     ) -> Float[Array, "batch width heads dim"]:
-        """Returns `specjax_kernels.verification_attention`, computed by this back end's kernel."""
-        kernel = (
-            functools.partial(ops.attention, variant=self.native)
-            if self.native
-            else functools.partial(
-                specjax_kernels.verification_attention, backend=self._kernels_for(keys)
-            )
-        )
-        return kernel(
-            queries, keys, values, lengths, visible, layer=layer, starts=starts, bias=bias
-        )
+        """Returns `specjax_kernels.verification_attention`, computed by this back end's kernel.
 
-    def _kernels_for(self, cache: Float[Array, "*_ capacity dim"]) -> str:
-        """Returns `kernels`, or the `fallback` if they cannot attend to this cache."""
-        sizes = {"capacity": cache.shape[-2], "head_size": cache.shape[-1]}
-        if self.fallback and specjax_kernels.obstacle(self.kernels, dtype=cache.dtype, **sizes):
-            return self.fallback
-        return self.kernels
+        A query that sees no provisional slot, not even its own, is padding. Its result means
+        nothing, and no slot is read for its sake: a row of padding costs no attention.
+        """
+        if self.native:
+            kernel = functools.partial(ops.attention, variant=self.native)
+        else:
+            backend = self._kernels_for(keys, ring)
+            kernel = functools.partial(specjax_kernels.verification_attention, backend=backend)
+            live = jnp.any(visible, axis=-1)
+            lengths = jnp.where(live.any(axis=-1), lengths, 0)
+            starts = None if starts is None else jnp.where(live, starts, lengths[:, None])
+        slots = (keys, values, lengths, visible)
+        return kernel(queries, *slots, layer=layer, starts=starts, bias=bias, ring=ring)
+
+    def store(
+        self,
+        keys: Buffer,
+        values: Buffer,
+        lengths: Int[Array, " batch"],
+        new_keys: Float[Array, "batch width kv_heads dim"],
+        new_values: Float[Array, "batch width kv_heads dim"],
+        live: Bool[Array, "batch width"],
+        layer: Int[Array, ""] | int,
+        *,
+        ring: bool = False,
+    ) -> tuple[Buffer, Buffer]:
+        """Returns `specjax_kernels.store`, computed by this back end's kernel."""
+        arguments = (keys, values, lengths, new_keys, new_values, live)
+        backend = self._kernels_for(keys, ring)
+        return specjax_kernels.store(*arguments, layer=layer, ring=ring, backend=backend)
+
+    def compact(
+        self,
+        keys: Buffer,
+        values: Buffer,
+        lengths: Int[Array, " batch"],
+        path: Int[Array, "batch depth"],
+        *,
+        ring: bool = False,
+    ) -> tuple[Buffer, Buffer]:
+        """Returns `specjax_kernels.compact`, computed by this back end's kernel."""
+        backend = self._kernels_for(keys, ring)
+        return specjax_kernels.compact(keys, values, lengths, path, ring=ring, backend=backend)
+
+    def _kernels_for(self, cache: Buffer, ring: bool) -> str:
+        """Returns `kernels`, or the `fallback` if they cannot serve this cache."""
+        capacity, head_size = cache.shape[-2:]
+        is_refused = self.fallback and specjax_kernels.obstacle(
+            self.kernels, dtype=cache.dtype, head_size=head_size, capacity=capacity, ring=ring
+        )
+        return self.fallback if self.fallback and is_refused else self.kernels
 
 
 def choose(name: str, placement: Placement = _NO_MESH) -> Backend:

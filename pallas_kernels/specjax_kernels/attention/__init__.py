@@ -17,6 +17,7 @@ def verification_attention(
     layer: Int[Array, ""] | int = 0,
     starts: Int[Array, "batch width"] | None = None,
     bias: Float[Array, "#batch width heads capacity"] | None = None,
+    ring: bool = False,
     backend: str = "xla",
 ) -> Float[Array, "batch width heads dim"]:
     """Returns the softmax attention of each row's queries over one layer of that row's cache.
@@ -31,13 +32,19 @@ def verification_attention(
     window, and those that all of a row's queries skip may hold anything too. `bias` is added to
     the score of each slot.
 
+    In a `ring`, slot `s` lies at `s % capacity`, while `lengths` and `starts` count on past the
+    capacity. A row's slots, from its earliest start to its last visible one, must then number at
+    most the capacity. A ring takes no `bias`, and `obstacle` says which capacities a kernel takes.
+
     The queries arrive already scaled. The cache arrives whole, with the index of a layer, because
     slicing the layer out would copy it. Products take the cache's dtype; sums and the result are
     float32.
     """
-    kernel, interpret = backends.parse(backend, keys)
+    kernel, interpret = backends.parse(backend, keys, ring)
     if queries.shape[2] % keys.shape[2]:
         raise ValueError(f"{queries.shape[2]} query heads cannot share {keys.shape[2]} K/V heads")
+    if ring and bias is not None:
+        raise ValueError("attention over a ring takes no bias")
     if starts is not None:
         starts = jnp.clip(starts, 0, lengths[:, None]).astype(jnp.int32)
     if bias is not None:
@@ -45,5 +52,6 @@ def verification_attention(
     queries = queries.astype(keys.dtype)
     arguments = (queries, keys, values, lengths, visible, jnp.int32(layer), starts, bias)
     if kernel == "xla":
-        return reference.attend(*arguments)
-    return backends.kernel_module(__name__, kernel).attend(*arguments, interpret=interpret)
+        return reference.attend(*arguments, ring=ring)
+    attend = backends.kernel_module(__name__, kernel).attend
+    return backends.traced_once(attend, ring=ring, interpret=interpret)(*arguments)

@@ -1,14 +1,14 @@
 """This module computes verification attention on Hopper GPUs, with Mosaic GPU.
 
 One warpgroup handles each tile of queries and each split of a row's cache (see `tiles`). Blocks of
-the cache are copied into a ring buffer in shared memory while the tensor cores work on earlier
-ones.
+the cache are copied into stages of shared memory while the tensor cores work on earlier ones.
 """
 
 # mypy: disable-error-code="attr-defined, call-arg"
 # (The oldest JAX that the package supports has an earlier Mosaic GPU API.)
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -36,6 +36,7 @@ def attend(
     starts: Int[Array, "batch width"] | None,
     bias: Float[Array, "batch width heads capacity"] | None,
     *,
+    ring: bool,
     interpret: bool,
 ) -> Float[Array, "batch width heads dim"]:
     """Returns `verification_attention`, computed by the Mosaic GPU kernel."""
@@ -43,7 +44,8 @@ def attend(
     kv_heads, capacity = keys.shape[2:4]
     sizes = blocks.lookup("attention", "pallas-mosaic-gpu").sizes
     slots = min(max(sizes["block_bytes"] // (dim * keys.dtype.itemsize), MIN_SLOTS), MAX_SLOTS)
-    bounds = tiles.live_range(lengths, visible, starts, capacity)
+    slots = math.gcd(slots, capacity) if ring else slots
+    bounds = tiles.live_range(lengths, visible, starts, capacity, ring)
     lines, words, starts, bias = tiles.by_line(queries, visible, starts, bias, kv_heads, LINES)
     words, starts = words[..., 0], None if starts is None else starts[:, 0, :, 0]
     if bias is not None:  # the kernel reads whole blocks of it, without checking bounds
@@ -55,7 +57,7 @@ def attend(
     kept = lines.shape[2] if tile_count > 1 else 8 * pl.cdiv(width * heads // kv_heads, 8)
     per_line = jax.ShapeDtypeStruct((batch * splits, *lines.shape[1:3]), jnp.float32)
     peak, total, output = plgpu.kernel(
-        functools.partial(_kernel, ring=(sizes["stages"], slots, dim), splits=splits),
+        functools.partial(_kernel, buffer=(sizes["stages"], slots, dim), splits=splits, ring=ring),
         out_type=[per_line, per_line, per_line.update(shape=(batch * splits, kv_heads, kept, dim))],
         grid=(batch * splits, kv_heads, tile_count),
         grid_names=("program", "kv_head", "tile"),
@@ -66,17 +68,17 @@ def attend(
     return tiles.from_lines(merged, queries.shape)
 
 
-def _kernel(*refs: Any, ring: tuple[int, int, int], splits: int) -> None:
+def _kernel(*refs: Any, buffer: tuple[int, int, int], splits: int, ring: bool) -> None:
     """Attends from one tile to one split of the cache, and writes the unnormalised result."""
     *inputs, peaks, totals, outputs = refs
-    (stages, _, dim), dtype = ring, inputs[-1].dtype
+    (stages, _, dim), dtype = buffer, inputs[-1].dtype
     program, head = lax.axis_index("program"), lax.axis_index("kv_head")
     first_line = lax.axis_index("tile") * LINES
     tile = pl.ds(first_line, LINES)
     partial = pl.run_scoped(
-        functools.partial(_attend_split, inputs, (program, head, tile), splits),
+        functools.partial(_attend_split, inputs, (program, head, tile), splits, ring),
         _shared((LINES, dim), dtype),
-        *[_shared(ring, dtype)] * 2,
+        *[_shared(buffer, dtype)] * 2,
         plgpu.Barrier(),
         plgpu.Barrier(num_arrivals=2, num_barriers=stages),
     )
@@ -92,16 +94,16 @@ def _kernel(*refs: Any, ring: tuple[int, int, int], splits: int) -> None:
         )
         plgpu.wait_smem_to_gmem(0)
 
-    pl.run_scoped(send, _shared((LINES, dim), jnp.float32))  # reuses the ring buffer's memory
+    pl.run_scoped(send, _shared((LINES, dim), jnp.float32))  # reuses the buffer's memory
 
 
 def _attend_split(
-    inputs: list[Any], place: tuple[Any, ...], splits: int, *scratch: Any
+    inputs: list[Any], place: tuple[Any, ...], splits: int, ring: bool, *scratch: Any
 ) -> tiles.Partial:
     """Returns the online softmax of one tile of queries over the cache blocks of one split."""
     lengths, begins, ends, layers, lines, words, starts, bias, keys, values = inputs
-    queries, key_ring, value_ring, queries_arrived, arrived = scratch
-    (program, head, tile), (stages, slots, dim) = place, key_ring.shape
+    queries, key_buffer, value_buffer, queries_arrived, arrived = scratch
+    (program, head, tile), (stages, slots, dim) = place, key_buffer.shape
     row, split = lax.div(program, jnp.int32(splits)), lax.rem(program, jnp.int32(splits))
     length, begin, end, layer = lengths[row], begins[row], ends[row], layers[0]
     first, stop = tiles.share(begin, end, slots, split, splits)
@@ -112,9 +114,10 @@ def _attend_split(
     def fetch(block: Int[Array, ""]) -> None:
         @pl.when(block < stop)
         def _() -> None:
-            at, stage = (row, layer, head, pl.ds(block * slots, slots)), stage_of(block)
-            for cache, ring in ((keys, key_ring), (values, value_ring)):
-                plgpu.copy_gmem_to_smem(cache.at[at], ring.at[stage], arrived.at[stage])
+            place = lax.rem(block, jnp.int32(keys.shape[3] // slots)) if ring else block
+            at, stage = (row, layer, head, pl.ds(place * slots, slots)), stage_of(block)
+            for cache, buffer in ((keys, key_buffer), (values, value_buffer)):
+                plgpu.copy_gmem_to_smem(cache.at[at], buffer.at[stage], arrived.at[stage])
 
     plgpu.copy_gmem_to_smem(lines.at[row, head, tile], queries, queries_arrived)
     for ahead in range(stages):
@@ -126,8 +129,8 @@ def _attend_split(
     def absorb(block: Int[Array, ""], partial: tiles.Partial) -> tiles.Partial:
         stage, slot = stage_of(block), block * slots
         plgpu.barrier_wait(arrived.at[stage])
-        _clear_outside(value_ring.at[stage], begin - slot, end - slot)
-        scores = _multiply_add(_filled(0, slots), queries, key_ring.at[stage].transpose((1, 0)))
+        _clear_outside(value_buffer.at[stage], begin - slot, end - slot)
+        scores = _multiply_add(_filled(0, slots), queries, key_buffer.at[stage].transpose((1, 0)))
         if bias is not None:
             scores += _load(bias.at[row, head, tile, pl.ds(slot, slots)])
         seen = tiles.sees(
@@ -141,7 +144,7 @@ def _attend_split(
         output = _multiply_add(
             _broadcast_columns(decay, dim) * partial.output,
             weights.astype(values.dtype),
-            value_ring.at[stage],
+            value_buffer.at[stage],
         )
         fetch(block + stages)
         return tiles.Partial(peak, decay * partial.total + weights.sum(axis=1), output)

@@ -14,16 +14,22 @@ def attend(
     layer: Int[Array, ""],
     starts: Int[Array, "batch width"] | None,
     bias: Float[Array, "batch width heads capacity"] | None,
+    *,
+    ring: bool,
 ) -> Float[Array, "batch width heads dim"]:
     """Returns `verification_attention`, computed in plain JAX."""
     batch, width, _, dim = queries.shape
     kv_heads, capacity = keys.shape[2:4]
-    offset = jnp.arange(capacity)[None, None, :] - lengths[:, None, None]
+    slot = jnp.arange(capacity)[None, None, :]
+    if ring and starts is not None:  # each place holds the first slot from the row's start on
+        begin = starts.min(axis=1)[:, None, None]
+        slot = begin + (slot - begin) % capacity
+    offset = slot - lengths[:, None, None]
     span = visible.shape[-1]
     provisional = jnp.take_along_axis(visible, jnp.clip(offset, 0, span - 1), axis=-1)
     seen = (offset < 0) | ((offset < span) & provisional)
     if starts is not None:
-        seen &= jnp.arange(capacity)[None, None, :] >= starts[:, :, None]
+        seen &= slot >= starts[:, :, None]
 
     grouped = queries.reshape(batch, width, kv_heads, -1, dim)
     scores = _product("bwhgd,bhcd->bhgwc", grouped, keys[:, layer])

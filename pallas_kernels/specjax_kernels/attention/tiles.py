@@ -98,7 +98,8 @@ def share(
 
     The blocks that hold slots `begin` to `end` are divided evenly among the splits.
     """
-    skipped, blocks = lax.div(begin, jnp.int32(slots)), pl.cdiv(end, jnp.int32(slots))
+    skipped = lax.div(begin, jnp.int32(slots))
+    blocks = jnp.where(begin < end, pl.cdiv(end, jnp.int32(slots)), skipped)
     each = pl.cdiv(blocks - skipped, jnp.int32(splits))
     first = skipped + split * each
     return first, jnp.minimum(first + each, blocks)
@@ -123,11 +124,13 @@ def live_range(
     visible: Bool[Array, "batch width span"],
     starts: Int[Array, "batch width"] | None,
     capacity: int,
+    ring: bool,
 ) -> tuple[Int[Array, " batch"], Int[Array, " batch"]]:
     """Returns, for each row, the first slot that any of its queries sees and one past the last."""
     begins = jnp.zeros_like(lengths) if starts is None else starts.min(axis=1)
     ends = jnp.where(visible, jnp.arange(1, visible.shape[-1] + 1)[None, None, :], 0)
-    return begins, jnp.minimum(lengths + ends.max(axis=(1, 2)), capacity).astype(jnp.int32)
+    limit = begins + capacity if ring else capacity
+    return begins, jnp.minimum(lengths + ends.max(axis=(1, 2)), limit).astype(jnp.int32)
 
 
 def by_line(

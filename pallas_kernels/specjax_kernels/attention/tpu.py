@@ -5,6 +5,7 @@ tiles (see `tiles`), the cores take alternate blocks of a row.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,7 @@ def attend(
     starts: Int[Array, "batch width"] | None,
     bias: Float[Array, "batch width heads capacity"] | None,
     *,
+    ring: bool,
     interpret: bool,
 ) -> Float[Array, "batch width heads dim"]:
     """Returns `verification_attention`, computed by the TPU kernel."""
@@ -36,8 +38,8 @@ def attend(
     kv_heads, capacity = keys.shape[2:4]
     sizes = blocks.lookup("attention", "pallas-tpu").sizes
     tile = min(sizes["lines"], 16 * pl.cdiv(width * heads // kv_heads, 16))
-    slots = min(sizes["slots"], capacity)
-    bounds = tiles.live_range(lengths, visible, starts, capacity)
+    slots = math.gcd(sizes["slots"], capacity) if ring else min(sizes["slots"], capacity)
+    bounds = tiles.live_range(lengths, visible, starts, capacity, ring)
     lines, words, starts, bias = tiles.by_line(queries, visible, starts, bias, kv_heads, tile)
     tile_count = lines.shape[2] // tile
     splits = tiles.splits(sizes["programs"], batch * kv_heads * tile_count, capacity, slots)
@@ -47,7 +49,7 @@ def attend(
         _, begins, ends, _ = scalars
         first = lax.div(begins[b], jnp.int32(slots))
         last = lax.div(jnp.maximum(ends[b] - 1, 0), jnp.int32(slots))
-        return jnp.minimum(jnp.maximum(block, first), last)
+        return lax.rem(jnp.minimum(first + block, last), jnp.int32(pl.cdiv(capacity, slots)))
 
     def cache_block(b: Array, h: Array, _: Array, block: Array, *scalars: Any) -> tuple[Any, ...]:
         return b, scalars[-1][0], h, live_block(b, block, scalars), 0
@@ -72,7 +74,12 @@ def attend(
         ],
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=4,
-            grid=(batch * splits, kv_heads, tile_count, pl.cdiv(capacity, slots * splits)),
+            grid=(
+                batch * splits,
+                kv_heads,
+                tile_count,
+                pl.cdiv(capacity + ring * slots, slots * splits),
+            ),
             in_specs=[
                 spec((None, None, tile, dim), lambda b, h, t, *_: (b, h, t, 0)),
                 spec((None, words.shape[1], tile, 1), lambda b, h, t, *_: (b, 0, t, 0)),
@@ -113,7 +120,8 @@ def _kernel(*refs: Any, splits: int) -> None:
     outputs, scratch = refs[10:-3], refs[-3:]
     program, step = pl.program_id(0), pl.program_id(3)
     row, block = _row_and_block(program, step, splits)
-    first, length, begin, end = block * keys.shape[0], lengths[row], begins[row], ends[row]
+    length, begin, end = lengths[row], begins[row], ends[row]
+    first = (lax.div(begin, jnp.int32(keys.shape[0])) + block) * keys.shape[0]
 
     def save(partial: tiles.Partial) -> None:
         for ref, value in zip(scratch, partial, strict=True):
@@ -123,7 +131,7 @@ def _kernel(*refs: Any, splits: int) -> None:
     def _start() -> None:
         save(tiles.empty(*lines.shape))
 
-    @pl.when((first < end) & (first + keys.shape[0] > begin))
+    @pl.when((first < end) & (begin < end))
     def _absorb() -> None:
         slot = first + lax.broadcasted_iota(jnp.int32, values.shape, 0)
         live = slot < end if starts is None else (slot >= begin) & (slot < end)

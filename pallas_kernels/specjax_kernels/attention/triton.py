@@ -30,6 +30,7 @@ def attend(
     starts: Int[Array, "batch width"] | None,
     bias: Float[Array, "batch width heads capacity"] | None,
     *,
+    ring: bool,
     interpret: bool,
 ) -> Float[Array, "batch width heads dim"]:
     """Returns `verification_attention`, computed by the Triton kernel."""
@@ -38,7 +39,7 @@ def attend(
     sizes = blocks.lookup("attention", "pallas-triton").sizes
     tile = min(sizes["lines"], _padded(width * heads // kv_heads))
     slots = min(128, _padded(sizes["block_bytes"] // (_padded(dim) * keys.dtype.itemsize)))
-    bounds = tiles.live_range(lengths, visible, starts, capacity)
+    bounds = tiles.live_range(lengths, visible, starts, capacity, ring)
     lines, words, starts, bias = tiles.by_line(queries, visible, starts, bias, kv_heads, tile)
     lines = jnp.pad(lines, ((0, 0), (0, 0), (0, 0), (0, _padded(dim) - dim)))
     tile_count = lines.shape[2] // tile
@@ -54,7 +55,7 @@ def attend(
     bias_spec = pl.BlockSpec((None, None, tile, capacity), lambda i, h, t: (i // splits, h, t, 0))
     parts = (1, 1, _padded(dim))
     partials = pl.pallas_call(
-        functools.partial(_kernel, slots=slots, splits=splits),
+        functools.partial(_kernel, slots=slots, splits=splits, ring=ring),
         grid=(batch * splits, kv_heads, tile_count),
         in_specs=[
             *[row_spec] * 3,
@@ -77,7 +78,7 @@ def attend(
     return tiles.from_lines(tiles.merge(partials, splits), queries.shape)
 
 
-def _kernel(*refs: Any, slots: int, splits: int) -> None:
+def _kernel(*refs: Any, slots: int, splits: int, ring: bool) -> None:
     """Attends from one tile to one split of the cache, and writes the unnormalised result."""
     length, begin, end, layer, queries = (ref[...] for ref in refs[:5])
     words, starts, bias, keys, values, *outputs = refs[5:]
@@ -90,8 +91,10 @@ def _kernel(*refs: Any, slots: int, splits: int) -> None:
         live = (slot < end) & (column < keys.shape[-1])
         if starts is not None:
             live &= slot >= begin
+        place = lax.rem(slot, jnp.int32(keys.shape[1])) if ring else slot
         live_keys, live_values = (
-            pltriton.load(ref.at[layer, slot, column], mask=live, other=0) for ref in (keys, values)
+            pltriton.load(ref.at[layer, place, column], mask=live, other=0)
+            for ref in (keys, values)
         )
         inputs = (queries, live_keys, live_values, block * slots - length, bits, earliest)
         return tiles.absorb(partial, *inputs, None if bias is None else load_bias(block))

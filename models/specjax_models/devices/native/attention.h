@@ -25,9 +25,22 @@ struct Query {
 };
 
 // A Head is one row's cache for one K/V head. Its slots from `length` to `end` are provisional.
+// Slot s lies at s % capacity, which differs from s only in a ring.
 struct Head {
   const float *keys, *values;
-  int64_t dim, length, end;
+  int64_t dim, capacity, length, end;
+
+  // Calls visit(first slot, its offset in the buffers, count) for the slots from `begin` on, in
+  // order, in runs of at most `most` that lie side by side.
+  template <typename Visit>
+  [[gnu::always_inline]] void EachRun(int64_t begin, int64_t most, const Visit& visit) const {
+    for (int64_t s = begin, place = begin % capacity; s < end;) {
+      const int64_t count = std::min({most, end - s, capacity - place});
+      visit(s, place * dim, count);
+      s += count;
+      place = place + count == capacity ? 0 : place + count;
+    }
+  }
 };
 
 // Does sums[n] += vectors[i] * numbers[n * across + i * along], for n < size and i < count in turn.
@@ -80,10 +93,9 @@ inline void Attend(const Query* queries, int count, const Head& head) {
     for (int64_t d = 0; d < dim; ++d) lanes[d][q] = queries[q].vector[d];
   }
 
-  for (int64_t s = begin; s < head.end; s += kSums) {
-    const int64_t slots = std::min<int64_t>(kSums, head.end - s);
-    Accumulate<false>(scores + (s - begin), slots, lanes, dim, head.keys + s * dim, dim, 1);
-  }
+  head.EachRun(begin, kSums, [&](int64_t s, int64_t at, int64_t slots) {
+    Accumulate<false>(scores + (s - begin), slots, lanes, dim, head.keys + at, dim, 1);
+  });
   for (int q = 0; q < count; ++q) {
     const Query& query = queries[q];
     for (int64_t s = begin; query.bias && s < head.end; ++s) scores[s - begin][q] += query.bias[s];
@@ -94,14 +106,13 @@ inline void Attend(const Query* queries, int count, const Head& head) {
   }
   const Floats total = Weigh(scores, head.end - begin);
 
-  for (int64_t s = begin; s < head.end; s += kSlots) {
-    const int64_t slots = std::min<int64_t>(kSlots, head.end - s);
+  head.EachRun(begin, kSlots, [&](int64_t s, int64_t at, int64_t slots) {
     if (s < shared || s + slots > head.length) {
-      Accumulate<true>(mixed, dim, scores + (s - begin), slots, head.values + s * dim, 1, dim);
+      Accumulate<true>(mixed, dim, scores + (s - begin), slots, head.values + at, 1, dim);
     } else {
-      Accumulate<false>(mixed, dim, scores + (s - begin), slots, head.values + s * dim, 1, dim);
+      Accumulate<false>(mixed, dim, scores + (s - begin), slots, head.values + at, 1, dim);
     }
-  }
+  });
   for (int64_t d = 0; d < dim; ++d) {
     const Floats mean = mixed[d] / total;
     for (int q = 0; q < count; ++q) queries[q].output[d] = mean[q];

@@ -71,7 +71,7 @@ ffi::Error AttentionHandler(ffi::BufferR4<ffi::F32> queries, CacheBuffer keys,
                             CacheBuffer values, ffi::BufferR1<ffi::S32> lengths,
                             ffi::BufferR3<ffi::PRED> visible, ffi::BufferR0<ffi::S32> layer,
                             ffi::BufferR2<ffi::S32> starts, ffi::BufferR4<ffi::F32> bias,
-                            ffi::ResultBufferR4<ffi::F32> output) {
+                            bool ring, ffi::ResultBufferR4<ffi::F32> output) {
   const auto q = queries.dimensions(), cache = keys.dimensions();
   const int64_t batch = q[0], width = q[1], heads = q[2], dim = q[3];
   const int64_t layers = cache[1], kv_heads = cache[2], capacity = cache[3];
@@ -84,6 +84,7 @@ ffi::Error AttentionHandler(ffi::BufferR4<ffi::F32> queries, CacheBuffer keys,
       (bias_count && bias_count != row_biases && bias_count != batch * row_biases)) {
     return ffi::Error::InvalidArgument("the queries, the cache and the mask do not fit together");
   }
+  if (ring && bias_count) return ffi::Error::InvalidArgument("attention over a ring takes no bias");
   if (auto error = CheckLayer(*layer.typed_data(), layers); error.failure()) return error;
 
   // A task holds up to kLanes queries of one row that share a K/V head.
@@ -92,15 +93,17 @@ ffi::Error AttentionHandler(ffi::BufferR4<ffi::F32> queries, CacheBuffer keys,
     std::vector<Query> queries;
   };
   std::vector<Task> tasks;
+  const int64_t limit = ring && capacity ? INT32_MAX : capacity;  // the slots that can be named
   for (int64_t row = 0; row < batch; ++row) {
-    const int64_t length = std::clamp<int64_t>(lengths.typed_data()[row], 0, capacity);
+    const int64_t length = std::clamp<int64_t>(lengths.typed_data()[row], 0, limit);
     for (int64_t kv_head = 0; kv_head < kv_heads; ++kv_head) {
       const int64_t at = ((row * layers + *layer.typed_data()) * kv_heads + kv_head) * capacity;
-      const Head head = {keys.typed_data() + at * dim, values.typed_data() + at * dim, dim, length};
+      const Head head = {keys.typed_data() + at * dim, values.typed_data() + at * dim, dim,
+                         capacity, length};
       int64_t taken = 0;
       for (int64_t i = row * width; i < (row + 1) * width; ++i) {
         const bool* sees = visible.typed_data() + i * span;
-        int64_t end = std::min(length + span, capacity);
+        int64_t end = std::min(length + span, limit);
         while (end > length && !sees[end - length - 1]) --end;
         const int64_t start = start_count ? starts.typed_data()[i] : 0;
         for (int64_t line = i * heads + kv_head * group, n = 0; n < group; ++line, ++n) {
@@ -192,6 +195,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_attention, specjax::AttentionHandler,
                                   .Arg<ffi::BufferR0<ffi::S32>>()
                                   .Arg<ffi::BufferR2<ffi::S32>>()
                                   .Arg<ffi::BufferR4<ffi::F32>>()
+                                  .Attr<bool>("ring")
                                   .Ret<ffi::BufferR4<ffi::F32>>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_norm, specjax::NormHandler,

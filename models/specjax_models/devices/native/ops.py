@@ -103,6 +103,7 @@ def attention(
     layer: Int[Array, ""] | int,
     starts: Int[Array, "batch width"] | None = None,
     bias: Float[Array, "#batch width heads capacity"] | None = None,
+    ring: bool = False,
     variant: Variant,
 ) -> Float[Array, "batch width heads dim"]:
     """Returns `specjax_kernels.verification_attention` over a float32 cache, computed natively.
@@ -112,7 +113,7 @@ def attention(
     call = _kernel("attention", variant, *queries.shape)
     starts = jnp.zeros((0, 0), jnp.int32) if starts is None else starts.astype(jnp.int32)
     bias = jnp.zeros((0, 0, 0, 0), jnp.float32) if bias is None else bias
-    return call(queries, keys, values, lengths, visible, jnp.int32(layer), starts, bias)
+    return call(queries, keys, values, lengths, visible, jnp.int32(layer), starts, bias, ring=ring)
 
 
 def norm(
