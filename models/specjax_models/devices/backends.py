@@ -61,6 +61,15 @@ class Backend:
         """Returns the prompt tokens per pass: enough for arithmetic to outweigh weight reads."""
         return 64 if self.platform == "cpu" else 256
 
+    @property
+    def unrolls_layers(self) -> bool:
+        """Returns whether each layer's weights are arrays of their own, and not a stack's slice.
+
+        On an accelerator XLA may copy a slice before it multiplies by it. The interpreters stand in
+        for accelerators, and so take the same layout.
+        """
+        return self.platform != "cpu" or self.kernels.endswith("-interpret")
+
     def operand_dtype(self, weights: DTypeLike) -> DTypeLike:
         """Returns the dtype of the cache and of matmul operands, for weights of this dtype.
 
