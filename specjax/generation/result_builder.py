@@ -14,11 +14,10 @@ from specjax.decoder.decoder import Decoder
 from specjax.drafters.base import weight_bytes
 from specjax.generation.results import Result, Stats
 from specjax.generation.text_buffer import TextBuffer
-from specjax.log import RoundInfo
 from specjax.persistence.manifest import Manifest
 from specjax.sampling.settings import Request
 from specjax.trace import Trace
-from specjax.trace.records import TraceWriter
+from specjax.trace.records import RowLog
 from specjax_models import Model
 from specjax_models.contract.versions import version_of
 
@@ -36,26 +35,21 @@ class ResultBuilder:
     ) -> None:
         self.decoder, self.request, self.began, card = decoder, request, began, decoder.target.card
         self.tokens: list[int] = []
-        self.trace = TraceWriter(card.tokenizer, len(request.tokens))
+        self._logs: list[RowLog] = []
         ends = (*card.eos_ids, *(request.stop_token_ids or ()))
         self._text = TextBuffer(card.tokenizer, request.stops, ends, not request.continues_text)
         self._card, self._manifest = card, dataclasses.replace(manifest, seed=request.seed)
         self._pieces: list[str] = []
-        self._logprobs: tuple[list[float], list[float]] = ([], [])
 
-    def add(self, infos: RoundInfo | None, row: int, *, final: bool) -> str:
-        """Reads one row of some rounds' logs, and returns the text that has become certain.
+    def add(self, log: RowLog | None, *, final: bool) -> str:
+        """Takes the log of some more rounds, and returns the text that has become certain.
 
-        `infos` holds NumPy arrays of [rounds, batch, ...]. With `final`, no text is held back.
+        With `final`, no text is held back.
         """
         new = []
-        if infos is not None:
-            published = infos.tokens[:, row] >= 0
-            new = infos.tokens[:, row][published].tolist()
-            columns = infos.logprobs, infos.sampling_logprobs
-            for values, column in zip(self._logprobs, columns, strict=True):
-                values += column[:, row][published].tolist()
-            self.trace.add(infos, row)
+        if log is not None:
+            self._logs.append(log.copy())  # a view would keep all other rows' logs alive
+            new = _at_published(log, "published")
         self.tokens += new
         self._pieces.append(self._text.add(new, final=final))
         return self._pieces[-1]
@@ -70,7 +64,7 @@ class ResultBuilder:
         profile: bool,
     ) -> Stats:
         """Returns the finished sample's statistics, from its row of the tally and the counts."""
-        tokens, rounds, spent = len(self.tokens), len(self.trace.rounds), now - self.began
+        tokens, rounds, spent = len(self.tokens), sum(map(len, self._logs)), now - self.began
         proposed, probes = int(tally.proposed[row]), int(tally.probes[row])
         accepted, tested = tally.accepted[row].tolist(), tally.tested[row].tolist()
         shares = [a / n if n else None for a, n in zip(accepted, tested, strict=True)]
@@ -100,12 +94,15 @@ class ResultBuilder:
             exact=self.decoder.rule.exact,
             drafter=self.decoder.drafter.label(self.request.temperature == 0),
             version=version_of(self.decoder.target),
-            logprobs=self._logprobs[0] if logprobs else None,
-            sampling_logprobs=self._logprobs[1] if logprobs else None,
+            logprobs=self._for_each_token("logprobs") if logprobs else None,
+            sampling_logprobs=self._for_each_token("sampling_logprobs") if logprobs else None,
             stats=stats,
-            trace=Trace(tuple(self.trace.rounds)),
+            trace=Trace.from_logs(self._logs, self._card.tokenizer, len(self.request.tokens)),
             manifest=self._manifest,
         )
+
+    def _for_each_token(self, field: str) -> list[float]:
+        return [value for log in self._logs for value in _at_published(log, field)]
 
     def _stop_reason(self) -> str | int:
         """Returns the stop string, or else the last token's id. An EOS is always its id."""
@@ -115,6 +112,11 @@ class ResultBuilder:
         if is_named and last not in self._card.eos_ids:
             return name.decode()
         return self._text.stop_found or last
+
+
+def _at_published(log: RowLog, field: str) -> list[Any]:
+    """Returns a field of the log at each token that was published."""
+    return list(log[field][log["published"] >= 0].tolist())
 
 
 def slot_bytes(model: Model) -> int:

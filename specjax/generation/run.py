@@ -18,6 +18,7 @@ from specjax.log import RoundInfo
 from specjax.persistence.manifest import decoder_fields, manifests_of
 from specjax.sampling.settings import Request
 from specjax.support import console
+from specjax.trace.records import logs_by_row
 from specjax_models import to_host
 
 
@@ -116,13 +117,14 @@ class Run:
 
     def _collect(self, infos: RoundInfo | None, now: Clock) -> Iterator[Update]:
         """Adds the logs to each row's result, and frees the rows that have finished."""
-        state, status = self._scheduler.state, self._scheduler.release()
+        state, status = self._scheduler.state, self._scheduler.release().tolist()
         tally, counts = to_host((state.tally, self.decoder.drafter.counts(state.drafter)))
+        logs = [None] * len(status) if infos is None else logs_by_row(infos)
         for row, (index, builder) in list(self._builders.items()):
             if status[row] >= Status.BAD_LOGITS:
                 continue
-            result, finished = None, bool(status[row] != Status.RUNNING)
-            text = builder.add(infos, row, final=finished)
+            result, finished = None, status[row] != Status.RUNNING
+            text = builder.add(logs[row], final=finished)
             if finished:
                 del self._builders[row]
                 stats = builder.stats(tally, counts, row, now, self._slot_bytes, self._profile)

@@ -71,44 +71,50 @@ class RoundRecord:
     committed: int
 
 
-class TraceWriter:
-    """A `TraceWriter` collects one row's rounds. `position` is that of its first new token."""
+#: One sample's rounds: a structured array of [rounds], with fields of `RoundInfo` and of `Log`.
+RowLog = np.ndarray
 
-    def __init__(self, tokenizer: Tokenizer, position: int) -> None:
-        self.rounds: list[RoundRecord] = []
-        self._speller, self._position = _Speller(tokenizer), position
+_PER_ROUND = ("published", "count", "terminal", "source", "terminal_p")
+_PER_DRAFT = ("verdict", "tokens", "depth", "q", "p", "ratio", "uniform", "parents")
 
-    def add(self, infos: RoundInfo, row: int) -> None:
-        """Appends one row's rounds from logs that are NumPy arrays of [rounds, batch, ...]."""
-        log = infos.log
-        per_round = (infos.tokens, infos.count, log.terminal, log.source, log.terminal_p)
-        per_draft = (
-            log.verdict,
-            log.tokens,
-            log.depth,
-            log.q,
-            log.p,
-            log.ratio,
-            log.uniform,
-            log.parents,
-        )
-        ran = np.count_nonzero(infos.count[:, row])
-        columns = (array[:ran, row].tolist() for array in (*per_round, *per_draft))
+
+def logs_by_row(infos: RoundInfo) -> list[RowLog]:
+    """Returns the rounds that each row ran, from NumPy logs of [rounds, batch, ...].
+
+    The work is done for all rows at once, and each result is a view of one shared array.
+    """
+    fields = vars(infos.log) | {"published": infos.tokens, "count": infos.count}
+    fields |= {"logprobs": infos.logprobs, "sampling_logprobs": infos.sampling_logprobs}
+    dtype = [(name, array.dtype, array.shape[2:]) for name, array in fields.items()]
+    table = np.empty(infos.count.shape, dtype)
+    for name, array in fields.items():
+        table[name] = array
+    ran = np.count_nonzero(infos.count, axis=0).tolist()
+    return [table[:rounds, row] for row, rounds in enumerate(ran)]
+
+
+def read_rounds(
+    logs: Sequence[RowLog], tokenizer: Tokenizer, position: int
+) -> Iterator[RoundRecord]:
+    """Yields a record for each round of one sample, whose first new token is at `position`."""
+    speller = _Speller(tokenizer)
+    for log in logs:
+        columns = (log[name].tolist() for name in (*_PER_ROUND, *_PER_DRAFT))
         for tokens, count, kind, source, p, *drafts in zip(*columns, strict=True):
-            texts = [self._speller.publish(token) for token in tokens[:count]]
+            texts = [speller.publish(token) for token in tokens[:count]]
             terminal = None
             if kind != Terminal.STOP:
                 terminal = TerminalRecord(
                     token=tokens[count - 1],
                     text=texts[-1],
-                    position=self._position + count - 1,
+                    position=position + count - 1,
                     p=p,
                     kind=_word(Terminal(kind)),
                     source=None if source == Source.UNSTATED else _word(Source(source)),
                 )
-            records = tuple(_drafts(drafts, self._position, texts, self._speller))
-            self.rounds.append(RoundRecord(drafts=records, terminal=terminal, committed=count))
-            self._position += count
+            records = tuple(_drafts(drafts, position, texts, speller))
+            yield RoundRecord(drafts=records, terminal=terminal, committed=count)
+            position += count
 
 
 def _drafts(

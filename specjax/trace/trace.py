@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, overload
+from typing import Any, Self, overload
 
 import rich.text
 
 from specjax.trace import rendering
-from specjax.trace.records import RoundRecord
+from specjax.trace.records import RoundRecord, RowLog, read_rounds
+from specjax_models import Tokenizer
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -18,6 +19,23 @@ class Trace(Sequence[RoundRecord]):
     """
 
     rounds: tuple[RoundRecord, ...]
+
+    @classmethod
+    def from_logs(cls, logs: Sequence[RowLog], tokenizer: Tokenizer, position: int) -> Self:
+        """Returns the trace of one sample's logs. Its records are made when they are first read."""
+        trace = object.__new__(cls)
+        vars(trace)["_unread"] = logs, tokenizer, position
+        return trace
+
+    def __getattr__(self, name: str) -> tuple[RoundRecord, ...]:
+        # Python comes here only for a missing attribute, as `rounds` is until it is first read.
+        if name != "rounds":
+            raise AttributeError(f"'Trace' object has no attribute {name!r}")
+        vars(self)["rounds"] = tuple(read_rounds(*vars(self)["_unread"]))
+        return self.rounds
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"rounds": self.rounds}  # so that a pickle holds no tokenizer
 
     @overload
     def __getitem__(self, index: int) -> RoundRecord: ...

@@ -5,12 +5,15 @@ import html.parser
 import io
 import itertools
 import json
+import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
 import rich.console
 
 import specjax as sj
+from specjax.trace import records
 from tests.support.checkpoints import byte_tokenizer, counting, write_table
 
 P, Q = np.array([0.2, 0.5, 0.3]), np.array([0.6, 0.35, 0.05])
@@ -46,6 +49,21 @@ def test_the_log_explains_every_token(sampled):
         assert tokens == result.tokens
     endings = {r.terminal and r.terminal.kind for result in sampled for r in result.trace}
     assert endings == {"bonus", "correction", None}
+
+
+def test_no_record_is_built_until_its_trace_is_read(table, sampled, monkeypatch):
+    options = {"draft": table(Q), "k": 3, "temperature": 1.0, "max_new_tokens": 30}
+    with monkeypatch.context() as patch:
+        patch.setattr(records, "DraftRecord", made := mock.Mock(wraps=records.DraftRecord))
+        first, second, *_ = sj.generate(table(P), [[0, 0]] * 16, batch_size=16, **options)
+        assert made.call_count == 0
+        assert first.trace == sampled[0].trace != sampled[1].trace
+        assert first.trace[0] is first.trace[0]
+        unread = made.call_count
+        assert len(second.trace) == second.stats.rounds
+        assert made.call_count - unread == second.stats.proposed
+    pickled = pickle.dumps(sampled[2].trace)
+    assert pickle.loads(pickled) == sampled[2].trace and b"Tokenizer" not in pickled
 
 
 def test_telemetry_agrees_with_the_log(sampled):
