@@ -5,16 +5,17 @@ weights for a config, and `from_function` wraps a user's own JAX model.
 """
 
 from specjax_models.checkpoints.loading import load, random_model
+from specjax_models.contract.cache import BaseCache, Cache, Contents
 from specjax_models.contract.card import Card
 from specjax_models.contract.model import (
     LAST,
     Block,
-    Cache,
     Model,
     States,
     catch_up,
     first_cache,
     prefill,
+    rewind,
     tap,
     visibility,
 )
@@ -28,10 +29,12 @@ from specjax_models.text.tokenizer import Tokenizer
 __all__ = [
     "LAST",
     "Backend",
+    "BaseCache",
     "Block",
     "Cache",
     "Card",
     "CheckpointError",
+    "Contents",
     "Model",
     "Placement",
     "Slots",
@@ -43,6 +46,7 @@ __all__ = [
     "load",
     "prefill",
     "random_model",
+    "rewind",
     "tap",
     "to_host",
     "visibility",

@@ -19,9 +19,9 @@ from specjax.inputs.keywords import Sampling
 from specjax.inputs.prompts import Prompt
 from specjax.inputs.requests import requests_of_call
 from specjax.sampling.settings import OPTIONAL, Request, shapes_for
-from specjax.support.pytrees import pad_like
 from specjax.support.validation import integer
 from specjax_models import to_host
+from specjax_models.contract import cache as caches
 from specjax_models.nn.per_device import per_device, pinned
 
 _SAMPLES = 2**31  # sample j > 0 folds this plus j into its prompt's key, far from the streams
@@ -84,7 +84,7 @@ class Places(struct.PyTreeNode):
 
 def _samples(fresh: State, places: Places) -> State:
     """Returns a state with one row for each place. Each later sample of a prompt has a new key."""
-    new = jax.tree.map(lambda leaf: jnp.asarray(leaf)[places.source], fresh)
+    new = caches.take_rows(fresh, places.source)
     number = places.sample.astype(jnp.uint32) + np.uint32(_SAMPLES)
     own = jax.random.key_data(randomness.fold_in(randomness.wrap(new.key), number))
     return new.replace(key=jnp.where(places.sample[:, None] > 0, own, new.key))
@@ -92,8 +92,7 @@ def _samples(fresh: State, places: Places) -> State:
 
 def place_rows(decoder: Decoder, state: State, fresh: State, places: Places) -> State:
     """Returns `state` with some rows replaced by samples of the prompts in `fresh`."""
-    new = _samples(fresh, places)
-    state = jax.tree.map(lambda old, rows: old.at[places.row].set(rows, mode="drop"), state, new)
+    state = caches.place_rows(state, places.row, _samples(fresh, places))
     return pinned(state, decoder.backend.placement)
 
 
@@ -111,14 +110,15 @@ def first_rows(decoder: Decoder, fresh: State, places: Places) -> State:
 def grow(decoder: Decoder, state: State, capacity: int) -> State:
     """Returns the state with at least `capacity` slots in each row.
 
-    Leaves are padded with zeros, and the drafter grows its own state. Processors decide the output,
-    so if their state's shape follows the capacity, it is built again from the text.
+    Caches and the drafter grow their own state, and other leaves are padded with zeros. Processors
+    decide the output, so if their state's shape follows the capacity, it is built again from the
+    text.
     """
     if state.tokens.shape[1] >= capacity:
         return state
     empty = lay_out(decoder, [Request([0])] * len(state.length), capacity, state.settings.shapes)
     like = jax.eval_shape(start, decoder, empty)
-    grown = pad_like(state.replace(drafter=None), like.replace(drafter=None))
+    grown = caches.grow_like(state.replace(drafter=None), like.replace(drafter=None))
     grown = grown.replace(drafter=decoder.drafter.grow(state.drafter, like.drafter))
     old, new = (jax.tree.map(np.shape, (s.processors, s.draft_processors)) for s in (state, grown))
     if jax.tree.leaves(old) == jax.tree.leaves(new):

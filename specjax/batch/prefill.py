@@ -116,7 +116,7 @@ def start(decoder: Decoder, rows: Rows) -> State:
         tokens=rows.tokens,
         length=rows.length,
         prompt_length=rows.length,
-        cache=first_cache(decoder.target, rows.tokens, rows.length - 1),
+        cache=first_cache(decoder.target, rows.tokens, rows.length - 1, drafts=decoder.k),
         frontier_logits=None,
         frontier_hidden={},
         drafter=None,
@@ -156,7 +156,7 @@ def _with_fingerprint(decoder: Decoder, state: State) -> State:
 @per_device
 def _refresh(decoder: Decoder, state: State) -> State:
     state = state.replace(
-        cache=first_cache(decoder.target, state.tokens, state.prompt_length - 1),
+        cache=first_cache(decoder.target, state.tokens, state.prompt_length - 1, drafts=decoder.k),
         status=jnp.where(state.status == Status.STALE, jnp.int32(Status.RUNNING), state.status),
     )
     return _read(decoder, state)

@@ -15,6 +15,7 @@ from specjax.core import State, Status
 from specjax.decoder.decoder import Decoder
 from specjax.log import RoundInfo
 from specjax.sampling.settings import Request, shapes_for
+from specjax_models.contract.cache import take_rows
 
 Step = Callable[[Decoder, State], tuple[State, RoundInfo]]
 
@@ -79,8 +80,3 @@ class Harness:
             summary=summary,
             **details,
         )
-
-
-def take_rows(state: State, rows: Any) -> State:
-    """Returns the state with every leaf indexed by `rows` along its batch axis."""
-    return jax.tree.map(lambda leaf: leaf[rows], state)

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from specjax.batch.prefill import MIN_CAPACITY
 from specjax.checker.invariants import is_narrow
 from specjax.checker.report import CheckName, Finding, Report
-from specjax_models import Block, Cache, Model, first_cache
+from specjax_models import Block, Cache, Model, catch_up, first_cache, rewind
+from specjax_models.contract.cache import can_rewind, grow_like
 
 _ROWS, _WIDTH, _SHORTEST, _LONGEST = 3, 5, 9, 24
 _BRANCHES = ([0, 1, 3], [0, 2, 4])  # the nodes on each branch of the tree that is tested
@@ -69,10 +69,16 @@ class _Texts:
         self.late = self.steps(self.cache, self.rest)[0]
         self.whole = np.concatenate([early, self.late], axis=1)
 
-    def chain(self, cache: Cache, tokens: _Tokens, count: Any = None) -> tuple[_Logits, Cache]:
-        """Returns logits and cache after reading the first `count` tokens as one block."""
+    def chain(
+        self, cache: Cache, tokens: _Tokens, count: Any = None, kept: int | None = None
+    ) -> tuple[_Logits, Cache]:
+        """Returns logits and cache after reading the first `count` tokens as one block.
+
+        With `kept`, only so many of them are committed.
+        """
         count = np.full(_ROWS, tokens.shape[1] if count is None else count, np.int32)
-        logits, cache = _chain(self.model, cache, tokens, count)
+        committed = count if kept is None else np.full_like(count, kept)
+        logits, cache = _chain(self.model, cache, tokens, count, committed)
         return np.asarray(logits), cache
 
     def steps(self, cache: Cache, tokens: _Tokens, count: Any = None) -> tuple[_Logits, Cache]:
@@ -108,9 +114,17 @@ def _block(t: _Texts) -> _Pair:
 
 
 def _rollback(t: _Texts) -> _Pair:
-    """Returns the logits after other tokens were read and rolled back, and the usual ones."""
+    """Returns the logits after other tokens were read and rolled back, and the usual ones.
+
+    A cache that cannot rewind must forget tokens that were never committed, and must read the text
+    again from wherever `rewind` leaves it.
+    """
     _, cache = t.chain(t.cache, t.other[:, t.start : -1])
-    return t.steps(_commit(t.model, cache, t.cache.length, None), t.rest)[0], t.late
+    if can_rewind(cache):
+        return t.steps(_commit(t.model, cache, t.cache.length, None), t.rest)[0], t.late
+    _, rejected = t.chain(t.cache, t.other[:, t.start : -1], kept=0)
+    both = rejected, _read_again(t.model, cache, t.text, t.cache.length)
+    return np.stack([t.steps(each, t.rest)[0] for each in both]), np.stack([t.late] * 2)
 
 
 def _tree(t: _Texts) -> _Pair:
@@ -139,14 +153,10 @@ def _padding(t: _Texts) -> _Pair:
 
 
 def _growth(t: _Texts) -> _Pair:
-    """Returns the logits from a cache that was padded to a larger capacity, and the usual ones."""
-
-    def pad(leaf: Array, like: jax.ShapeDtypeStruct) -> Array:
-        return jnp.pad(leaf, [(0, b - a) for a, b in zip(leaf.shape, like.shape, strict=True)])
-
+    """Returns the logits from a cache that has grown to a larger capacity, and the usual ones."""
     capacity = min(MIN_CAPACITY, t.model.card.context_length + _WIDTH)
     larger = jax.eval_shape(functools.partial(t.model.empty_cache, _ROWS, capacity))
-    return t.steps(jax.tree.map(pad, t.cache, larger), t.rest)[0], t.late
+    return t.steps(grow_like(t.cache, larger), t.rest)[0], t.late
 
 
 def _forward(t: _Texts) -> _Pair:
@@ -232,7 +242,7 @@ _CHECKS = (
     _Check(
         "growth",
         _growth,
-        "a cache padded with zeros serves as a larger one",
+        "a cache that has grown serves as a larger one",
         "They change in a larger cache: nothing may depend on the capacity or the padded length. "
         "If the model has fewer positions than that, give its context_length",
     ),
@@ -268,10 +278,18 @@ def _score(model: Model, cache: Cache, block: Block) -> tuple[Float[Array, "rows
 
 
 @jax.jit
-def _chain(model: Model, cache: Cache, tokens: Array, count: Array) -> tuple[Array, Cache]:
-    """Returns the logits of a chain of tokens, and the cache with the first `count` committed."""
+def _chain(
+    model: Model, cache: Cache, tokens: Array, count: Array, kept: Array
+) -> tuple[Array, Cache]:
+    """Returns the logits of a chain of `count` tokens, and the cache with `kept` committed."""
     logits, extended = _score(model, cache, Block.chain(tokens, count))
-    return logits, model.commit(extended, cache.length + count)
+    return logits, model.commit(extended, cache.length + kept)
+
+
+@jax.jit
+def _read_again(model: Model, cache: Cache, text: Array, length: Array) -> Cache:
+    """Returns the cache after it has gone back to `length`, or further and then read on."""
+    return catch_up(model, rewind(model, cache, length), text, length)
 
 
 @jax.jit

@@ -18,13 +18,14 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
-from specjax.checker.harness import Harness, take_rows
+from specjax.checker.harness import Harness
 from specjax.checker.report import Finding, format_settings, settings_of
 from specjax.checker.statistical import FALSE_ALARM, POWER, detectable_error, rejects
 from specjax.core import Draft, State
 from specjax.core.randomness import Chance, Purpose, Stream
 from specjax.decoder.decoder import Decoder
 from specjax.round import propose
+from specjax_models.contract.cache import take_rows
 from specjax_models.nn.per_device import per_device
 
 #: The orders in which the tokens are laid out, as a report words them. The third finds any set of
@@ -176,7 +177,7 @@ def _measure(
 
     `offsets` are uniform numbers that place each point within its token's interval.
     """
-    state = jax.tree.map(lambda leaf: jnp.repeat(leaf, len(keys), axis=0), row)
+    state = take_rows(row, jnp.zeros(len(keys), jnp.int32))
     draft = _draft(decoder, state.replace(key=keys))
     logits, tokens = draft.dense_logits, draft.tokens
 

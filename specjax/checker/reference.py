@@ -24,6 +24,7 @@ from specjax.sampling.history import History
 from specjax.sampling.policy import Policy
 from specjax.sampling.settings import Request, shapes_for
 from specjax_models import Block, Cache, Model, prefill
+from specjax_models.contract.cache import take_rows
 
 Tokens = tuple[int, ...]
 #: The probability of each whole output.
@@ -186,7 +187,7 @@ def _logits_after(
     """
     count = (outputs >= 0).sum(axis=1, dtype=jnp.int32)
     tokens = jnp.pad(outputs[:, :-1], ((0, 0), (1, 0)), constant_values=frontier)
-    cache = jax.tree.map(lambda leaf: jnp.repeat(leaf, len(outputs), axis=0), prompt)
+    cache = take_rows(prompt, jnp.zeros(len(outputs), jnp.int32))
     features, _ = model.extend(cache, Block.chain(tokens, count + 1))
     return model.logits(features[jnp.arange(len(outputs)), count], count >= 0)
 

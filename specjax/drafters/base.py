@@ -10,9 +10,9 @@ from jaxtyping import Array, Int
 
 from specjax.core import Context, Draft, Extent, Feedback, Hidden, Part, Stream
 from specjax.support.descriptions import models_in
-from specjax.support.pytrees import pad_like
 from specjax.trees.base import Shape
 from specjax_models import Card, Model
+from specjax_models.contract.cache import grow_like
 
 
 class Drafter(Part):
@@ -65,9 +65,10 @@ class Drafter(Part):
         """Returns the state in the shapes of `like`, when the text has outgrown its capacity.
 
         `like` holds the `jax.ShapeDtypeStruct`s that `init` would give at the new capacity. By
-        default each leaf is padded with zeros. Override this if zeros would mean something.
+        default a `BaseCache` in the state grows itself, and every other leaf is padded with zeros.
+        Override this if zeros would mean something.
         """
-        return pad_like(state, like)
+        return grow_like(state, like)
 
     def check(self, target: Card) -> None:
         """Raises ValueError if a field is out of range, or the drafter does not suit the target."""

@@ -5,13 +5,16 @@ import abc
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.core import Context, Draft
+from specjax.core import Context, Draft, Stream
 from specjax.drafters.stepwise import Logits, Stepwise
 from specjax.sampling.history import History
-from specjax_models import Block, Cache, Model
+from specjax_models import Block, Cache, Model, catch_up
+from specjax_models.contract.cache import can_rewind
 
 # After a fully accepted chain the cache lacks two tokens: the last draft and the bonus token.
 CHAIN_LAG = 2
+# Within a round, text that a draft model has missed is read in chunks of this many tokens.
+CATCH_UP_WIDTH = 16
 
 
 class Cached(Stepwise):
@@ -33,6 +36,14 @@ class Cached(Stepwise):
         The nodes of a tree are never committed to the cache, so the accepted ones are read again.
         """
         return CHAIN_LAG if self.tree is None else context.extent.depth + 1
+
+    def propose(self, state: Cache, context: Context, stream: Stream) -> tuple[Draft, Cache]:
+        """Returns a draft and the new cache. One that cannot rewind is kept free of drafts."""
+        if can_rewind(state):
+            return super().propose(state, context, stream)
+        end = jnp.where(context.limit > 0, context.length - 1, state.length)
+        state = catch_up(self.network(context), state, context.tokens, end, CATCH_UP_WIDTH)
+        return super().propose(state, context, stream)[0], state
 
     def read(
         self, context: Context, state: Cache, history: History, live: Bool[Array, " batch"]

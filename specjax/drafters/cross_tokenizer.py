@@ -14,12 +14,13 @@ from jaxtyping import Array, Int
 from specjax.core import Context, Feedback, Stream
 from specjax.core.draft import Draft, point_mass, probability
 from specjax.drafters.base import Drafter
-from specjax.drafters.cached import CHAIN_LAG, read_rest
+from specjax.drafters.cached import CATCH_UP_WIDTH, CHAIN_LAG, read_rest
 from specjax.drafters.retokenize import LOOK_BEHIND, UNMAPPED, Bridge, Fault, Tokens, bridge_between
 from specjax.drafters.stepwise import Live, Logits, draft_loop, grow_chain
 from specjax.sampling.history import History
 from specjax.support.validation import integer
-from specjax_models import Cache, Card, Model, catch_up
+from specjax_models import Cache, Card, Model, catch_up, first_cache, rewind
+from specjax_models.contract.cache import can_rewind
 
 METHODS = ("auto", "string-level", "vocabulary-intersection")
 
@@ -77,7 +78,8 @@ class CrossTokenizer(Drafter):
         zero = jnp.zeros(batch, jnp.int32)
         text = History(jnp.zeros((batch, slots), jnp.int32), zero, zero)
         withheld = jnp.zeros((batch, len(Fault)), jnp.int32)
-        state = Reading(self.model.empty_cache(batch, slots), text, zero, withheld)
+        cache = first_cache(self.model, text.tokens, zero, drafts=context.k)
+        state = Reading(cache, text, zero, withheld)
         return self._catch_up(self._reencode(state, context), context.limit > 0)
 
     def propose(self, state: Reading, context: Context, stream: Stream) -> tuple[Draft, Reading]:
@@ -85,13 +87,16 @@ class CrossTokenizer(Drafter):
         state = state.count(jnp.where(context.limit > 0, state.fault, Fault.NONE))
         room = state.text.tokens.shape[1] - state.text.length
         limit = jnp.where(state.fault == Fault.NONE, jnp.minimum(context.limit, room), 0)
-        state = self._catch_up(state, limit > 0)
+        state = self._catch_up(state, limit > 0, CATCH_UP_WIDTH)
+        undrafted = state.cache
 
         is_greedy = context.settings.temperature == 0
         by_string = jnp.where(is_greedy, self._by_string(True), self._by_string(False))
         read = functools.partial(self._read_shared, context)
         sampled, state = grow_chain(read, state, context.replace(limit=limit * ~by_string), stream)
         spelled, state = self._draft_as_text(state, context.replace(limit=limit * by_string))
+        if not can_rewind(undrafted):
+            state = state.replace(cache=undrafted)
         q = point_mass(spelled.tokens, context.vocab_size)
         return Draft(
             jnp.where(by_string[:, None], spelled.tokens, sampled.tokens),
@@ -126,20 +131,20 @@ class CrossTokenizer(Drafter):
         return bridge_between(context.target.card, self.model.card)
 
     def _reencode(self, state: Reading, context: Context) -> Reading:
-        """Encodes the text again, and rolls the cache back to the last token that is unchanged."""
+        """Encodes the text again, and takes the tokens that have changed out of the cache."""
         slots = state.text.tokens.shape[1]
         encode = functools.partial(_last_tokens, self._bridge(context), slots)
         tokens, length, fault = _on_host(encode, slots, context.tokens, context.length)
         agreed = jnp.cumprod(tokens == state.text.tokens, axis=1).sum(axis=1, dtype=jnp.int32)
-        kept = jnp.clip(length - 1, 0, jnp.minimum(agreed, state.cache.length))
+        kept = jnp.clip(length - 1, 0, agreed)
         text = state.text.replace(tokens=tokens, length=length)
-        return state.replace(cache=self.model.commit(state.cache, kept), text=text, fault=fault)
+        return state.replace(cache=rewind(self.model, state.cache, kept), text=text, fault=fault)
 
-    def _catch_up(self, state: Reading, live: Live) -> Reading:
+    def _catch_up(self, state: Reading, live: Live, width: int | None = None) -> Reading:
         """Reads the text into the cache, in the live rows that lack more than `_read` can take."""
         is_behind = live & (state.text.length - state.cache.length > CHAIN_LAG)
         end = jnp.where(is_behind, state.text.length - 1, state.cache.length)
-        return state.replace(cache=catch_up(self.model, state.cache, state.text.tokens, end))
+        return state.replace(cache=catch_up(self.model, state.cache, state.text.tokens, end, width))
 
     def _read(self, state: Reading, live: Live) -> tuple[Logits, Reading]:
         """Returns the model's logits after its text, over its own ids, and the next state."""

@@ -10,7 +10,8 @@ from jaxtyping import Array, Float
 from specjax.core import Context, Draft, Stream
 from specjax.drafters.cached import Cached
 from specjax.support.validation import integer
-from specjax_models import Block, Cache, Card, Model
+from specjax_models import Block, Cache, Card, Model, rewind
+from specjax_models.contract.cache import can_rewind
 
 
 class EarlyExit(Cached):
@@ -31,10 +32,15 @@ class EarlyExit(Cached):
         return _FirstLayers(context.target, self.layers)
 
     def propose(self, state: Any, context: Context, stream: Stream) -> tuple[Draft, Any]:
-        """Drafts in the target's cache, and hands that cache back in the draft."""
+        """Drafts in the target's cache, and hands that cache back in the draft.
+
+        If the cache cannot rewind, it drafts in a copy and hands nothing back.
+        """
         target, committed = context.target, context.cache.length
         # Drafting reads the frontier again, which one of the cache layouts has committed already.
         start = jnp.where(context.limit > 0, context.length - 1, committed)
+        if not can_rewind(context.cache):
+            return super().propose(rewind(target, context.cache, start), context, stream)[0], state
         draft, cache = super().propose(target.commit(context.cache, start), context, stream)
         return draft.replace(cache=target.commit(cache, committed)), state
 

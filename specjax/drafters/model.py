@@ -4,7 +4,7 @@ import jax.numpy as jnp
 
 from specjax.core import Context, Draft, Feedback, Stream
 from specjax.drafters.cached import Cached
-from specjax_models import Cache, Card, Model, catch_up, prefill
+from specjax_models import Cache, Card, Model, catch_up, prefill, rewind
 
 
 class ModelDrafter(Cached):
@@ -26,7 +26,8 @@ class ModelDrafter(Cached):
     def init(self, context: Context) -> Cache:
         """Returns the model's cache after all but the last token of each prompt."""
         has_room = context.length <= self.model.card.context_length
-        return prefill(self.model, context.tokens, jnp.where(has_room, context.length - 1, 0))
+        end = jnp.where(has_room, context.length - 1, 0)
+        return prefill(self.model, context.tokens, end, drafts=context.k)
 
     def propose(self, state: Cache, context: Context, stream: Stream) -> tuple[Draft, Cache]:
         """Reads any text that the cache lacks, and returns a draft and the new cache."""
@@ -39,7 +40,7 @@ class ModelDrafter(Cached):
     def observe(self, state: Cache, context: Context, feedback: Feedback) -> Cache:
         """Returns the cache without the drafts that were not accepted."""
         # Cached drafts before the new frontier were accepted. Any others are rolled back.
-        return self.model.commit(state, jnp.minimum(state.length, context.length - 1))
+        return rewind(self.model, state, context.length - 1)
 
     def check(self, target: Card) -> None:
         """Raises ValueError if the model's token ids mean something else than the target's."""

@@ -19,7 +19,7 @@ from specjax.persistence.manifest import Manifest, decoder_fields
 from specjax.sampling.settings import OPTIONAL, Request
 from specjax_models import Card, storage, to_host
 from specjax_models.checkpoints.loading import with_tokenizer_eos
-from specjax_models.nn.kv_cache import with_copies, without_copies
+from specjax_models.contract.cache import from_saved, to_saved
 from specjax_models.nn.per_device import put_on_mesh
 
 FORMAT_VERSION = 1
@@ -38,9 +38,9 @@ def save(path: str | os.PathLike[str], decoder: Decoder, state: State) -> None:
     """
     folder = storage.absolute(path)
     require_same_weights(decoder, state)
-    whole = without_copies(to_host(state))
+    whole = to_host(state)
     # Orbax cannot store an empty array.
-    arrays = {name: leaf for name, leaf in _named(whole).items() if leaf.size}
+    arrays = {name: x for name, x in to_saved(whole, _named(whole)).items() if x.size}
     # Format 1 holds the fingerprint as two arrays: its checksums, all or none, and the versions.
     checksums, arrays["stamps"] = np.split(arrays.pop("fingerprint"), [CHECKSUMS], axis=1)
     arrays["origin"] = np.where(checksums.all(axis=1, keepdims=True), checksums, 0).astype(
@@ -121,10 +121,10 @@ def _assemble(decoder: Decoder, arrays: dict[str, Any], batch: int, capacity: in
     optional = {name.removeprefix("settings."): array.shape[1:] for name, array in arrays.items()}
     used = {name: optional[name] for name in OPTIONAL if name in optional}
     rows = lay_out(decoder, [Request([0])] * batch, capacity, used)
-    like = jax.eval_shape(lambda *arguments: without_copies(start(*arguments)), decoder, rows)
-    wanted = _named(like)
+    like = jax.eval_shape(start, decoder, rows)
+    wanted, arrays = _named(like), from_saved(like, arrays)
     shapes = {name: leaf.shape for name, leaf in wanted.items() if leaf.size}
-    saved = {name: array.shape for name, array in arrays.items()}
+    saved = {name: array.shape for name, array in arrays.items() if array.size}
     if differing := sorted(shapes.items() ^ saved.items()):
         name = differing[0][0]
         raise SaveError(
@@ -135,7 +135,7 @@ def _assemble(decoder: Decoder, arrays: dict[str, Any], batch: int, capacity: in
         np.asarray(arrays[name], leaf.dtype) if leaf.size else np.zeros(leaf.shape, leaf.dtype)
         for name, leaf in wanted.items()
     ]
-    state = with_copies(jax.tree.unflatten(jax.tree.structure(like), leaves))
+    state = jax.tree.unflatten(jax.tree.structure(like), leaves)
     placement = decoder.backend.placement
     return (
         jax.tree.map(_like, like, state)

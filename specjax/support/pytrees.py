@@ -16,16 +16,6 @@ def where_rows(rows: Bool[Array, " batch"], new: Any, old: Any) -> Any:
     return jax.tree.map(select, new, old)
 
 
-def pad_like(tree: Any, like: Any) -> Any:
-    """Returns `tree` with each leaf padded with zeros to the shape of its partner in `like`."""
-
-    def pad(leaf: jax.Array, wanted: jax.ShapeDtypeStruct) -> jax.Array:
-        widths = [(0, new - old) for old, new in zip(leaf.shape, wanted.shape, strict=True)]
-        return leaf if leaf.shape == wanted.shape else jnp.pad(leaf, widths)
-
-    return jax.tree.map(pad, tree, like)
-
-
 def is_traced(tree: Any) -> bool:
     """Returns whether any leaf is a tracer, as inside `jax.jit`, so that its values are unknown."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))

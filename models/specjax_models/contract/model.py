@@ -6,14 +6,17 @@ of tokens into the *provisional* slots after them, and `Model.commit` keeps thos
 accepted.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Self, TypeVar, cast, runtime_checkable
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from specjax_models.contract.cache import BaseCache, Cache, bytes_of
 from specjax_models.contract.card import Card
 from specjax_models.devices.backends import Backend
 
@@ -102,14 +105,6 @@ class Block(struct.PyTreeNode):
         return jnp.diagonal(self.visible, axis1=1, axis2=2)
 
 
-class Cache(Protocol):
-    """A `Cache` is a model's decoding state: a pytree whose leaves have the row as first axis."""
-
-    @property
-    def length(self) -> Int[Array, " batch"]:
-        """Returns each row's number of committed slots. Later slots are provisional or stale."""
-
-
 @runtime_checkable
 class Model(Protocol):
     """A `Model` is a causal language model as a pytree, with weights as leaves and pure methods."""
@@ -125,7 +120,8 @@ class Model(Protocol):
     def empty_cache(self, batch: int, capacity: int) -> Cache:
         """Returns an empty cache of `batch` rows with `capacity` slots each.
 
-        A cache that is padded with zeros to the shapes of a larger one must serve as that one.
+        Unless it is a `BaseCache` that says how it grows, a cache that is padded with zeros to the
+        shapes of a larger one must serve as that one.
         """
 
     def extend(self, cache: Any, block: Block) -> tuple[Float[Array, "batch width features"], Any]:
@@ -146,9 +142,9 @@ class Model(Protocol):
     ) -> Any:
         """Returns the cache with `length` committed slots in each row.
 
-        The length may move forward over provisional slots, or back. If the slots to keep are not
-        the first provisional ones, as after a tree, `path` lists their indices in the block, in
-        order.
+        The length may move forward over provisional slots, or back as far as the cache allows: see
+        `rewind`. If the slots to keep are not the first provisional ones, as after a tree, `path`
+        lists their indices in the block, in order.
         """
 
 
@@ -199,37 +195,72 @@ def prefill(
     text: Int[Array, "batch capacity"],
     end: Int[Array, " batch"],
     prompt_length: Int[Array, " batch"] | None = None,
+    *,
+    drafts: int | None = None,
 ) -> Cache:
     """Returns a new cache in which `text[:end]` of each row is committed.
 
     The cache has as many slots as `text` has columns, and no logits are computed. An
     encoder-decoder encodes all but the last token of the prompt, whose length is `prompt_length`,
-    by default `end + 1`.
+    by default `end + 1`. `drafts` is as in `first_cache`.
     """
     source = end if prompt_length is None else jnp.minimum(prompt_length - 1, end)
-    return catch_up(model, first_cache(model, text, source), text, end)
+    return catch_up(model, first_cache(model, text, source, drafts=drafts), text, end)
 
 
 def first_cache(
-    model: Model, text: Int[Array, "batch capacity"], source: Int[Array, " batch"]
+    model: Model,
+    text: Int[Array, "batch capacity"],
+    source: Int[Array, " batch"],
+    *,
+    drafts: int | None = None,
 ) -> Cache:
     """Returns the cache that a prefill starts from, with as many slots as `text` has columns.
 
     It is empty for a decoder-only model. An encoder-decoder's holds `text[:source]`, encoded.
+
+    With `drafts`, the cache need serve only a prefill and rounds of up to so many drafts. A layer
+    with a sliding window then forgets what has left it, so go back with `rewind`.
     """
-    if not model.card.is_encoder_decoder:
-        return model.empty_cache(*text.shape)
-    return cast(Encoding, model).encode(text, source.astype(jnp.int32))
+    if model.card.is_encoder_decoder:
+        return cast(Encoding, model).encode(text, source.astype(jnp.int32))
+    cache = model.empty_cache(*text.shape)
+    if drafts is None or not isinstance(cache, BaseCache):
+        return cache
+    # A round writes the frontier and the drafts, and a drafter may read one token before them.
+    return cast(Cache, cache.limited(max(model.backend.prefill_width, drafts + 2)))
+
+
+def rewind(model: Model, cache: Cache, length: Int[Array, " batch"]) -> Cache:
+    """Returns the cache cut back to at most `length` committed slots in each row.
+
+    A cache that cannot go back to just there goes further, if need be to 0. Its `length` says how
+    far, and `catch_up` reads the rest of the text again.
+    """
+    length = jnp.minimum(length, cache.length)
+    return model.commit(
+        cache, cache.rewind_point(length) if isinstance(cache, BaseCache) else length
+    )
+
+
+def slot_bytes(model: Model) -> int:
+    """Returns the bytes that one token takes in a model's cache."""
+    one, two = (jax.eval_shape(functools.partial(model.empty_cache, 1, slots)) for slots in (1, 2))
+    return bytes_of(two) - bytes_of(one)
 
 
 def catch_up(
-    model: Model, cache: Cache, text: Int[Array, "batch capacity"], end: Int[Array, " batch"]
+    model: Model,
+    cache: Cache,
+    text: Int[Array, "batch capacity"],
+    end: Int[Array, " batch"],
+    width: int | None = None,
 ) -> Cache:
     """Runs each row's text from `cache.length` up to `end`, and returns the cache that holds it.
 
-    The text goes through the model in chunks of `backend.prefill_width` tokens.
+    The text goes through the model in chunks of `width` tokens, by default `backend.prefill_width`.
     """
-    return read_in_chunks(model, cache, text, end, (), lambda *_: None, None)[0]
+    return read_in_chunks(model, cache, text, end, (), lambda *_: None, None, width)[0]
 
 
 def read_in_chunks(
@@ -240,6 +271,7 @@ def read_in_chunks(
     wanted: Sequence[int],
     listen: Callable[[_Reader, Int[Array, " batch"], Int[Array, " batch"], States], _Reader],
     listener: _Reader,
+    width: int | None = None,
 ) -> tuple[Cache, _Reader]:
     """Does what `catch_up` does, and also folds a function over each chunk's hidden states.
 
@@ -247,7 +279,8 @@ def read_in_chunks(
     `count` locate the chunk in each row and `states` has the `wanted` layers. The final cache and
     the final `listener` are returned.
     """
-    width = min(model.backend.prefill_width, text.shape[1])
+    widest = cache.widest_block() if isinstance(cache, BaseCache) else None
+    width = min(width or model.backend.prefill_width, widest or text.shape[1], text.shape[1])
 
     def chunk(carry: tuple[Cache, _Reader]) -> tuple[Cache, _Reader]:
         cache, listener = carry

@@ -119,7 +119,7 @@ class FunctionModel(struct.PyTreeNode):
         path: Int[Array, "batch _"] | None = None,
     ) -> SlotCache:
         """Returns the cache with `length` committed slots, as `Model.commit` describes."""
-        return (cache if path is None else cache.compact(path)).replace(length=length)
+        return cache.commit(length, path)
 
     def _score(
         self, cache: SlotCache, block: Block

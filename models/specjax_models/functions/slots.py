@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Int, Shaped
 
+from specjax_models.contract.cache import BaseCache
 from specjax_models.contract.model import Block
 from specjax_models.contract.versions import named_leaves
 from specjax_models.functions.explicit_axes import keeping_sharding
@@ -62,7 +63,7 @@ class Slots(struct.PyTreeNode):
         return _put(buffer, self.index, new.astype(buffer.dtype), axis=axis)
 
 
-class SlotCache(struct.PyTreeNode):
+class SlotCache(BaseCache):
     """A `SlotCache` holds a user's `buffers`, each row's length, and each buffer's slot axis."""
 
     buffers: Any
@@ -74,11 +75,15 @@ class SlotCache(struct.PyTreeNode):
         """Returns the number of slots in each row."""
         return jax.tree.leaves(self.buffers)[0].shape[self.axes[0]]
 
-    def compact(self, path: Int[Array, "batch depth"]) -> Self:
-        """Returns the cache with the provisional slots on `path` moved up to the committed ones."""
+    def commit(
+        self, length: Int[Array, " batch"], path: Int[Array, "batch depth"] | None = None
+    ) -> Self:
+        """Returns the cache with `length` committed slots, as `Model.commit` describes."""
+        if path is None:
+            return self.replace(length=length)
         first = self.length[:, None]
         source, front = first + path, first + jnp.arange(path.shape[1])[None, :]
-        return self._map(_move, source, front)
+        return self._map(_move, source, front).replace(length=length)
 
     def cleared(self, rows: Bool[Array, " batch"], keep: Bool[Array, "batch width"]) -> Self:
         """Returns the cache with the uncommitted slots of `rows` zeroed, except those to `keep`."""

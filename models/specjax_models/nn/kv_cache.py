@@ -1,22 +1,22 @@
 """This module defines the key/value cache: buffers of a fixed size, and a length for each row."""
 
-from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Self
 
-import jax
 import jax.numpy as jnp
 from flax import struct
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from specjax_models.contract.cache import BaseCache, Saved
 from specjax_models.contract.model import Block
+from specjax_models.contract.versions import named_leaves
 from specjax_models.devices.backends import Backend
 from specjax_models.devices.mesh import is_per_device
 
-_Tree = TypeVar("_Tree")
+_BUFFERS = ("keys", "values")
 
 
-class KVCache(struct.PyTreeNode):
+class KVCache(BaseCache):
     """A `KVCache` holds the keys and the values of all layers, in one buffer each.
 
     The buffers are updated in place and never sliced by layer, since a slice would be a copy.
@@ -104,29 +104,19 @@ class KVCache(struct.PyTreeNode):
 
         return self.replace(keys=move(self.keys), values=move(self.values))
 
+    def split_axes(self) -> list[int | None]:
+        """Returns the axis of the heads for the keys and the values, if the heads are split."""
+        return [2 if self.is_split and name in _BUFFERS else None for name in named_leaves(self)]
+
+    def to_saved(self, arrays: Saved) -> Saved:
+        """Returns the arrays without the repeated heads."""
+        return {n: x[:, :, :: self.copies] if n in _BUFFERS else x for n, x in arrays.items()}
+
+    def from_saved(self, arrays: Saved) -> Saved:
+        """Returns the arrays with the heads repeated as this cache has them."""
+        return {n: x.repeat(self.copies, 2) if n in _BUFFERS else x for n, x in arrays.items()}
+
     def _provisional(self, width: int) -> tuple[Int[Array, "batch 1"], Int[Array, "batch width"]]:
         """Returns the row and slot indices of the first `width` provisional slots of each row."""
         rows = jnp.arange(len(self.length))[:, None]
         return rows, self.length[:, None] + jnp.arange(width)[None, :]
-
-
-def without_copies(tree: _Tree) -> _Tree:
-    """Returns `tree` with the repeated heads of its K/V caches removed, as on one device."""
-    return _map_buffers(lambda buffer, copies: buffer[:, :, ::copies], tree)
-
-
-def with_copies(tree: _Tree) -> _Tree:
-    """Returns `tree` with the heads of its K/V caches repeated again, after `without_copies`."""
-    return _map_buffers(lambda buffer, copies: buffer.repeat(copies, axis=2), tree)
-
-
-def _map_buffers(change: Callable[[Array, int], Array], tree: _Tree) -> _Tree:
-    """Applies `change(buffer, copies)` to the keys and values of each cache with repeated heads."""
-
-    def one(node: Any) -> Any:
-        if not isinstance(node, KVCache) or node.copies == 1:
-            return node
-        keys, values = (change(buffer, node.copies) for buffer in (node.keys, node.values))
-        return node.replace(keys=keys, values=values)
-
-    return jax.tree.map(one, tree, is_leaf=lambda node: isinstance(node, KVCache))

@@ -13,13 +13,15 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
+from specjax_models.contract.cache import BaseCache, split_axes
 from specjax_models.devices.forking import require_unforked
 from specjax_models.devices.mesh import MODEL, Placement, is_per_device
-from specjax_models.nn.kv_cache import KVCache
 from specjax_models.nn.layers import Linear
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Tree = TypeVar("_Tree")
+
+_SPLITTABLE = (None, *range(1, 8))  # the axes of a result that may be split along "model"
 
 
 def per_device(function: _Function) -> _Function:
@@ -43,28 +45,28 @@ def per_device(function: _Function) -> _Function:
         arrays = {i: leaf for i, leaf in enumerate(leaves) if _is_array(leaf)}
         found = []
 
-        def own(shares: dict[int, Any]) -> tuple[dict[int, Any], dict[int, Any]]:
+        def own(shares: dict[int, Any]) -> list[dict[int, Any]]:
             own_leaves = (shares.get(*at) for at in enumerate(leaves))
             owner, rows, named = jax.tree.unflatten(structure, own_leaves)
             result = function(owner, *rows, **named)
             found.append(jax.tree.structure(result))
             # `shard_map` needs `out_specs` before the result's structure is known. So the leaves
-            # go into two groups with fixed specs: those that are not split by heads, and the rest.
-            groups: tuple[dict[int, Any], dict[int, Any]] = ({}, {})
-            for i, (leaf, spec) in enumerate(
-                zip(jax.tree.leaves(result), specs_of(result, None), strict=True)
-            ):
-                groups[MODEL in spec][i] = leaf
+            # go into groups with fixed specs, by which of their axes is split.
+            groups: list[dict[int, Any]] = [{} for _ in _SPLITTABLE]
+            splits = zip(jax.tree.leaves(result), split_axes(result), strict=True)
+            for i, (leaf, split) in enumerate(splits):
+                groups[_SPLITTABLE.index(split)][i] = leaf
             return groups
 
-        whole, by_heads = jax.shard_map(
+        groups = jax.shard_map(
             own,
             mesh=placement.mesh,
             in_specs=({i: specs[i] for i in arrays},),
-            out_specs=(P(axis), P(axis, None, placement.heads_axis)),
+            out_specs=[_spec(axis, split, placement.heads_axis) for split in _SPLITTABLE],
             check_vma=False,
         )(arrays)
-        return jax.tree.unflatten(found[-1], (x for _, x in sorted((whole | by_heads).items())))
+        results = {i: leaf for group in groups for i, leaf in group.items()}
+        return jax.tree.unflatten(found[-1], (results[i] for i in range(len(results))))
 
     return cast(_Function, spread)
 
@@ -72,7 +74,7 @@ def per_device(function: _Function) -> _Function:
 def pinned(rows: _Tree, placement: Placement) -> _Tree:
     """Returns a tree of per-row arrays, constrained to the sharding that `per_device` gives them.
 
-    Rows are split along the mesh's "data" axis, and the heads of a split K/V cache along its
+    Rows are split along the mesh's "data" axis, and what a cache names in `split_axes` along its
     "model" axis. A jitted function pins its result so that the next call gets the same sharding,
     and compiles nothing. Without a mesh, or under `shard_map`, the tree is returned as it is.
     """
@@ -98,20 +100,25 @@ def put_on_mesh(rows: _Tree, placement: Placement) -> _Tree:
 def specs_of(tree: Any, rows: str | None) -> list[P]:
     """Returns the `PartitionSpec` of each leaf of `tree`, in order.
 
-    A `Linear` is split as its `cut` says, and a `KVCache` by heads if it `is_split`. The first axis
-    of every leaf outside a `Linear` is split along the mesh axis `rows`, unless that is None.
+    A `Linear` is split as its `cut` says, and a cache as its `split_axes` say. The first axis of
+    every leaf outside a `Linear` is split along the mesh axis `rows`, unless that is None.
     """
 
     def of(node: Any) -> list[P]:
         leaves = jax.tree.leaves(node)
         if isinstance(node, Linear):
             return [P(None, *node.cut.axes[: np.ndim(leaf) - 1]) for leaf in leaves]
-        is_split = isinstance(node, KVCache) and node.is_split
-        first = P() if rows is None else P(rows)
-        return [P(rows, None, MODEL) if is_split and np.ndim(x) == 5 else first for x in leaves]
+        return [_spec(rows, split, MODEL) for split in split_axes(node)]
 
-    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Linear | KVCache))
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Linear | BaseCache))
     return [spec for node in nodes for spec in of(node)]
+
+
+def _spec(rows: str | None, split: int | None, along: str | None) -> P:
+    """Returns the spec of a per-row array whose axis `split`, if any, lies `along` a mesh axis."""
+    if split is None:
+        return P() if rows is None else P(rows)
+    return P(rows, *[None] * (split - 1), along)
 
 
 def _is_array(leaf: Any) -> bool:
