@@ -20,9 +20,11 @@ from specjax_models.contract.model import Block
 from specjax_models.contract.versions import UNVERSIONED
 from specjax_models.devices.backends import Backend
 from specjax_models.nn.architecture import Architecture, Encoder
-from specjax_models.nn.decoder_layer import Features, Heads, Live
+from specjax_models.nn.attention import Heads
+from specjax_models.nn.kinds import Features, Live
 from specjax_models.nn.kv_cache import KVCache
-from specjax_models.nn.layers import Layer, Linear, Weights, feed_forward
+from specjax_models.nn.layer_loop import run_like_layers
+from specjax_models.nn.layers import Layer, Linear, Weights, activate
 from specjax_models.nn.per_device import per_device, pinned
 from specjax_models.transformer import CheckpointModel
 
@@ -70,9 +72,8 @@ class T5Stack(nnx.Module):
         self.positions = weights.linear(f"{role}.positions", a.heads, buckets)
         self.attention = Attention(a, weights, f"{role}.attention")
         self.mlp_norm = weights.norm(f"{role}.mlp_norm", a.width)
-        self.up = weights.linear(
-            f"{role}.{'gated_up' if a.gated_mlp else 'up'}", a.width, *a.up_widths
-        )
+        up, parts = ("gated_up", 2) if a.gated_mlp else ("up", 1)
+        self.up = weights.linear(f"{role}.{up}", a.width, *[a.mlp_width] * parts)
         self.down = weights.linear(f"{role}.down", a.mlp_width, a.width)
         self.final_norm = weights.norm(f"{role}.final_norm", a.width)
 
@@ -86,8 +87,8 @@ class T5Stack(nnx.Module):
 
     def mlp(self, x: Features, live: Live, layer: Layer) -> Features:
         """Returns `x` plus the output of one layer's MLP."""
-        normed = self.mlp_norm(x, layer)
-        return x + feed_forward(self.up, self.activation, self.down, normed, live, layer)
+        hidden = self.up(self.mlp_norm(x, layer), live, layer)
+        return x + self.down(activate(self.up, self.activation, hidden, live), live, layer)
 
 
 class EncoderDecoder(CheckpointModel):
@@ -132,33 +133,36 @@ class EncoderDecoder(CheckpointModel):
 
             return lax.fori_loop(0, -(-source.max() // width), chunk, carry)
 
-        def layer(index: Int[Array, ""], carry: tuple[Array, KVCache]) -> tuple[Array, KVCache]:
+        def layer(
+            encoder: T5Stack, place: Layer, _: Layer, carry: tuple[Array, KVCache]
+        ) -> tuple[Array, KVCache]:
             def store(seen: KVCache, block: Block, slots: Array) -> KVCache:
-                return self.encoder.store(
-                    _with_length(seen, slots[0]), 0, block, x[:, slots], index
-                )
+                return encoder.store(_with_length(seen, slots[0]), 0, block, x[:, slots], place)
 
             def update(x: Array, block: Block, slots: Array) -> Array:
                 offsets = jnp.arange(text.shape[1])[None, None, :] - slots[None, :, None]
-                bias = relative_bias(self.encoder.positions, offsets, self.encoding, causal=False)
+                bias = relative_bias(encoder.positions, offsets, self.encoding, causal=False)
                 mix = self._over_source(seen, 0, source, block.live, bias)
-                part = self.encoder.attention(x[:, slots], block.live, index, mix)
-                return x.at[:, slots].set(self.encoder.mlp(part, block.live, index), mode="drop")
+                part = encoder.attention(x[:, slots], block.live, place, mix)
+                return x.at[:, slots].set(encoder.mlp(part, block.live, place), mode="drop")
 
             x, seen = carry
             seen = each_chunk(store, seen)
             return each_chunk(update, x), seen
 
         def project(cache: SourceCache, block: Block, slots: Array) -> SourceCache:
-            def write(index: Int[Array, ""], cache: SourceCache) -> SourceCache:
-                heads = self.cross.keys_and_values(encoded, block.live, index)
+            def write(
+                cross: Attention, place: Layer, index: Layer, cache: SourceCache
+            ) -> SourceCache:
+                heads = cross.keys_and_values(encoded, block.live, place)
                 return cache.write(index, block, *heads)
 
             encoded = self.encoder.final_norm(x[:, slots])
-            return lax.fori_loop(0, self.architecture.layers, write, _with_length(cache, slots[0]))
+            cache = _with_length(cache, slots[0])
+            return run_like_layers(write, self.cross, self.architecture.layers, cache)
 
         first = self.embedding.lookup(text), self._empty_kv_cache(len(text), 1, text.shape[1])
-        x, _ = lax.fori_loop(0, self.encoding.layers, layer, first)
+        x, _ = run_like_layers(layer, self.encoder, self.encoding.layers, first)
         cache = each_chunk(project, self.empty_cache(*text.shape))
         return cache.replace(length=source, source=source)
 
@@ -176,19 +180,24 @@ class EncoderDecoder(CheckpointModel):
         bias = relative_bias(decoder.positions, offsets, self.encoding, causal=True)
         starts = jnp.broadcast_to(cache.source[:, None], live.shape)
 
-        def layer(index: Array, carry: tuple[Array, SourceCache]) -> tuple[Array, SourceCache]:
+        def layer(
+            modules: tuple[T5Stack, Attention],
+            place: Layer,
+            index: Layer,
+            carry: tuple[Array, SourceCache],
+        ) -> tuple[Array, SourceCache]:
             def mix(queries: Heads) -> Heads:
                 own = (cache.keys, cache.values, cache.length, block.visible, index)
                 return self.backend.attend(queries, *own, starts=starts, bias=bias)
 
-            x, cache = carry
-            cache = decoder.store(cache, index, block, x, index)
-            x = decoder.attention(x, live, index, mix)
-            x = self.cross(x, live, index, self._over_source(cache, index, cache.source, live))
-            return decoder.mlp(x, live, index), cache
+            (decoder, cross), (x, cache) = modules, carry
+            cache = decoder.store(cache, index, block, x, place)
+            x = decoder.attention(x, live, place, mix)
+            x = cross(x, live, place, self._over_source(cache, index, cache.source, live))
+            return decoder.mlp(x, live, place), cache
 
-        x = self.embedding.lookup(block.tokens)
-        x, cache = lax.fori_loop(0, layers or self.architecture.layers, layer, (x, cache))
+        x, count = self.embedding.lookup(block.tokens), layers or self.architecture.layers
+        x, cache = run_like_layers(layer, (decoder, self.cross), count, (x, cache))
         return decoder.final_norm(x) * self.architecture.feature_scale, cache
 
     def _empty_kv_cache(self, batch: int, layers: int, capacity: int) -> KVCache:

@@ -1,12 +1,10 @@
 """This module defines `Transformer`, the one decoder-only model that serves every such family."""
 
-import functools
-import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
@@ -15,9 +13,11 @@ from specjax_models.contract.model import Block, States
 from specjax_models.contract.versions import UNVERSIONED, Versioned
 from specjax_models.devices.backends import Backend
 from specjax_models.nn.architecture import Architecture
-from specjax_models.nn.decoder_layer import Features, Stack, attend_densely
+from specjax_models.nn.decoder_layer import DecoderLayer, Layers, layers_of
+from specjax_models.nn.kinds import Features, Mixer, Parts, Site
 from specjax_models.nn.kv_cache import KVCache
-from specjax_models.nn.layers import Linear, Weights
+from specjax_models.nn.layer_loop import run_layers
+from specjax_models.nn.layers import Layer, Linear, Weights
 from specjax_models.nn.per_device import per_device, pinned
 
 _Carry = tuple[Features, States, KVCache]
@@ -56,22 +56,25 @@ class CheckpointModel(Versioned):
         return (cache if path is None else cache.compact(path)).replace(length=length)
 
 
-class Transformer(Stack, CheckpointModel):
+class Transformer(Layers, CheckpointModel):
     """A `Transformer` is a pre-norm, decoder-only `Model`, configured by an `Architecture`.
 
-    Its residual stream is float32 on every device.
+    Each of its layers has a mixer and a feed-forward of its own kind. Its residual stream is
+    float32 on every device.
     """
+
+    qkv: Linear
 
     def __init__(
         self, architecture: Architecture, weights: Weights, *, card: Card, backend: Backend
     ) -> None:
         a, self.card, self.backend, self.stamp = architecture, card, backend, nnx.data(UNVERSIONED)
+        self.architecture = a
         self.embedding = weights.linear("embedding", a.width, a.vocab_size)
         self.positions = (
             None if a.rotary_frequencies else weights.linear("positions", a.width, a.context_length)
         )
-        self.attention_norm = weights.norm("attention_norm", a.width)
-        super().__init__(a, weights)
+        super().__init__(layers_of(a), a.width, weights)
         self.final_norm = weights.norm("final_norm", a.width)
         self.head = (
             weights.linear("head", a.width, a.vocab_size) if weights.has_own_head() else None
@@ -106,33 +109,34 @@ class Transformer(Stack, CheckpointModel):
     ) -> _Carry:
         """Runs `extend`, and returns the features, the `wanted` layers' inputs and the cache."""
         positions = cache.length[:, None] + block.depth
-        x, rotate = self._inputs(block.tokens, positions), self.rotation(positions)
+        x, prepared = self._inputs(block.tokens, positions), self._prepared(positions)
+        live = block.live
 
-        def layer(window: int | None, index: Int[Array, ""], carry: _Carry) -> _Carry:
+        def layer(kind: DecoderLayer, parts: Parts, index: Layer, carry: _Carry) -> _Carry:
             x, states, cache = carry
             states = {i: jnp.where(index == i, x, kept) for i, kept in states.items()}
-            heads = self.project(self.attention_norm(x, index), block.live, rotate, index)
-            mixed, cache = cache.attend(self.backend, block, index, window, *heads)
-            return self.finish(x, mixed, block.live, index), states, cache
+            site = Site(self.backend, block, live, index, prepared[kind.mixer])
+            x, cache = kind(parts, x, site, cache)
+            return x, states, cache
 
-        carry, start = (x, dict.fromkeys(wanted, x), cache), 0
-        for window, run in itertools.groupby(self.architecture.sliding_windows[:layers]):
-            stop = start + len(list(run))
-            carry, start = lax.fori_loop(start, stop, functools.partial(layer, window), carry), stop
-        x, states, cache = carry
+        x, states, cache = run_layers(layer, self, layers, (x, dict.fromkeys(wanted, x), cache))
         return self.final_norm(x), states, cache
 
     @per_device
     def forward(self, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length vocab"]:
         """Returns the logits after every token, from one pass without a cache, as in training."""
-        a, positions = self.architecture, jnp.arange(tokens.shape[1])[None, :]
-        live, back = jnp.ones(tokens.shape, bool), positions.T - positions
-        x, rotate = self._inputs(tokens, positions), self.rotation(positions)
-        for index in range(a.layers):
-            mask = (back >= 0) & (back < (a.windows[index] if a.windows else tokens.shape[1]))
-            heads = self.project(self.attention_norm(x, index), live, rotate, index)
-            x = self.finish(x, attend_densely(*heads, mask), live, index)
+        positions, live = jnp.arange(tokens.shape[1])[None, :], jnp.ones(tokens.shape, bool)
+        block = Block.chain(jnp.asarray(tokens), live.sum(axis=1)).replace(is_text=True)
+        x, prepared = self._inputs(tokens, positions), self._prepared(positions)
+        for index, kind in enumerate(self.kinds):
+            site = Site(self.backend, block, live, index, prepared[kind.mixer])
+            x, _ = kind(self.parts(index), x, site, None)
         return self.logits(self.final_norm(x), live)
+
+    def _prepared(self, positions: Int[Array, "#batch width"]) -> dict[Mixer, Any]:
+        """Returns, for each kind of mixer, what its layers share in a pass."""
+        mixers = dict.fromkeys(kind.mixer for kind in self.kinds)
+        return {mixer: mixer.prepare(positions) for mixer in mixers}
 
     def _inputs(self, tokens: Int[Array, "batch width"], positions: Array) -> Features:
         """Returns the first layer's input: the token embeddings plus any learned positions."""

@@ -27,6 +27,7 @@ from specjax.training.texts import Texts, checked_length
 from specjax.training.trainees import Trainee, adapt, save
 from specjax_models import Card, Model, Placement, storage, to_host
 from specjax_models.contract.digests import identify, text_digest, tree_digest
+from specjax_models.contract.stacks import by_stack
 
 # Up to this many bytes of the target's hidden states are kept, so later epochs need not run it.
 _KEPT_BYTES = 2**32
@@ -188,7 +189,7 @@ class Run:
             record = self.claim_folder(
                 state.drafter,
                 texts.tokens.shape[1],
-                start_digest=tree_digest(state.drafter.params),
+                start_digest=tree_digest(by_stack(state.drafter.params)),
                 text_digest=tree_digest(texts),
             )
             if scores := [Score(**each) for each in run_folder.final_scores(folder) or ()]:

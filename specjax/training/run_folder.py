@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from specjax.errors import SaveError
 from specjax.persistence import checkpoints
 from specjax.support.hosts import on_first_host
 from specjax_models import Tokenizer, storage
+from specjax_models.contract.stacks import laid_out, stacked
 from specjax_models.contract.versions import named_leaves
 
 FORMAT_VERSION = 1
@@ -107,9 +107,10 @@ def has_result(folder: Path) -> bool:
 def save(folder: Path, step: int, state: Any, history: Any) -> None:
     """Writes a checkpoint of the state and the scores so far.
 
-    If it is interrupted, the checkpoint before it stays whole.
+    Layers are stacked, so that it can be restored on any device. If it is interrupted, the
+    checkpoint before it stays whole.
     """
-    arrays = {name: np.asarray(leaf) for name, leaf in named_leaves(state).items()}
+    arrays = stacked(named_leaves(state))
     checkpoints.write(folder / CHECKPOINTS, _PREFIX, {"history": history}, arrays, step)
 
 
@@ -126,7 +127,7 @@ def restore(folder: Path, like: Any) -> tuple[Any, Any] | None:
     ):
         header = checkpoints.read_header(local)
         arrays = checkpoints.read_arrays(local, header)
-        leaves = [arrays[name] for name in named_leaves(like)]
+        leaves = laid_out(arrays, named_leaves(like)).values()
         return jax.tree.unflatten(jax.tree.structure(like), leaves), header["history"]
 
 

@@ -12,7 +12,6 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
-import jax
 import rich.console
 import rich.progress
 from jax.sharding import Mesh
@@ -165,7 +164,7 @@ class ParsedConfig:
         revision = digests.checkpoint_revision(self.card.config or {}, weights.digests)
         if how.mesh is not None:
             digests.digest_by_source(model, f"{revision} {weights.matrix_dtype}")
-        loaded = tuple(map(digests.array_digest, jax.tree.leaves(model)))
+        loaded = digests.array_digests(model)
         model.card = dataclasses.replace(
             self.card, revision=revision, dtype=weights.matrix_dtype, loaded=loaded
         )

@@ -1,5 +1,6 @@
 """This module writes weights as a checkpoint. It is the inverse of `stored_weights`."""
 
+import itertools
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -63,11 +64,14 @@ def stored_tensors(
     nodes = jax.tree.leaves(unpacked(tree), is_leaf=is_linear_or_norm)
     for module in filter(is_linear_or_norm, nodes):
         names, is_norm = family.modules[module.role], isinstance(module, Norm)
-        stacks = {"weight": np.asarray(module.scale) - norm_offset if is_norm else module.weight}
+        stacks = {"weight": module.scale if is_norm else module.weight}
         stacks |= {} if module.bias is None else {"bias": module.bias}
         cuts: Any = [] if len(names) == 1 else np.cumsum(module.cut.parts)[:-1]
         for kind, stack in stacks.items():
-            for layer, values in enumerate(np.asarray(stack)):
+            arrays = map(np.asarray, jax.tree.leaves(stack))
+            by_layer = itertools.chain.from_iterable(arrays)
+            for layer, values in zip(module.layers or range(len(stack)), by_layer, strict=True):
+                values = values - norm_offset if is_norm and kind == "weight" else values
                 for name, part in zip(names, np.split(values, cuts), strict=True):
                     part = part.T if family.transposed and "{}" in name else part
                     yield f"{name.format(layer)}.{kind}", np.ascontiguousarray(part)

@@ -3,7 +3,7 @@
 The tensors of all layers are stacked into one array, and converted, quantized and packed a few rows
 at a time. Each stack is filled in place and handed to JAX without a copy, so that loading needs
 little more memory than the model that it returns. On a mesh, the host holds one shard of one stack
-at a time.
+at a time. For an accelerator, a stack is split by layer before it leaves the host.
 """
 
 import dataclasses
@@ -11,7 +11,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ import numpy as np
 from jaxtyping import Float, Int8
 
 from specjax_models.contract.digests import array_digest, to_device
+from specjax_models.contract.stacks import unstack
 from specjax_models.devices.backends import Backend
 from specjax_models.devices.native import ops
 from specjax_models.families.base import Family
@@ -51,7 +52,8 @@ class StoredWeights:
     """`StoredWeights` implements `layers.Weights` by reading a checkpoint's tensors.
 
     A `dtype` of None keeps bfloat16 weights as they are, and makes all others float32. `on_read` is
-    called with the number of bytes whenever tensors have been read.
+    called with the number of bytes whenever tensors have been read. `layers` are those whose
+    weights it gives, by default all.
     """
 
     tensors: Source
@@ -64,12 +66,19 @@ class StoredWeights:
     digests: dict[str, str] = dataclasses.field(
         default_factory=dict
     )  # by tensor, filled as it reads
+    layers: tuple[int, ...] | None = None
 
     @property
     def matrix_dtype(self) -> str:
         """Returns the name of the dtype in which the model holds its matrices."""
-        first = self._modules("cross.kv" if self.architecture.encoder else "qkv")[0][0]
-        return "int8" if self.quantize else self._float_dtype(f"{first}.weight").name
+        layers = self._modules("cross.kv" if self.architecture.encoder else "qkv")
+        names = [f"{modules[0]}.weight" for modules in layers]
+        first = next((name for name in names if name in self.tensors), names[0])
+        return "int8" if self.quantize else self._float_dtype(first).name
+
+    def only(self, layers: Sequence[int]) -> Self:
+        """Returns the weights of these layers alone."""
+        return dataclasses.replace(self, layers=tuple(layers))
 
     def linear(self, role: str, inputs: int, *outputs: int, bias: bool = False) -> Linear:
         """Reads the matrices of a role for all layers, and returns them as one `Linear`."""
@@ -81,17 +90,17 @@ class StoredWeights:
         biases = self._vectors(role, "bias", sizes) if bias else None
         cut = Cut.of(role, inputs, outputs, placement, self.architecture.head_dim)
 
-        def build(shard: int) -> list[np.ndarray | None]:
+        def build(shard: int) -> list[Any]:
             rows = cut.rows(shard)
             own = None if biases is None else np.concatenate([biases[:, r] for r in rows], axis=1)
-            return [*self._stack(role, rows, cut.columns(shard)), own]
+            return self._laid_out([*self._stack(role, rows, cut.columns(shard)), own])
 
         arrays: list[Any]
         if placement.mesh is None:
             arrays = [None if stack is None else to_device(stack) for stack in build(0)]
         else:
             arrays = cut.assemble(placement, build)
-        return Linear(*arrays, role=role, cut=cut, backend=self.backend)
+        return Linear(*arrays, role=role, cut=cut, backend=self.backend, layers=self.layers)
 
     def norm(self, role: str, width: int) -> Norm:
         """Reads the norms of a role for all layers, and returns them as one `Norm`."""
@@ -99,7 +108,10 @@ class StoredWeights:
         bias = self._vectors(role, "bias", [width]) if a.layer_norm else None
         scale = self._vectors(role, "weight", [width], a.norm_offset)
         put = placement.put if placement.mesh else jax.device_put
-        return Norm(*put((scale, bias)), role=role, epsilon=a.norm_epsilon, backend=self.backend)
+        arrays = put(self._laid_out([scale, bias]))
+        return Norm(
+            *arrays, role=role, epsilon=a.norm_epsilon, backend=self.backend, layers=self.layers
+        )
 
     def has_own_head(self) -> bool:
         """Returns whether the output head is a matrix of its own, and not tied to the embedding.
@@ -113,6 +125,9 @@ class StoredWeights:
         if head == embedding or head not in self.tensors:
             return False
         return not np.array_equal(self.tensors.view(head), self.tensors.view(embedding))
+
+    def _laid_out(self, stacks: list[Any]) -> list[Any]:
+        return unstack(stacks) if self.backend.unrolls_layers else stacks
 
     def _stack(
         self, role: str, spans: Sequence[slice], columns: slice
@@ -154,7 +169,7 @@ class StoredWeights:
         a, names = self.architecture, self.family.modules[role]
         if self._is_layered(role):
             layers = a.encoder.layers if a.encoder and role.startswith("encoder.") else a.layers
-            return [[name.format(i) for name in names] for i in range(layers)]
+            return [[name.format(i) for name in names] for i in self.layers or range(layers)]
         if role == "embedding":  # a shared tensor may be saved under any of its names
             head = self.family.modules["head"] if a.tied_head else ()
             known = (*names, *self.family.embedding_copies, *head)

@@ -1,8 +1,8 @@
 """This module makes weights for training: random ones, or a loaded model's in plain float32."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -27,12 +27,14 @@ class FreshWeights:
 
     A matrix is normal with a standard deviation of gain / sqrt(inputs). `gains` gives the gain by
     role. It is 1 by default, and 0.3 for the matrices that write to the residual stream.
+    `layers` are those whose weights it gives, by default all.
     """
 
     family: Family
     architecture: Architecture
     rng: np.random.Generator
     gains: Mapping[str, float]
+    layers: tuple[int, ...] | None = None
 
     def linear(self, role: str, inputs: int, *outputs: int, bias: bool = False) -> Linear:
         """Returns a `Linear` with random matrices and, if it has `bias`, biases of zero."""
@@ -41,13 +43,25 @@ class FreshWeights:
         weight = self.rng.standard_normal(shape, np.float32) * np.float32(gain * inputs**-0.5)
         zeros = jnp.zeros(shape[:2], jnp.float32) if bias else None
         backend, cut = backends.choose("xla"), Cut(inputs, outputs)
-        return Linear(jnp.asarray(weight), None, zeros, role=role, cut=cut, backend=backend)
+        return Linear(
+            jnp.asarray(weight),
+            None,
+            zeros,
+            role=role,
+            cut=cut,
+            backend=backend,
+            layers=self.layers,
+        )
 
     def norm(self, role: str, width: int) -> Norm:
         """Returns an RMS norm whose scales are 1."""
         scale = jnp.ones((self._layers(role), width), jnp.float32)
         epsilon, backend = self.architecture.norm_epsilon, backends.choose("xla")
-        return Norm(scale, None, role=role, epsilon=epsilon, backend=backend)
+        return Norm(scale, None, role=role, epsilon=epsilon, backend=backend, layers=self.layers)
+
+    def only(self, layers: Sequence[int]) -> Self:
+        """Returns the weights of these layers alone."""
+        return dataclasses.replace(self, layers=tuple(layers))
 
     def has_own_head(self) -> bool:
         """Returns whether the architecture's output head is separate from its embedding."""
@@ -55,7 +69,8 @@ class FreshWeights:
 
     def _layers(self, role: str) -> int:
         """Returns how many matrices a role has: one for each layer, or one in all."""
-        return self.architecture.layers if "{}" in self.family.modules[role][0] else 1
+        count = len(self.layers or range(self.architecture.layers))
+        return count if "{}" in self.family.modules[role][0] else 1
 
 
 def layer_config(width: int, layers: int, mlp_width: int) -> dict[str, Any]:

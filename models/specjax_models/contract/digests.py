@@ -1,6 +1,7 @@
 """This module identifies a model's weights by digests that are the same on every machine.
 
-They are provenance and not security: XXH3 tells checkpoints apart at the speed of memory.
+They are provenance and not security: XXH3 tells checkpoints apart at the speed of memory. An
+`Unstacked` counts as the one stack that it stands for.
 """
 
 import dataclasses
@@ -15,13 +16,14 @@ import numpy as np
 import xxhash
 
 from specjax_models.contract.model import Model
+from specjax_models.contract.stacks import Unstacked, is_unstacked
 from specjax_models.contract.versions import named_leaves, version_of
 from specjax_models.devices.mesh import to_host
 
 # Saving a checkpoint again rewrites these, and they change no logit.
 _VOLATILE = ("_name_or_path", "transformers_version")
 
-_digests: dict[int, str] = {}  # by the id of a living array
+_digests: dict[tuple[int, ...], str] = {}  # by the ids of a living array, or of its layers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,13 +45,13 @@ def identify(model: Model) -> Identity:
     Weights that have a version are known by it, and are not read. A model that came from no
     checkpoint is known by the digest of all its weights.
     """
-    revision, leaves = model.card.revision, jax.tree.leaves(model)
+    revision = model.card.revision
     if (version := version_of(model)) is not None:
-        shapes = {name: np.shape(leaf) for name, leaf in named_leaves(model).items()}
+        shapes = {name: np.shape(leaf) for name, leaf in named_leaves(model, is_unstacked).items()}
         return Identity(revision or text_digest(shapes), f"version {version!r}")
     if revision is None:
-        return Identity(tree_digest(leaves), None)
-    pairs = enumerate(itertools.zip_longest(map(array_digest, leaves), model.card.loaded))
+        return Identity(tree_digest(model), None)
+    pairs = enumerate(itertools.zip_longest(array_digests(model), model.card.loaded))
     changed = {index: digest for index, (digest, loaded) in pairs if digest != loaded}
     return Identity(revision, text_digest(changed) if changed else None)
 
@@ -62,8 +64,8 @@ def checkpoint_revision(config: Mapping[str, Any], tensors: Mapping[str, str]) -
     return text_digest([{k: v for k, v in config.items() if k not in _VOLATILE}, tensors])
 
 
-def to_device(values: np.ndarray) -> jax.Array:
-    """Returns the values as a JAX array, whose digest is taken while they are on the host."""
+def to_device(values: np.ndarray | Unstacked) -> jax.Array | Unstacked:
+    """Returns the values as JAX arrays, whose digest is taken while they are on the host."""
     array = jax.device_put(values, may_alias=True)
     _remember(array, array_digest(values))
     return array
@@ -71,27 +73,33 @@ def to_device(values: np.ndarray) -> jax.Array:
 
 def digest_by_source(tree: Any, source: str) -> None:
     """Gives each array a digest made of its name and `source`, so no shard need be gathered."""
-    for name, leaf in named_leaves(tree).items():
-        if isinstance(leaf, jax.Array):
+    for name, leaf in named_leaves(tree, is_unstacked).items():
+        if isinstance(leaf, jax.Array | Unstacked):
             _remember(leaf, text_digest([source, name, str(leaf.dtype)]))
 
 
 def array_digest(array: Any) -> str:
     """Returns a digest of an array's dtype, shape and values. A JAX array is read only once."""
-    if known := _digests.get(id(array)):
+    if known := _digests.get(tuple(map(id, _pieces(array)))):
         return known
-    is_key = jax.dtypes.issubdtype(getattr(array, "dtype", float), jax.dtypes.prng_key)
-    values = np.asarray(to_host(jax.random.key_data(array) if is_key else array), order="C")
-    digest = xxhash.xxh3_128(f"{values.dtype}{values.shape}".encode())
-    digest.update(values.reshape(-1).view(np.uint8).data)
-    if isinstance(array, jax.Array):
-        _remember(array, digest.hexdigest())
+    pieces = map(_values, _pieces(array))
+    first = next(pieces)
+    shape = array.shape if is_unstacked(array) else first.shape
+    digest = xxhash.xxh3_128(f"{first.dtype}{shape}".encode())
+    for values in itertools.chain([first], pieces):
+        digest.update(values.reshape(-1).view(np.uint8).data)
+    _remember(array, digest.hexdigest())
     return digest.hexdigest()
+
+
+def array_digests(tree: Any) -> tuple[str, ...]:
+    """Returns the digest of each array in a pytree, in order."""
+    return tuple(map(array_digest, jax.tree.leaves(tree, is_leaf=is_unstacked)))
 
 
 def tree_digest(tree: Any) -> str:
     """Returns a digest of all the arrays in a pytree, in order."""
-    return text_digest([array_digest(leaf) for leaf in jax.tree.leaves(tree)])
+    return text_digest(array_digests(tree))
 
 
 def text_digest(value: Any) -> str:
@@ -99,6 +107,18 @@ def text_digest(value: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
-def _remember(array: jax.Array, digest: str) -> None:
-    _digests[id(array)] = digest
-    weakref.finalize(array, _digests.pop, id(array), None)
+def _pieces(array: Any) -> tuple[Any, ...]:
+    return array.arrays if is_unstacked(array) else (array,)
+
+
+def _values(array: Any) -> np.ndarray:
+    is_key = jax.dtypes.issubdtype(getattr(array, "dtype", float), jax.dtypes.prng_key)
+    return np.asarray(to_host(jax.random.key_data(array) if is_key else array), order="C")
+
+
+def _remember(array: Any, digest: str) -> None:
+    """Keeps the digest for as long as the array lives, unless its values can change."""
+    if all(isinstance(piece, jax.Array) for piece in _pieces(array)):
+        _digests[key := tuple(map(id, _pieces(array)))] = digest
+        for piece in _pieces(array):
+            weakref.finalize(piece, _digests.pop, key, None)

@@ -9,7 +9,7 @@ import dataclasses
 import numbers
 import secrets
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self, TypeVar, cast
 
 import jax
@@ -35,7 +35,11 @@ class Versioned(nnx.Module):
 
     @property
     def params(self) -> dict[str, Array]:
-        """Returns the weights by name, as the back end holds them. The native one packs them."""
+        """Returns the weights by name, as the back end holds them.
+
+        The native one packs them. On a CPU, "qkv.weight" is a stack of all layers. An accelerator
+        has "qkv.weight[0]", "qkv.weight[1]" and so on instead.
+        """
         return {name: leaf for name, leaf in named_leaves(self).items() if name != "stamp"}
 
     @property
@@ -96,9 +100,9 @@ def read_stamp(card: Card, stamp: Stamp) -> Version | None:
     return number if number >= 0 else None if number == UNVERSIONED else card.version
 
 
-def named_leaves(tree: Any) -> dict[str, Any]:
-    """Returns a pytree's leaves by their paths, such as "qkv.weight"."""
-    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+def named_leaves(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> dict[str, Any]:
+    """Returns a pytree's leaves by their paths, such as "qkv.weight", or "qkv.weight[3]"."""
+    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)}
 
 
 def with_leaves(tree: _Tree, leaves: Mapping[str, Any]) -> _Tree:
@@ -147,4 +151,5 @@ def _kind(leaf: Any) -> str:
 
 
 def _name(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
+    name = jax.tree_util.keystr(path, simple=True, separator=".")
+    return name.replace(".value.[", "[").removesuffix(".value")

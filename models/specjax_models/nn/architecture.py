@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from specjax_models.nn.kinds import FeedForward, Mixer
+
 
 @dataclasses.dataclass(frozen=True)
 class Encoder:
@@ -36,6 +38,9 @@ class Architecture:
     query_scales: tuple[float, ...] | None = None
     rotary_frequencies: tuple[tuple[float, ...], ...] | None = None  # None for learned positions
     windows: tuple[int, ...] | None = None  # how many positions a token sees, with its own
+    # A layer whose entry is None has the attention, or the MLP, that the other fields describe.
+    mixers: tuple[Mixer | None, ...] | None = None
+    feed_forwards: tuple[FeedForward | None, ...] | None = None
 
     layer_norm: bool = False  # layer norm if true, and RMS norm if false
     norm_offset: float = 0.0  # added to the stored scale of each norm
@@ -49,10 +54,10 @@ class Architecture:
     logit_cap: float | None = None  # logits become cap * tanh(logits / cap)
     encoder: Encoder | None = None  # None for a decoder-only model
 
-    @property
-    def up_widths(self) -> tuple[int, ...]:
-        """Returns the output sizes of the MLP's first projection, which has two if it is gated."""
-        return (self.mlp_width,) * (2 if self.gated_mlp else 1)
+    def __post_init__(self) -> None:
+        for name in "mixers", "feed_forwards":
+            if (given := getattr(self, name)) is not None and len(given) != self.layers:
+                raise ValueError(f"{name} has {len(given)} entries for {self.layers} layers")
 
     @property
     def sliding_windows(self) -> tuple[int | None, ...]:

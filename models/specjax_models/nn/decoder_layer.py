@@ -1,100 +1,169 @@
-"""This module holds the layers of a pre-norm decoder, and leaves attention itself to the caller."""
+"""This module puts a pre-norm decoder's layers together from their kinds, and holds the weights."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Int
 
 from specjax_models.nn.architecture import Architecture
-from specjax_models.nn.layers import Layer, Norm, Weights, feed_forward
+from specjax_models.nn.attention import Attention, Heads, KVHeads, Rotation
+from specjax_models.nn.kinds import (
+    Features,
+    FeedForward,
+    Live,
+    Mixer,
+    Part,
+    Parts,
+    Scale,
+    Shape,
+    Site,
+    normed,
+)
+from specjax_models.nn.layers import Layer, Weights
+from specjax_models.nn.mlp import MLP
 
-Features = Float[Array, "batch width features"]
-Heads = Float[Array, "batch width heads dim"]
-KVHeads = Float[Array, "batch width kv_heads dim"]
-Live = Bool[Array, "batch width"]
-Rotate = Callable[[Heads, Layer], Heads]
+
+@dataclasses.dataclass(frozen=True)
+class DecoderLayer:
+    """A `DecoderLayer` is the kind of a whole layer. It adds two updates to the residual stream.
+
+    Attributes:
+        mixer: The kind of its first half.
+        feed_forward: The kind of its second half.
+        post_norms: Whether each half's output is normalised.
+        input_norm: Whether the mixer's input is. A learned drafter does that itself.
+    """
+
+    mixer: Mixer
+    feed_forward: FeedForward
+    post_norms: bool = False
+    input_norm: bool = True
+
+    def parts(self, width: int) -> dict[str, Shape]:
+        """Returns the weights that it needs by role, or raises ValueError if a role is repeated."""
+        norms = ["attention_norm"] * self.input_norm + ["mlp_norm"]
+        norms += ["out_norm", "down_norm"] * self.post_norms
+        shapes: dict[str, Shape] = dict.fromkeys(norms, Scale(width))
+        for half in self.mixer, self.feed_forward:
+            if taken := sorted(shapes.keys() & (own := half.parts(width)).keys()):
+                raise ValueError(f"{type(half).__name__} needs another name for its {taken[0]!r}")
+            shapes |= own
+        return shapes
+
+    def __call__(self, parts: Parts, x: Features, site: Site, cache: Any) -> tuple[Features, Any]:
+        """Returns the residual stream after this layer, and the new cache."""
+        update, cache = self.mixer(parts, normed(parts, "attention_norm", x), site, cache)
+        return self.finish(parts, x, update, site.live), cache
+
+    def finish(self, parts: Parts, x: Features, update: Features, live: Live) -> Features:
+        """Returns the residual stream after the mixer's `update` and the feed-forward."""
+        x = x + normed(parts, "out_norm", update)
+        return x + normed(parts, "down_norm", self.feed_forward(parts, parts["mlp_norm"](x), live))
 
 
-class Stack(nnx.Module):
-    """A `Stack` holds the projections, norms and MLPs of all layers of a decoder.
+def layers_of(a: Architecture) -> tuple[DecoderLayer, ...]:
+    """Returns the kind of each layer. Where `a` names none, it is attention and an MLP."""
+    mixers, feed_forwards = (given or (None,) * a.layers for given in (a.mixers, a.feed_forwards))
+    mlp = MLP(a.mlp_width, a.activation, a.gated_mlp, a.mlp_bias)
+    return tuple(
+        DecoderLayer(mixers[i] or _attention(a, i), feed_forwards[i] or mlp, a.post_norms)
+        for i in range(a.layers)
+    )
+
+
+def _attention(a: Architecture, layer: int) -> Attention:
+    return Attention(
+        heads=a.heads,
+        kv_heads=a.kv_heads,
+        head_dim=a.head_dim,
+        query_scales=a.query_scales or (1.0,) * a.layers,
+        rotary_frequencies=a.rotary_frequencies[layer] if a.rotary_frequencies else None,
+        window=a.sliding_windows[layer],
+        head_norms=a.head_norms,
+        qkv_bias=a.qkv_bias,
+        out_bias=a.out_bias,
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Holder:
+    """A `_Holder` says which attribute holds a role's weights of one shape, for which layers."""
+
+    attribute: str
+    role: str
+    layers: tuple[int, ...]
+
+    def place(self, layer: Layer) -> Layer:
+        """Returns a layer's place among those held."""
+        if isinstance(layer, int):
+            return self.layers.index(layer)
+        if self.layers[-1] == len(self.layers) - 1:
+            return layer
+        return jnp.sum(jnp.array(self.layers, jnp.int32) < layer, dtype=jnp.int32)
+
+
+class Layers(nnx.Module):
+    """`Layers` holds the weights of a sequence of layers, with one attribute for each role.
+
+    An attribute, such as `qkv`, serves every layer that has this role, whatever its kind. If some
+    layers have a role in another shape, theirs is named after the first of them: `up_from_3`.
+    """
+
+    def __init__(self, kinds: Sequence[DecoderLayer], width: int, weights: Weights) -> None:
+        users: dict[tuple[str, Shape], list[int]] = {}
+        for layer, kind in enumerate(kinds):
+            for need in kind.parts(width).items():
+                users.setdefault(need, []).append(layer)
+        holders = []
+        for (role, shape), layers in users.items():
+            attribute = f"{role}_from_{layers[0]}" if hasattr(self, role) else role
+            source = weights if len(layers) == len(kinds) else weights.only(layers)
+            setattr(self, attribute, shape.read(source, role))
+            holders.append(_Holder(attribute, role, tuple(layers)))
+        self.kinds, self.holders = tuple(kinds), tuple(holders)
+
+    def parts(self, layer: Layer, like: int | None = None) -> dict[str, Part]:
+        """Returns a layer's weights by role. If its index is traced, `like` is one of its kind."""
+        return {
+            holder.role: Part(getattr(self, holder.attribute), holder.place(layer))
+            for holder in self.holders
+            if (layer if like is None else like) in holder.layers
+        }
+
+
+class Stack(Layers):
+    """A `Stack` holds a learned drafter's layers, and leaves attention itself to the caller.
 
     To run a layer, call `project`, attend with its result, and call `finish`. `inputs` is the width
-    that `project` takes, if that is not the width of the residual stream.
+    that `project` takes, if that is not the width of the residual stream. All layers are alike.
     """
 
     def __init__(
         self, architecture: Architecture, weights: Weights, inputs: int | None = None
     ) -> None:
-        self.architecture = a = architecture
-        q_width, kv_width = a.heads * a.head_dim, a.kv_heads * a.head_dim
-        self.qkv = weights.linear(
-            "qkv", inputs or a.width, q_width, *[kv_width] * 2, bias=a.qkv_bias
+        self.attention = dataclasses.replace(_attention(architecture, 0), inputs=inputs)
+        kind = dataclasses.replace(
+            layers_of(architecture)[0], mixer=self.attention, input_norm=False
         )
-        self.query_norm = weights.norm("query_norm", a.head_dim) if a.head_norms else None
-        self.key_norm = weights.norm("key_norm", a.head_dim) if a.head_norms else None
-        self.out = weights.linear("out", q_width, a.width, bias=a.out_bias)
-        self.out_norm = weights.norm("out_norm", a.width) if a.post_norms else None
-        self.mlp_norm = weights.norm("mlp_norm", a.width)
-        self.up = weights.linear("up", a.width, *a.up_widths, bias=a.mlp_bias)
-        self.down = weights.linear("down", a.mlp_width, a.width, bias=a.mlp_bias)
-        self.down_norm = weights.norm("down_norm", a.width) if a.post_norms else None
+        super().__init__([kind] * architecture.layers, architecture.width, weights)
+
+    def rotation(self, positions: Int[Array, "#batch width"]) -> Rotation:
+        """Returns the rotary embedding at these positions, for `project`."""
+        return self.attention.prepare(positions)
 
     def project(
-        self, normed: Features, live: Live, rotate: Rotate, layer: Layer
+        self, x: Features, live: Live, rotation: Rotation, layer: int
     ) -> tuple[Heads, KVHeads, KVHeads]:
-        """Returns one layer's scaled queries, keys and values, with rotary positions applied."""
-        a = self.architecture
-        parts = self.qkv.apart(self.qkv(normed, live, layer))
-        queries, keys, values = (part.reshape(*live.shape, -1, a.head_dim) for part in parts)
-        queries = rotate(_normed(self.query_norm, queries, layer), layer)
-        queries *= jnp.array(a.query_scales, jnp.float32)[layer]
-        return queries, rotate(_normed(self.key_norm, keys, layer), layer), values
+        """Returns one layer's scaled queries, keys and values, for its normed input `x`."""
+        return self.attention.project(self.parts(layer), x, live, rotation, layer)
 
-    def finish(self, x: Features, mixed: Heads, live: Live, layer: Layer) -> Features:
+    def finish(self, x: Features, mixed: Heads, live: Live, layer: int) -> Features:
         """Returns the residual stream `x` after adding one layer's attention output and MLP.
 
         `mixed` is the result of attention, before the output projection.
         """
-        a = self.architecture
-        update = self.out(mixed.reshape(*live.shape, -1), live, layer)
-        x = x + _normed(self.out_norm, update, layer)
-        update = feed_forward(
-            self.up, a.activation, self.down, self.mlp_norm(x, layer), live, layer
-        )
-        return x + _normed(self.down_norm, update, layer)
-
-    def rotation(self, positions: Int[Array, "batch width"]) -> Rotate:
-        """Returns a function that applies a layer's rotary embedding at these positions.
-
-        Dimension i is paired with i + dim / 2. Without rotary positions, the function is the
-        identity.
-        """
-        if (by_layer := self.architecture.rotary_frequencies) is None:
-            return lambda x, _: x
-        kinds = list(dict.fromkeys(by_layer))
-        frequencies = jnp.array(kinds, jnp.float32)[:, None, None, None, :]
-        angles = positions[None, :, :, None, None] * frequencies
-        cosines, sines = jnp.cos(angles), jnp.sin(angles)
-
-        def rotate(x: Heads, layer: Layer) -> Heads:
-            kind = jnp.array([*map(kinds.index, by_layer)])[layer] if len(kinds) > 1 else 0
-            cos, sin, (first, second) = cosines[kind], sines[kind], jnp.split(x, 2, axis=-1)
-            return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
-
-        return rotate
-
-
-def attend_densely(
-    queries: Heads,
-    keys: Float[Array, "batch keys kv_heads dim"],
-    values: Float[Array, "batch keys kv_heads dim"],
-    mask: Bool[Array, "width keys"],
-) -> Heads:
-    """Returns differentiable attention of scaled queries, under one mask for all rows."""
-    return jax.nn.dot_product_attention(queries, keys, values, mask=mask[None, None], scale=1.0)
-
-
-def _normed(norm: Norm | None, x: Array, layer: Layer) -> Array:
-    return x if norm is None else norm(x, layer)
+        parts = self.parts(layer)
+        return self.kinds[layer].finish(parts, x, self.attention.output(parts, mixed, live), live)

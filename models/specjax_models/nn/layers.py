@@ -1,12 +1,12 @@
 """This module holds activations, linear maps and norms.
 
-A `Linear` or a `Norm` stacks the parameters of all of a model's layers, and takes a layer's index.
-A model is then one loop over that index, which compiles once however deep the model is.
+A `Linear` or a `Norm` holds the parameters of several layers, and takes a layer's place among them.
+They are stacked or `Unstacked`, as the back end wants. In the latter case the place is not traced.
 """
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
+from specjax_models.contract.stacks import Unstacked, unstack
 from specjax_models.devices.backends import Backend
 from specjax_models.devices.mesh import MODEL
 from specjax_models.devices.native import ops
@@ -45,23 +46,23 @@ class Linear(nnx.Module):
             saving.
         cut: The parts that the outputs consist of, and how the matrix is split over a mesh.
         backend: The back end that computes the product.
+        layers: The indices of the layers that it serves, if those are not all of the model's.
     """
 
     def __init__(
         self,
-        weight: Shaped[Array, "layers ..."],
-        scale: Float[Array, "layers outputs"] | None,
-        bias: Float[Array, "layers outputs"] | None,
+        weight: Shaped[Array, "layers ..."] | Unstacked,
+        scale: Float[Array, "layers outputs"] | Unstacked | None,
+        bias: Float[Array, "layers outputs"] | Unstacked | None,
         *,
         role: str,
         cut: Cut,
         backend: Backend,
+        layers: tuple[int, ...] | None = None,
     ) -> None:
-        self.weight = nnx.Param(weight)
-        self.scale = None if scale is None else nnx.Param(scale)
-        self.bias = None if bias is None else nnx.Param(bias)
+        self.weight, self.scale, self.bias = _parameters(backend, weight, scale, bias)
         self.role, self.cut, self.outputs = role, cut, sum(cut.shares)
-        self.backend = backend
+        self.backend, self.layers = backend, layers
 
     def __call__(
         self, x: Float[Array, "*rows inputs"], live: Bool[Array, "*rows"], layer: Layer = 0
@@ -94,12 +95,15 @@ class Linear(nnx.Module):
 
     def plain(self, backend: Backend) -> "Linear":
         """Returns the same map with unpacked float32 weights, for a back end that is not native."""
-        weight = self.weight.get_value()
-        weight = ops.unpack(weight, self.outputs) if self.backend.native else weight
-        weight = weight.astype(jnp.float32)
-        weight = weight if self.scale is None else weight * self.scale.get_value()[..., None]
-        bias = _value(self.bias)
-        return Linear(weight, None, bias, role=self.role, cut=self.cut, backend=backend)
+
+        def widened(weight: Array, scale: Array | None = None) -> Array:
+            weight = ops.unpack(weight, self.outputs) if self.backend.native else weight
+            weight = weight.astype(jnp.float32)
+            return weight if scale is None else weight * scale[..., None]
+
+        stacks = (p.get_value() for p in (self.weight, self.scale) if p is not None)
+        arrays = (jax.tree.map(widened, *stacks), None, _value(self.bias))
+        return Linear(*arrays, role=self.role, cut=self.cut, backend=backend, layers=self.layers)
 
     def lookup(self, rows: Int[Array, "*shape"]) -> Float[Array, "*shape inputs"]:
         """Returns rows of the matrix, as an embedding does. An id out of range is clipped."""
@@ -133,16 +137,16 @@ class Norm(nnx.Module):
 
     def __init__(
         self,
-        scale: Float[Array, "layers width"],
-        bias: Float[Array, "layers width"] | None,
+        scale: Float[Array, "layers width"] | Unstacked,
+        bias: Float[Array, "layers width"] | Unstacked | None,
         *,
         role: str,
         epsilon: float,
         backend: Backend,
+        layers: tuple[int, ...] | None = None,
     ) -> None:
-        self.scale = nnx.Param(scale)
-        self.bias = None if bias is None else nnx.Param(bias)
-        self.role, self.epsilon, self.backend = role, epsilon, backend
+        self.scale, self.bias = _parameters(backend, scale, bias)
+        self.role, self.epsilon, self.backend, self.layers = role, epsilon, backend, layers
 
     def __call__(self, x: Float[Array, "*rows width"], layer: Layer = 0) -> Array:
         """Returns `x` normalised over its last axis, with one layer's scale and bias."""
@@ -153,7 +157,9 @@ class Norm(nnx.Module):
     def plain(self, backend: Backend) -> "Norm":
         """Returns the same norm for another back end."""
         arrays = (self.scale.get_value(), _value(self.bias))
-        return Norm(*arrays, role=self.role, epsilon=self.epsilon, backend=backend)
+        return Norm(
+            *arrays, role=self.role, epsilon=self.epsilon, backend=backend, layers=self.layers
+        )
 
     def _kernel(self, x: Array, layer: Layer) -> Array:
         """Applies the norm with the native kernel."""
@@ -181,6 +187,9 @@ class Weights(Protocol):
     def norm(self, role: str, width: int) -> Norm:
         """Returns the norm of a role, for vectors of size `width`."""
 
+    def only(self, layers: Sequence[int]) -> "Weights":
+        """Returns the weights of these layers alone, for a role that other layers lack."""
+
     def has_own_head(self) -> bool:
         """Returns whether the output head is a matrix of its own, and not tied to the embedding."""
 
@@ -190,18 +199,13 @@ def is_linear_or_norm(node: Any) -> bool:
     return isinstance(node, Linear | Norm)
 
 
-def feed_forward(
-    up: Linear,
-    activation: str,
-    down: Linear,
-    x: Float[Array, "*rows width"],
-    live: Bool[Array, "*rows"],
-    layer: Layer,
-) -> Float[Array, "*rows width"]:
-    """Returns the output of one layer's MLP. If `up` has two parts, the first gates the second."""
-    function, hidden = ACTIVATIONS[activation], up(x, live, layer)
+def activate(
+    up: Linear, activation: str, hidden: Float[Array, "*rows outputs"], live: Bool[Array, "*rows"]
+) -> Float[Array, "*rows _"]:
+    """Applies an activation to the output of `up`. Of two parts, the first gates the second."""
+    function = ACTIVATIONS[activation]
     if len(up.cut.parts) == 1:
-        return down(function(hidden), live, layer)
+        return function(hidden)
 
     def gated(hidden: Array, _: Array) -> Array:
         gate, value = up.apart(hidden)
@@ -209,8 +213,8 @@ def feed_forward(
 
     if up.backend.native and function is jax.nn.silu:
         kernel = functools.partial(ops.swiglu, variant=up.backend.native)
-        return down(_native_call(kernel, gated, hidden, live), live, layer)
-    return down(gated(hidden, live), live, layer)
+        return _native_call(kernel, gated, hidden, live)
+    return gated(hidden, live)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
@@ -226,6 +230,12 @@ def _native_call_jvp(
     kernel: Any, formula: Any, operands: Any, tangents: Any
 ) -> tuple[Array, Array]:
     return _native_call(kernel, formula, *operands), jax.jvp(formula, operands, tangents)[1]
+
+
+def _parameters(backend: Backend, *stacks: Any) -> list[Any]:
+    """Returns each stack as a parameter in the back end's layout. None stays None."""
+    stacks = unstack(stacks) if backend.unrolls_layers else stacks
+    return [None if stack is None else nnx.Param(stack) for stack in stacks]
 
 
 def _value(parameter: nnx.Param | None) -> Array | None:

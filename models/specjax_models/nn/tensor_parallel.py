@@ -9,7 +9,7 @@ import functools
 import itertools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,6 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from specjax_models.devices.mesh import MODEL, Placement
-from specjax_models.nn.architecture import Architecture
 
 _ShardRows = Float[Array, "rows ..."]
 
@@ -26,7 +25,19 @@ _BY_OUTPUTS = ("qkv", "q", "kv", "up", "gated_up", "embedding", "head")
 _BY_INPUTS = ("out", "down", "relative")  # T5's position biases have one column per head
 
 
-def fitted(placement: Placement, a: Architecture, name: str) -> Placement:
+class HeadCounts(Protocol):
+    """`HeadCounts` is what splitting attention needs to know of an `Architecture`."""
+
+    @property
+    def heads(self) -> int:
+        """Returns the number of query heads."""
+
+    @property
+    def kv_heads(self) -> int:
+        """Returns the number of K/V heads."""
+
+
+def fitted(placement: Placement, a: HeadCounts, name: str) -> Placement:
     """Returns the placement with attention split by heads, if this architecture allows that.
 
     The number of shards must divide the query heads, and either divide the K/V heads or be a
@@ -109,13 +120,12 @@ class Cut:
         first = shard % self.column_shards * share
         return slice(first, first + share)
 
-    def assemble(
-        self, placement: Placement, build: Callable[[int], Sequence[np.ndarray | None]]
-    ) -> list[Any]:
+    def assemble(self, placement: Placement, build: Callable[[int], Sequence[Any]]) -> list[Any]:
         """Returns arrays that are sharded over the mesh, and builds them one shard at a time.
 
         `build(shard)` returns that shard of each array, as [layers, rows, columns] or [layers,
-        rows], or None for an absent array. Only the shards of this process's devices are built.
+        rows], or None for an absent array. An array may be `Unstacked`. Only the shards of this
+        process's devices are built.
         """
         by_shard: dict[int, list[jax.Device]] = {}
         shards = self.row_shards * self.column_shards

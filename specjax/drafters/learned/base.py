@@ -18,6 +18,7 @@ from specjax_models import LAST, Card, Model, States
 from specjax_models.checkpoints.trainable_weights import FreshWeights, layer_config
 from specjax_models.contract.digests import text_digest, tree_digest
 from specjax_models.contract.model import Inspectable
+from specjax_models.contract.stacks import laid_out
 from specjax_models.contract.versions import named_leaves, require_alike, with_leaves
 from specjax_models.devices import backends
 from specjax_models.nn.layers import Layer, Linear, Weights
@@ -150,7 +151,8 @@ class Learned(Stepwise):
         if drafter.head is None:
             return drafter
         rows = jnp.broadcast_to(_head_of(target)[ids], drafter.head.weight.shape)
-        return with_leaves(drafter, {"head.weight": rows})
+        names = [name for name in drafter.params if name.startswith("head.weight")]
+        return with_leaves(drafter, laid_out({"head.weight": rows}, names))
 
     @classmethod
     def assemble(cls, spec: Spec, weights: Weights, ids: Int[np.ndarray, " kept"] | None) -> Self:

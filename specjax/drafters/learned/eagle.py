@@ -12,7 +12,8 @@ from specjax.drafters.learned.features import FeatureLevel, Joined, Outputs
 from specjax.drafters.learned.layers import Fusion
 from specjax.drafters.learned.spec import Spec
 from specjax_models import LAST, States
-from specjax_models.nn.decoder_layer import Features, Live, Stack
+from specjax_models.nn.decoder_layer import Stack
+from specjax_models.nn.kinds import Features, Live
 from specjax_models.nn.layers import Linear, Norm, Weights
 
 _NOISE = 0.1  # EAGLE trains on features with uniform noise of up to this size

@@ -19,7 +19,8 @@ from specjax.drafters.learned.layers import Attention, CachedAttention, DenseAtt
 from specjax.drafters.stepwise import Logits
 from specjax.sampling.history import History
 from specjax_models import LAST, Block, Model, States
-from specjax_models.nn.decoder_layer import Features, Live, Stack
+from specjax_models.nn.decoder_layer import Stack
+from specjax_models.nn.kinds import Features, Live
 from specjax_models.nn.kv_cache import KVCache
 
 Outputs = Float[Array, "*rows features"]

@@ -8,7 +8,8 @@ from jaxtyping import Array, Bool
 
 from specjax.drafters.learned.spec import Spec
 from specjax_models import Backend, Block
-from specjax_models.nn.decoder_layer import Features, Heads, KVHeads, Live, attend_densely
+from specjax_models.nn.attention import Heads, KVHeads, attend_densely
+from specjax_models.nn.kinds import Features, Live
 from specjax_models.nn.kv_cache import KVCache
 from specjax_models.nn.layers import Weights
 

@@ -24,7 +24,8 @@ from specjax.drafters.learned.layers import (
 from specjax.drafters.learned.parallel import AtOnce
 from specjax.drafters.learned.spec import Spec
 from specjax_models import Block, Card, Model, States
-from specjax_models.nn.decoder_layer import Features, Stack
+from specjax_models.nn.decoder_layer import Stack
+from specjax_models.nn.kinds import Features
 from specjax_models.nn.kv_cache import KVCache
 from specjax_models.nn.layers import Linear, Norm, Weights
 

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 
 from specjax.drafters.learned.features import FeatureLevel, Joined, Outputs
 from specjax.drafters.learned.spec import Spec
-from specjax_models.nn.decoder_layer import Features, Live, Stack
+from specjax_models.nn.decoder_layer import Stack
+from specjax_models.nn.kinds import Features, Live
 from specjax_models.nn.layers import Linear, Norm, Weights
 
 

@@ -1,0 +1,116 @@
+"""This module defines what a layer is made of: a `Mixer` and a `FeedForward`.
+
+Each is a frozen dataclass of sizes and options, called a *kind*. It holds no weights. Its `parts`
+say which weights it needs, and it is called with those of one layer. So a kind need not know how
+the weights are stored, or whether the layers are looped over or unrolled.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from jaxtyping import Array, Bool, Float, Int
+
+from specjax_models.contract.model import Block
+from specjax_models.devices.backends import Backend
+from specjax_models.nn.layers import Layer, Linear, Norm, Weights
+
+Features = Float[Array, "batch width features"]
+Live = Bool[Array, "batch width"]
+
+
+class Shape(Protocol):
+    """A `Shape` says what one weight of a layer is. Layers with equal ones share a stack."""
+
+    def read(self, weights: Weights, role: str) -> Any:
+        """Returns the module of this shape, whose last argument is a layer's place in its stack."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Matrix:
+    """A `Matrix` is the `Shape` of a `Linear`. Several `outputs` fuse several matrices into one."""
+
+    inputs: int
+    outputs: tuple[int, ...]
+    bias: bool = False
+
+    def read(self, weights: Weights, role: str) -> Linear:
+        """Returns the linear map of a role."""
+        return weights.linear(role, self.inputs, *self.outputs, bias=self.bias)
+
+
+@dataclasses.dataclass(frozen=True)
+class Scale:
+    """A `Scale` is the `Shape` of a `Norm` for vectors of size `width`."""
+
+    width: int
+
+    def read(self, weights: Weights, role: str) -> Norm:
+        """Returns the norm of a role."""
+        return weights.norm(role, self.width)
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """A `Part` is one layer's share of a module, such as a `Linear`, that serves several layers."""
+
+    module: Any
+    place: Layer
+
+    def __call__(self, *arguments: Array) -> Array:
+        """Applies the module with this layer's weights."""
+        return self.module(*arguments, self.place)
+
+
+#: One layer's weights, by role.
+Parts = Mapping[str, Part]
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """A `Site` tells a mixer where it runs.
+
+    Attributes:
+        backend: The model's back end.
+        block: The tokens of the pass.
+        live: Which of them are not padding.
+        layer: The layer's index in the model, which may be traced.
+        prepared: What the mixer's `prepare` returned for this pass.
+    """
+
+    backend: Backend
+    block: Block
+    live: Live
+    layer: Layer
+    prepared: Any
+
+
+class Mixer(Protocol):
+    """A `Mixer` is the kind of a layer's first half, in which tokens read those before them."""
+
+    def parts(self, width: int) -> Mapping[str, Shape]:
+        """Returns the weights that it needs by role, given the width of the residual stream."""
+
+    def prepare(self, positions: Int[Array, "#batch width"]) -> Any:
+        """Returns what all layers of this kind share in one pass, such as rotary angles."""
+
+    def __call__(self, parts: Parts, x: Features, site: Site, cache: Any) -> tuple[Features, Any]:
+        """Returns the update of the residual stream for its normed input `x`, and the new cache.
+
+        In `Transformer.forward` the cache is None, and the block is the whole text.
+        """
+
+
+class FeedForward(Protocol):
+    """A `FeedForward` is the kind of a layer's second half, which treats each token by itself."""
+
+    def parts(self, width: int) -> Mapping[str, Shape]:
+        """Returns the weights that it needs by role, given the width of the residual stream."""
+
+    def __call__(self, parts: Parts, x: Features, live: Live) -> Features:
+        """Returns the update of the residual stream for its normed input `x`."""
+
+
+def normed(parts: Parts, role: str, x: Array) -> Array:
+    """Returns `x` after the norm of a role, or unchanged if the layer has no such norm."""
+    return parts[role](x) if role in parts else x
