@@ -1,9 +1,12 @@
 """This module applies the temperature, and top-k, top-p and min-p as transformers has them.
 
 Nothing sorts the vocabulary. Each truncation keeps the tokens within some distance of the best
-logit. Non-negative floats are ordered as their bits are, so that distance is found exactly, one bit
-for each pass over the row.
+logit. Non-negative floats are ordered as their bits are, so that distance is found exactly, in a
+fixed number of passes over the row. A CPU pays for arithmetic, so it finds one bit in a pass. An
+accelerator pays for launches and for reading the row, so it finds about five.
 """
+
+import math
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +16,8 @@ from jaxtyping import Array, Bool, Float, Int
 from specjax.sampling.settings import Settings
 
 Rows = Float[Array, "batch *rows vocab"]
+
+_BASE = 36  # the smallest base in which six digits hold the 31 bits of a float32's size
 
 
 def is_distribution(logits: Float[Array, "*rows vocab"]) -> Bool[Array, "*rows"]:
@@ -84,7 +89,8 @@ def _nucleus(
 
     It drops the worst tokens while their mass is within `spare`, and of equal ones low ids first.
     """
-    distance, mass = _distance(logits), jax.nn.softmax(logits)
+    distance, mass = _distance(logits), jnp.exp(logits)  # the best logit is 0
+    mass /= mass.sum(axis=-1, keepdims=True)
     reach = _reach(distance, mass, spare)
     tied = distance == reach
     count = tied.sum(axis=-1, keepdims=True)
@@ -93,7 +99,11 @@ def _nucleus(
         rank, tail = tied.cumsum(axis=-1), _beyond(distance, mass, reach)
         return (distance < reach) | (tied & ((tail + rank * mass > spare) | (rank == count)))
 
-    return lax.cond((count > 1).any(), with_ties, lambda: distance <= reach)
+    def with_any_ties() -> Array:
+        return lax.cond((count > 1).any(), with_ties, lambda: distance <= reach)
+
+    # On a GPU a conditional makes the host wait, which costs more than the work that it saves.
+    return lax.platform_dependent(cpu=with_any_ties, default=with_ties)
 
 
 def _distance(logits: Rows) -> Int[Array, "batch *rows vocab"]:
@@ -103,6 +113,12 @@ def _distance(logits: Rows) -> Int[Array, "batch *rows vocab"]:
 
 def _reach(distance: Array, weight: Rows, spare: Float[Array, "batch *rows 1"]) -> Array:
     """Returns the least distance beyond which the weights add up to no more than `spare`."""
+    operands = (distance, weight, spare)
+    return lax.platform_dependent(*operands, cpu=_reach_by_bits, default=_reach_by_digits)
+
+
+def _reach_by_bits(distance: Array, weight: Rows, spare: Float[Array, "batch *rows 1"]) -> Array:
+    """Returns `_reach` by a loop of bisections."""
     bits, one = 8 * distance.dtype.itemsize - 1, jnp.ones(spare.shape, distance.dtype)
 
     def refine(step: Array, found: Array) -> Array:
@@ -110,6 +126,24 @@ def _reach(distance: Array, weight: Rows, spare: Float[Array, "batch *rows 1"]) 
         return jnp.where(_beyond(distance, weight, longer - 1) > spare, longer, found)
 
     return lax.fori_loop(0, bits, refine, 0 * one)
+
+
+def _reach_by_digits(distance: Array, weight: Rows, spare: Float[Array, "batch *rows 1"]) -> Array:
+    """Returns `_reach` by an unrolled search that finds one digit in base `_BASE` in each pass."""
+    weight = lax.stop_gradient(weight)
+
+    def add_digit(found: Array, unit: Int[Array, ""]) -> tuple[Array, None]:
+        digits = lax.div(distance - found, unit)
+        tails = [jnp.where(digits >= digit, weight, 0) for digit in range(1, _BASE)]
+        # One reduction of all the tails reads the row once, where separate sums need not.
+        zeros = [jnp.zeros((), weight.dtype)] * len(tails)
+        sums = lax.reduce(tails, zeros, lambda a, b: [*map(lax.add, a, b)], [weight.ndim - 1])
+        digit = sum((total[..., None] > spare).astype(found.dtype) for total in sums)
+        return found + unit * digit, None
+
+    places = math.ceil(math.log(jnp.iinfo(distance.dtype).max, _BASE))
+    units = jnp.array([_BASE**place for place in reversed(range(places))], distance.dtype)
+    return lax.scan(add_digit, jnp.zeros(spare.shape, distance.dtype), units, unroll=True)[0]
 
 
 def _beyond(distance: Array, weight: Rows, reach: Int[Array, "batch *rows 1"]) -> Array:

@@ -13,7 +13,7 @@ from specjax.checker import reference_settings
 from specjax.decoder.plug_ins import target_policy
 from specjax.inputs.keywords import SAMPLING_KEYWORDS
 from specjax.sampling.settings import Request, Settings
-from specjax.sampling.temperature import temper
+from specjax.sampling.temperature import _reach_by_digits, temper
 from tests import golden
 from tests.support.checkpoints import counting
 
@@ -90,6 +90,18 @@ def test_truncation_equals_a_sort(logits, top_k, top_p, min_p):
         np.array(logits), Request([0], temperature=1.0, **options)
     )
     assert_allclose(law(logits, **options), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.thorough)])
+def test_the_search_of_accelerators_finds_the_edge_that_a_sort_finds(dtype):
+    random = np.random.default_rng(0)
+    sizes = np.exp(random.uniform(-80, 80, (60, 40))).astype(dtype)
+    sizes[:20] = 1 + np.finfo(dtype).eps * random.integers(0, 50, (20, 40))  # neighbours and ties
+    sizes[:, 0], sizes[::3, -5:] = 0, np.inf
+    distance, spare = sizes.view(dtype.replace("float", "int")), random.integers(0, 40, (60, 1))
+    with jax.enable_x64(dtype == "float64"):
+        found = jax.jit(_reach_by_digits)(distance, np.ones_like(sizes), spare.astype(dtype))
+    assert np.array_equal(found, np.take_along_axis(np.sort(distance), 39 - spare, axis=1))
 
 
 def test_the_typed_keywords_are_those_that_are_checked():
