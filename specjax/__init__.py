@@ -14,8 +14,8 @@ from specjax import (
     training,
     trees,
 )
-from specjax.batch.admission import admit
-from specjax.batch.prefill import init, refresh
+from specjax.batch.own_loop import admit, init
+from specjax.batch.prefill import refresh
 from specjax.benchmark import bench
 from specjax.checker import Report, check
 from specjax.controllers import Controller

@@ -15,6 +15,10 @@ class NoTokenAllowed(ValueError):
     """A prompt's settings conflict: say, a grammar has ended and `min_new_tokens` bans the EOS."""
 
 
+class OutOfMemory(ValueError, MemoryError):
+    """A prompt does not fit in a device's memory, even alone. The message gives the sizes."""
+
+
 class SaveError(ValueError):
     """A saved state is missing, damaged, or of a newer format."""
 

@@ -1,6 +1,6 @@
 """This module puts prefilled prompts into the rows of a state, and grows its capacity."""
 
-from typing import Any, Self, Unpack
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,57 +9,15 @@ from flax import struct
 from jaxtyping import Int
 from numpy.typing import ArrayLike
 
-from specjax.batch.prefill import Keys, keyed_start, lay_out, start
+from specjax.batch.prefill import lay_out, start
 from specjax.core import State, Status, randomness
-from specjax.decoder.compatibility import require_same_weights
 from specjax.decoder.decoder import Decoder
 from specjax.decoder.plug_ins import advance_processors, start_processors
-from specjax.inputs.chat import TemplateKwargs, Tools
-from specjax.inputs.keywords import Sampling
-from specjax.inputs.prompts import Prompt
-from specjax.inputs.requests import requests_of_call
-from specjax.sampling.settings import OPTIONAL, Request, shapes_for
-from specjax.support.validation import integer
-from specjax_models import to_host
+from specjax.sampling.settings import Request
 from specjax_models.contract import cache as caches
 from specjax_models.nn.per_device import per_device, pinned
 
 _SAMPLES = 2**31  # sample j > 0 folds this plus j into its prompt's key, far from the streams
-
-
-def admit(
-    decoder: Decoder,
-    state: State,
-    row: int,
-    prompt: Prompt,
-    key: Keys,
-    *,
-    max_new_tokens: int = 128,
-    temperature: float = 0.0,
-    chat: bool = True,
-    chat_template_kwargs: TemplateKwargs = None,
-    tools: Tools = None,
-    **sampling: Unpack[Sampling],
-) -> State:
-    """Puts a prompt into a finished row, where it gives the tokens that `init` would with `key`.
-
-    The other rows go on unchanged, and `state` is left intact. It grows if it lacks the room. An
-    optional setting needs a state that `init` made with that setting in some row.
-    """
-    arguments = locals()
-    require_same_weights(decoder, state)
-    if to_host(state.running)[row := integer("row", row, maximum=len(state.length) - 1)]:
-        raise ValueError(f"row {row} is still running")
-    requests = requests_of_call("admit", decoder.target.card, [prompt], arguments)
-    shapes = state.settings.shapes
-    for name, shape in shapes_for(requests).items():
-        if name not in shapes or any(map(int.__gt__, shape, shapes[name])):
-            keyword = OPTIONAL[name].keyword or name
-            raise ValueError(f"the state has no room for this {keyword}: give init one too")
-
-    fresh = keyed_start(decoder, requests, key, shapes, least=state.tokens.shape[1])
-    state = grow(decoder, state, fresh.tokens.shape[1])
-    return _place_in_copy(decoder, state, fresh, Places.padded([row], [0], [0], 1, 0))
 
 
 class Places(struct.PyTreeNode):
@@ -96,7 +54,7 @@ def place_rows(decoder: Decoder, state: State, fresh: State, places: Places) -> 
     return pinned(state, decoder.backend.placement)
 
 
-_place_in_copy, place = jax.jit(place_rows), jax.jit(place_rows, donate_argnames="state")
+place_in_copy, place = jax.jit(place_rows), jax.jit(place_rows, donate_argnames="state")
 
 
 @jax.jit
@@ -120,6 +78,7 @@ def grow(decoder: Decoder, state: State, capacity: int) -> State:
     like = jax.eval_shape(start, decoder, empty)
     grown = caches.grow_like(state.replace(drafter=None), like.replace(drafter=None))
     grown = grown.replace(drafter=decoder.drafter.grow(state.drafter, like.drafter))
+    grown = pinned(grown, decoder.backend.placement)
     old, new = (jax.tree.map(np.shape, (s.processors, s.draft_processors)) for s in (state, grown))
     if jax.tree.leaves(old) == jax.tree.leaves(new):
         return grown

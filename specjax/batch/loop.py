@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import os
 from typing import Any
 
 import jax
@@ -13,10 +14,13 @@ from specjax.core import Part, State
 from specjax.decoder.decoder import Decoder
 from specjax.log import RoundInfo
 from specjax.round import step
+from specjax_models import Backend
 from specjax_models.nn.per_device import pinned
 
 #: An `AcceptanceLog` holds so many rounds, so a call of `loop` that keeps one may run no more.
 LOG_ROUNDS = 256
+
+CAPTURE_VARIABLE = "SPECJAX_CAPTURE_LOOPS"
 
 
 class Record(Part):
@@ -81,3 +85,17 @@ def loop(
     first = (state, record.empty(decoder, state), jnp.int32(0))
     state, buffers, done = lax.while_loop(goes_on, advance, first)
     return pinned(state, decoder.backend.placement), buffers, done
+
+
+def compiler_options(backend: Backend) -> dict[str, str]:
+    """Returns the options that `loop` is compiled with.
+
+    With `SPECJAX_CAPTURE_LOOPS=1`, loops and branches on an NVIDIA GPU become part of the CUDA
+    graph, so that the host need not wait for each condition. No card has run that, so it is off by
+    default.
+    """
+    if (setting := os.environ.get(CAPTURE_VARIABLE) or "0") not in ("0", "1"):
+        raise ValueError(f"{CAPTURE_VARIABLE} must be 0 or 1, not {setting!r:.60}")
+    if setting == "1" and backend.platform == "cuda":
+        return {"xla_gpu_enable_command_buffer": "+WHILE,+CONDITIONAL"}
+    return {}

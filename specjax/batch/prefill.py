@@ -1,70 +1,25 @@
 """This module makes the first state: it lays prompts out in rows and reads them into the caches."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Unpack
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Array, Int, Key, UInt32
+from jaxtyping import Array, Int, UInt32
 
 from specjax.core import Hidden, randomness
 from specjax.core.state import State, Status, Tally
 from specjax.decoder.compatibility import fingerprint, require_fit
-from specjax.decoder.decoder import Decoder, checked_decoder
+from specjax.decoder.decoder import Decoder
 from specjax.decoder.plug_ins import context_for, start_processors
-from specjax.inputs.chat import TemplateKwargs, Tools
-from specjax.inputs.keywords import Sampling
-from specjax.inputs.prompts import Prompt
-from specjax.inputs.requests import requests_of_call
-from specjax.sampling.settings import Request, Settings, Shapes, shapes_for
+from specjax.sampling.settings import Request, Settings, Shapes
 from specjax.support.validation import check_rows
 from specjax_models.contract.model import States, first_cache, read_in_chunks
 from specjax_models.nn.per_device import per_device, pinned
 
 MIN_CAPACITY = 256
-
-#: One JAX key or one for each prompt, either typed or as raw Threefry data.
-Keys = Key[Array, "*prompts"] | UInt32[Array, "*prompts 2"]
-
-
-def init(
-    decoder: Decoder,
-    prompts: Prompt | Iterable[Prompt],
-    key: Keys,
-    *,
-    max_new_tokens: int | Sequence[int] = 128,
-    temperature: float | Sequence[float] = 0.0,
-    chat: bool = True,
-    chat_template_kwargs: TemplateKwargs = None,
-    tools: Tools = None,
-    **sampling: Unpack[Sampling],
-) -> State:
-    """Prefills the prompts, and returns a state with one row for each and room for its budget.
-
-    No token is emitted yet.
-
-    The prompts and keywords are those of `generate`. With `jax.random.key(s)` for an s under
-    2**32, stepping the state gives the tokens of `generate(..., seed=s)`. `key` may also hold one
-    key per prompt.
-    """
-    arguments, card = locals(), checked_decoder(decoder).target.card
-    if not (requests := requests_of_call("init", card, prompts, arguments)):
-        raise ValueError("init needs at least one prompt")
-    return keyed_start(decoder, requests, key, shapes_for(requests, reserve=True))
-
-
-def keyed_start(
-    decoder: Decoder, requests: Sequence[Request], key: Keys, shapes: Shapes, least: int = 0
-) -> State:
-    """Returns a first state that draws from `key` and has room for the requests' whole budgets.
-
-    Its capacity is at least `least`.
-    """
-    longest = max(len(request.tokens) + request.max_new_tokens for request in requests)
-    rows = lay_out(decoder, requests, max(least, capacity_for(decoder, longest)), shapes)
-    return _with_fingerprint(decoder, start(decoder, _with_key(rows, key)))
 
 
 class Rows(struct.PyTreeNode):
@@ -143,10 +98,10 @@ def refresh(decoder: Decoder, state: State) -> State:
     The caches and the drafter's state are made anew, and all else is kept.
     """
     require_fit(decoder, state)
-    return _with_fingerprint(decoder, _refresh(decoder, state))
+    return with_fingerprint(decoder, _refresh(decoder, state))
 
 
-def _with_fingerprint(decoder: Decoder, state: State) -> State:
+def with_fingerprint(decoder: Decoder, state: State) -> State:
     """Returns the state with the decoder's fingerprint, of which more is known outside `jit`."""
     own = fingerprint(decoder)[None, :].repeat(len(state.length), axis=0)
     return state.replace(fingerprint=pinned(jnp.asarray(own), decoder.backend.placement))
@@ -165,26 +120,11 @@ def _refresh(decoder: Decoder, state: State) -> State:
 def _read(decoder: Decoder, state: State) -> State:
     """Returns the state once the drafter and the target have read each row's text."""
     target, drafter, context = decoder.target, decoder.drafter, context_for(decoder, state)
-    width = min(target.backend.prefill_width, state.tokens.shape[1])
 
-    def absorb(own: Any, first: Int[Array, " batch"], count: Array, states: States) -> Any:
+    def absorb(own: Any, first: Array, count: Array, states: States, width: int) -> Any:
         return drafter.absorb(own, context, Hidden(first, count, states, width))
 
     check_rows("the drafter", own := drafter.init(context), len(state.length))
     text = (state.tokens, state.length - 1)
     cache, own = read_in_chunks(target, state.cache, *text, decoder.reads, absorb, own)
     return decoder.layout.prepare(target, state.replace(cache=cache, drafter=own), decoder.reads)
-
-
-def _with_key(rows: Rows, key: Keys) -> Rows:
-    """Returns the rows with a user's key, or one key for each row, in place of their seeds."""
-    if not isinstance(key, jax.Array):
-        raise TypeError(f"key must be a JAX key, such as jax.random.key(0), not {key!r:.60}")
-    data = jax.random.key_data(key)
-    if data.shape == rows.seed.shape:
-        return rows.replace(seed=data, index=0 * rows.index)
-    if data.shape != rows.seed.shape[1:]:
-        raise ValueError(
-            f"key must be one Threefry key, or one for each of {len(rows.seed)} prompts"
-        )
-    return rows.replace(seed=jnp.broadcast_to(data, rows.seed.shape))

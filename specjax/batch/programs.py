@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from specjax.batch.loop import compiler_options, loop
 from specjax.batch.prefill import Rows
 from specjax.core import State
 from specjax.decoder.decoder import Decoder
@@ -54,7 +55,7 @@ class Programs:
     def __init__(self, decoder: Decoder) -> None:
         self.compile_seconds = 0.0
         self.seconds: dict[str, float] = collections.defaultdict(float)  # by the function's name
-        self._decoder = decoder.backend.placement.bring(decoder)  # once, and not at each call
+        self.decoder = decoder.backend.placement.bring(decoder)  # once, and not at each call
         self._compiled: dict[tuple[Any, ...], jax.stages.Compiled] = {}
 
     @property
@@ -64,14 +65,15 @@ class Programs:
 
     def call(self, function: Any, rows: Rows | State, *rest: Any) -> Any:
         """Returns `function(decoder, rows, *rest)` once it is ready, compiling it if need be."""
-        rows, rest = self._decoder.backend.placement.bring((rows, rest))
+        rows, rest = self.decoder.backend.placement.bring((rows, rest))
         # Around sharded weights, each program may hand on the state in shardings of its own.
-        shardings = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves((rows, rest)))
-        arguments, key = (self._decoder, rows, *rest), (function, rows.tokens.shape[1], *shardings)
+        forms = ((x.shape, getattr(x, "sharding", None)) for x in jax.tree.leaves((rows, rest)))
+        arguments, key = (self.decoder, rows, *rest), (function, *forms)
         debugging = jax.config.values["jax_disable_jit"]
         if not debugging and key not in self._compiled:
             began = time.perf_counter()
-            self._compiled[key] = function.lower(*arguments).compile()
+            options = compiler_options(self.decoder.backend) if function is loop else {}
+            self._compiled[key] = function.lower(*arguments).compile(options or None)
             if time.perf_counter() - began > _REALLY_COMPILED:
                 make_room()
             self.compile_seconds += time.perf_counter() - began

@@ -1,45 +1,49 @@
-"""This module runs any number of requests through a fixed number of rows, refilling them."""
+"""This module runs any number of requests through a few rows, which it refills."""
 
-import math
-from collections.abc import Sequence
+import collections
+import dataclasses
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from jaxtyping import Int
 
 from specjax.batch.admission import Places, first_rows, grow, place
+from specjax.batch.device_memory import available_bytes
+from specjax.batch.footprint import BatchShape
 from specjax.batch.loop import Record, loop
+from specjax.batch.planning import Batch, Planner, first_room
 from specjax.batch.prefill import capacity_for, lay_out, start
 from specjax.batch.programs import Clock, Programs
+from specjax.core import State
 from specjax.core.state import Status, fault
 from specjax.decoder.decoder import Decoder
-from specjax.sampling.settings import Request, shapes_for
-from specjax.support.validation import integer
+from specjax.sampling.settings import Request
 from specjax_models import to_host
 
-# The cache starts with room for so many new tokens, and doubles when the text outgrows it. A large
-# budget therefore costs neither memory nor a compilation until it is used.
-FIRST_ROOM = 128
-
-_GROUPS = 8  # rows are prefilled and refilled an eighth of the batch at a time, or singly
+_NO_SAMPLES = np.zeros(0, int)
 
 
 class Scheduler:
-    """A `Scheduler` keeps a batch's rows busy until every sample of every request has finished.
+    """A `Scheduler` keeps rows busy until every sample of every request has finished.
 
-    Samples are numbered in the order of their requests, and those of one request share its prefill.
-    A caller repeats `admit`, `run` and `release` for as long as `is_busy`.
+    It runs the batches of a `Planner` one after another. Samples are numbered in the order of their
+    requests, and those of one request share its prefill. A caller goes through `rehearsals`, and
+    then repeats `admit`, `run` and `release` for as long as `is_busy`.
 
     Args:
         batch_size: The most rows in flight.
-        capacity: The slots of each row, if they are to be fixed, as for `rollout`. That asks for
-            throughput and not for early results, so prompts are then prefilled a whole batch at a
-            time. By default the capacity grows as the texts do.
+        width: The width of a rollout's arrays. A rollout asks for throughput and not for early
+            results, so its last rows run to their end in one call.
+        together: Whether the samples must be one batch of `batch_size` rows.
 
     Attributes:
         total: The number of samples.
         samples: The number of the sample in each row, or `total` if the row is free.
-        state: The rows, or None before the first call of `admit` and after a fault.
+        state: The rows, or None while there are none.
+
+    Raises:
+        OutOfMemory: If a prompt does not fit even alone.
     """
 
     def __init__(
@@ -47,42 +51,57 @@ class Scheduler:
         decoder: Decoder,
         requests: Sequence[Request],
         batch_size: int,
-        capacity: int | None = None,
+        *,
+        width: int | None = None,
+        together: bool = False,
     ) -> None:
-        self.programs, self._decoder, self._requests = Programs(decoder), decoder, requests
-        self._capacity, self._shapes = capacity, shapes_for(requests)
-        self._first_samples = np.cumsum([0, *(request.n for request in requests)])
-        self.total = int(self._first_samples[-1])
+        self.programs, self._requests = Programs(decoder), requests
+        self._decoder, self._is_rollout = self.programs.decoder, width is not None
+        memory = available_bytes(self._decoder)
+        self._planner = Planner(
+            self._decoder, requests, batch_size, memory, width=width, together=together
+        )
+        self.prompt_of, self.total = self._planner.prompt_of, int(self._planner.first_samples[-1])
+        self._batches = collections.deque(self._planner.plan())  # those that have not begun
 
-        size = min(integer("batch_size", batch_size, minimum=1), max(1, self.total))
-        replicas = 1 if size == 1 else decoder.backend.placement.replicas
-        size += -size % replicas  # so that the replicas can share the rows
-        self.samples = np.full(size, self.total)
+        self._batch: Batch
+        self._queue = self.samples = _NO_SAMPLES  # the first holds the batch's samples that wait
         self.state: Any = None
-        prompts = self._group = max(1, size // _GROUPS)
-        if capacity is not None:
-            prompts = min(len(requests), math.ceil(size / min(request.n for request in requests)))
-        self._prefill_rows = prompts + -prompts % replicas
-
-        self._admitted = 0  # samples
-        self._prefilled = range(0)  # the prompts that `_waiting` holds
-        self._waiting: Any = None  # their state, for as long as some of their samples wait
+        self._waiting: Any = None  # the state of the prompts that the next samples are copied from
+        self._sources = _NO_SAMPLES  # for each of those samples, its prompt's row there
         self._prefill_time = self.programs.clock
         self._fault: tuple[int, int, int] | None = None  # the arguments of `fault`
 
     @property
     def is_busy(self) -> bool:
         """Returns whether any sample is still waiting or running."""
-        return self._admitted < self.total or bool((self.samples < self.total).any())
+        return bool(len(self._queue) or self._batches or self._occupied)
 
     @property
     def can_admit(self) -> bool:
-        """Returns whether a sample is waiting and a row is free."""
-        return self._admitted < self.total and bool((self.samples == self.total).any())
+        """Returns whether a sample is waiting and a row is free for it."""
+        if len(self._queue):
+            return self._occupied < len(self.samples)
+        return bool(self._batches) and not self._occupied
 
-    def prompt_of(self, samples: Any) -> Any:
-        """Returns the index of the request that a sample belongs to, or an array of those."""
-        return np.searchsorted(self._first_samples, samples, side="right") - 1
+    @property
+    def _occupied(self) -> int:
+        return int((self.samples < self.total).sum())
+
+    def rehearsals(self, record: Record) -> Iterator[Any]:
+        """Calls each program that the run will need, so that an accelerator never waits for one.
+
+        For each shape of batch it yields the record's buffers, while `state` has rows that are all
+        free. It does nothing on a CPU, or if every program is needed before the first round anyway.
+        """
+        is_refilled = sum(len(b.samples) / b.shape.rows for b in self._batches) > 1
+        if self._decoder.backend.platform == "cpu" or not (is_refilled or len(self._batches) > 1):
+            return
+        for shape in dict.fromkeys(batch.shape for batch in self._batches):
+            self.samples = np.full(shape.rows, self.total)
+            self.state = self._blank_rows(shape)
+            yield self._loop(record, 0, 0)[0]
+            self.state = None
 
     def admit(self) -> tuple[Int[np.ndarray, " rows"], Clock]:
         """Puts the next group of samples into free rows, prefilling their prompts if need be.
@@ -91,65 +110,75 @@ class Scheduler:
             The rows, and the time that they have cost. It includes their prefill, even if earlier
             samples shared that.
         """
-        free, size = np.flatnonzero(self.samples == self.total), len(self.samples)
-        if is_empty := len(free) == size:
+        if not len(self._queue):
+            self._batch = self._batches.popleft()
+            self._queue = self._batch.samples
+            self.samples = np.full(self._batch.shape.rows, self.total)
+        shape, free = self._batch.shape, np.flatnonzero(self.samples == self.total)
+        if is_empty := len(free) == shape.rows:
             self.state = None  # which frees its caches, and lets the capacity shrink
         if self._waiting is None:
             self._prefill()
         began = self.programs.clock - self._prefill_time
-        first, last = self._first_samples[[self._prefilled.start, self._prefilled.stop]]
-        rows = free[: min(size if is_empty else self._group, last - self._admitted)]
-        self.samples[rows] = samples = self._admitted + np.arange(len(rows))
-        self._admitted += len(rows)
-        prompts = self.prompt_of(samples)
-        sources, numbers = prompts - self._prefilled.start, samples - self._first_samples[prompts]
+        rows = free[: min(shape.rows if is_empty else shape.group, len(self._sources))]
+        samples, self._queue = np.split(self._queue, [len(rows)])
+        sources, self._sources = np.split(self._sources, [len(rows)])
+        self.samples[rows] = samples
+        numbers = samples - self._planner.first_samples[self.prompt_of(samples)]
 
-        has_one_row_each = len(rows) == len(self._prefilled) == last - first
+        has_one_row_each = not numbers.any() and not len(self._sources) and (sources == rows).all()
         if not is_empty:
             self.state = grow(self._decoder, self.state, self._waiting.tokens.shape[1])
             self._waiting = grow(self._decoder, self._waiting, self.state.tokens.shape[1])
-            places = Places.padded(rows, sources, numbers, self._group, size)
+            places = Places.padded(rows, sources, numbers, shape.group, shape.rows)
             self.state = self.programs.call(place, self.state, self._waiting, places)
-        elif has_one_row_each and self._prefill_rows == size:
+        elif has_one_row_each and shape.prefill_rows == shape.rows:
             self.state = self._waiting  # it is laid out as the batch is, so no cache is copied
         else:
-            places = Places.padded(rows, sources, numbers, size, size)
+            places = Places.padded(rows, sources, numbers, shape.rows, shape.rows)
             self.state = self.programs.call(first_rows, self._waiting, places)
-        if self._admitted == last:
+        if not len(self._sources):
             self._waiting = None
         return rows, self.programs.clock - began
 
     def ready_round(self) -> bool:
         """Grows the capacity so that the next round fits, and returns whether one should run.
 
-        None should while a result is waiting to be released, as one with a budget of 0 is.
+        None should while a result is waiting to be released, as one with a budget of 0 is. If the
+        rows cannot grow in the memory that there is, they are given up: `state` is then None, and
+        their samples start again in fewer rows.
         """
         s, decoder = self.state, self._decoder
         status, length, prompt_length, budget = to_host(
             (s.status, s.length, s.prompt_length, s.settings.max_new_tokens)
         )
-        running = status == Status.RUNNING
-        if self._capacity is not None:
+        running, old = status == Status.RUNNING, s.tokens.shape[1]
+        if self._is_rollout:
             return bool(running.any())
-        if running.sum() < (self.samples < self.total).sum():
+        if running.sum() < self._occupied:
             return False
-        needed = np.minimum(length + decoder.k + 1, prompt_length + budget)[running].max()
-        self.state = grow(decoder, s, capacity_for(decoder, int(needed)))
-        return True
+        needed = int(np.minimum(length + decoder.k + 1, prompt_length + budget)[running].max())
+        if needed + decoder.extent.spare <= old:
+            return True
+        self.state, new = None, capacity_for(decoder, needed)
+        if self._planner.allows_growth(self._batch.shape, old, new):
+            self.state = grow(decoder, s, new)
+        else:
+            self._start_again(new)
+        return self.state is not None
 
     def run(self, record: Record, limit: int) -> tuple[Any, int]:
         """Runs rounds on the device until a group of rows has finished, or `limit` is reached.
 
         Returns:
-            The record's buffers and the number of rounds, or None and 0 if no round was needed.
+            The record's buffers and the number of rounds, or None and 0 if no round was run.
         """
         if not self.ready_round():
             return None, 0
-        is_last_batch = self._capacity is not None and self._admitted == self.total
-        floor = 0 if is_last_batch else max(0, (self.samples < self.total).sum() - self._group)
-        arguments = (self.state, record, np.int32(limit), np.int32(floor))
-        self.state, buffers, rounds = self.programs.call(loop, *arguments)
-        return buffers, int(rounds)
+        if self._is_rollout and not len(self._queue):
+            return self._loop(record, limit, 0)
+        group = max(1, self._batch.shape.group)
+        return self._loop(record, limit, max(0, self._occupied - group))
 
     def release(self) -> Int[np.ndarray, " batch"]:
         """Frees the rows that have finished, and returns each row's `Status`.
@@ -170,15 +199,48 @@ class Scheduler:
             self.state = self._waiting = None  # or the traceback would keep the caches alive
             raise fault(*self._fault)
 
+    def _loop(self, record: Record, limit: int, floor: int) -> tuple[Any, int]:
+        arguments = (self.state, record, np.int32(limit), np.int32(floor))
+        self.state, buffers, rounds = self.programs.call(loop, *arguments)
+        return buffers, int(rounds)
+
     def _prefill(self) -> None:
         """Reads the next prompts into a state of their own, from which their samples are copied."""
-        first, before, decoder = self._prefilled.stop, self.programs.clock, self._decoder
-        some = list(self._requests[first : first + self._prefill_rows])
-        self._prefilled = range(first, first + len(some))
-        longest = max(len(request.tokens) for request in some) + max(FIRST_ROOM, decoder.k + 1)
-        some += [Request([0])] * (self._prefill_rows - len(some))
-        rows = lay_out(
-            decoder, some, self._capacity or capacity_for(decoder, longest), self._shapes
-        )
-        self._waiting = self.programs.call(start, rows)
+        shape, before = self._batch.shape, self.programs.clock
+        prompts = self.prompt_of(self._queue[: shape.prefill_rows * self._planner.most_samples])
+        is_first = np.diff(prompts, prepend=-1) != 0
+        self._sources = (sources := is_first.cumsum() - 1)[sources < shape.prefill_rows]
+        some = [self._requests[prompt] for prompt in prompts[is_first][: shape.prefill_rows]]
+        longest = max(len(request.tokens) for request in some) + first_room(self._decoder)
+        is_reserved = self._batch.is_reserved
+        capacity = shape.capacity if is_reserved else capacity_for(self._decoder, longest)
+        self._waiting = self._read(some, shape.prefill_rows, capacity)
         self._prefill_time = self.programs.clock - before
+
+    def _read(self, some: list[Request], rows: int, capacity: int) -> State:
+        """Returns the first state of some requests, padded with rows that have finished."""
+        padded = some + [Request([0])] * (rows - len(some))
+        laid_out = lay_out(self._decoder, padded, capacity, self._planner.shapes)
+        return self.programs.call(start, laid_out)
+
+    def _blank_rows(self, shape: BatchShape) -> State:
+        """Returns rows that have all finished, made by each program that admits samples."""
+        state = waiting = self._read([], shape.prefill_rows, shape.capacity)
+        if shape.group:
+            nowhere = Places.padded([], [], [], shape.rows, shape.rows)
+            state = self.programs.call(first_rows, waiting, nowhere)
+        if shape.group and shape.rows > 1:
+            nowhere = Places.padded([], [], [], shape.group, shape.rows)
+            state = self.programs.call(place, state, waiting, nowhere)
+        return state
+
+    def _start_again(self, capacity: int) -> None:
+        """Puts the running samples back, as a batch of fewer and longer rows.
+
+        A sample's tokens follow from its key, so it will come to the same text.
+        """
+        running, self._waiting = np.sort(self.samples[self.samples < self.total]), None
+        if len(self._queue):
+            self._batches.appendleft(dataclasses.replace(self._batch, samples=self._queue))
+        self._batches.appendleft(self._planner.with_fewer_rows(running, capacity))
+        self._queue = self.samples = _NO_SAMPLES

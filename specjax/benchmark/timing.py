@@ -58,7 +58,7 @@ def timed(decoder: Decoder, requests: Sequence[Request]) -> Timing:
     """Runs the requests as one batch and times it. A run that had to compile is made again."""
     compile_seconds = 0.0
     for _ in range(_ATTEMPTS):
-        run = Run(decoder, requests, batch_size=len(requests), logprobs=True)
+        run = Run(decoder, requests, batch_size=len(requests), logprobs=True, together=True)
         with _events() as seen:
             updates, first_token = itertools.chain(run.advance(1), run), run.clock.seconds
             ended = {u.index: (u.result, run.clock.seconds) for u in updates if u.result}

@@ -19,7 +19,7 @@ from specjax.decoder.decoder import Decoder
 from specjax.decoder.layouts import LAYOUTS
 from specjax.decoder.method import method_for
 from specjax.drafters.by_name import NAMES, is_name
-from specjax.errors import NoTokenAllowed
+from specjax.errors import NoTokenAllowed, OutOfMemory
 from specjax.generation import api
 from specjax.generation.results import Result, Stats
 from specjax.generation.run import Run, Update, in_order
@@ -101,7 +101,7 @@ def run(a: argparse.Namespace) -> int:
         with contextlib.closing(updates):
             for index, result in in_order(map(_echo, updates) if streaming else updates, early):
                 write(index, result)
-    except (KeyboardInterrupt, FloatingPointError, NoTokenAllowed):
+    except (KeyboardInterrupt, FloatingPointError, NoTokenAllowed, OutOfMemory):
         for index in sorted(early):  # they were waiting for one that will now never finish
             write(index, early[index])
         raise

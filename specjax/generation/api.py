@@ -11,7 +11,7 @@ from specjax.core import LogitsProcessor
 from specjax.decoder.decoder import Decoder, checked_target
 from specjax.decoder.method import KLike, TreeLike
 from specjax.drafters.by_name import DraftLike
-from specjax.errors import NoTokenAllowed
+from specjax.errors import NoTokenAllowed, OutOfMemory
 from specjax.generation.results import Result
 from specjax.generation.run import Run
 from specjax.inputs.chat import TemplateKwargs, Tools
@@ -81,7 +81,7 @@ def generate(
         chat_template_kwargs: Variables for that template, such as `{"enable_thinking": False}`.
         tools: The functions that the template offers the model, as JSON schemas or as functions.
         logprobs: Whether results carry `logprobs` and `sampling_logprobs`.
-        batch_size: The rows in flight. It changes the speed and the memory, not the tokens.
+        batch_size: The most rows in flight. Fewer run if these do not fit in memory.
         profile: Whether to time drafting, verifying and the rest apart, in `stats.profile`. The
             host then waits for each stage, which is slower.
         progress: Whether a terminal or a notebook shows a bar, when there are several results.
@@ -92,6 +92,7 @@ def generate(
 
     Raises:
         ValueError: For a bad prompt or setting, or methods that do not go together.
+        OutOfMemory: If a prompt, or on a CPU its growing text, does not fit even alone.
         FloatingPointError: If the target's logits are NaN where a token was to be drawn.
         NoTokenAllowed: If the settings rule out every token there.
         KeyboardInterrupt: On Ctrl-C. Like the last two, it has the `results` so far, with None
@@ -103,7 +104,7 @@ def generate(
     try:
         for update in run.with_progress(show=progress):
             results[update.index] = update.result
-    except (FloatingPointError, NoTokenAllowed, KeyboardInterrupt) as error:
+    except (FloatingPointError, NoTokenAllowed, OutOfMemory, KeyboardInterrupt) as error:
         vars(error)["results"] = results
         raise
     return results

@@ -1,24 +1,19 @@
 """This module builds a result on the host, from the logs of the rounds that its row ran."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 from typing import Any
-
-import jax
 
 from specjax.batch.profiling import Profile
 from specjax.batch.programs import Clock
 from specjax.core.state import Status, Tally
 from specjax.decoder.decoder import Decoder
-from specjax.drafters.base import weight_bytes
 from specjax.generation.results import Result, Stats
 from specjax.generation.text_buffer import TextBuffer
 from specjax.persistence.manifest import Manifest
 from specjax.sampling.settings import Request
 from specjax.trace import Trace
 from specjax.trace.records import RowLog
-from specjax_models import Model
 from specjax_models.contract.versions import version_of
 
 
@@ -117,9 +112,3 @@ class ResultBuilder:
 def _at_published(log: RowLog, field: str) -> list[Any]:
     """Returns a field of the log at each token that was published."""
     return list(log[field][log["published"] >= 0].tolist())
-
-
-def slot_bytes(model: Model) -> int:
-    """Returns by how many bytes one row of a model's cache grows with one more slot."""
-    one, two = (jax.eval_shape(functools.partial(model.empty_cache, 1, slots)) for slots in (1, 2))
-    return weight_bytes(two) - weight_bytes(one)

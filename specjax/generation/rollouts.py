@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Unpack, cast
+from typing import Any, Unpack, cast
 
 import jax
 import jax.numpy as jnp
@@ -106,30 +106,45 @@ def rollout(
     `generate`, but for these two.
 
     Args:
-        batch_size: The rows in flight, by default one for each sample.
+        batch_size: The most rows in flight, by default one for each sample. Fewer run if these do
+            not fit in memory, and a finished row takes the next sample.
         pad_to: The width of the arrays. By default it is the longest prompt with its budget,
             rounded up to a multiple of 32. Each new width compiles once.
     """
     decoder, requests = prepare("rollout", prompts, locals())
     if not requests:
         raise ValueError("rollout needs at least one prompt")
-    capacity = _width(target.card, requests, pad_to) + decoder.extent.spare
+    width, placement = _width(target.card, requests, pad_to), decoder.backend.placement
     size = sum(request.n for request in requests) if batch_size is None else batch_size
-    scheduler, rollouts = Scheduler(decoder, requests, size, capacity), None
-    total, placement = scheduler.total, decoder.backend.placement
+    scheduler, rollouts = Scheduler(decoder, requests, size, width=width), None
     with placement.entered():
+        for logprobs in scheduler.rehearsals(TokenLogprobs()):
+            rollouts = _collected(scheduler, rollouts, logprobs, width)
         while scheduler.is_busy:
             while scheduler.can_admit:
                 scheduler.admit()
-            logprobs, _ = scheduler.run(TokenLogprobs(), capacity)
-            rows = scheduler.programs.call(_as_rollouts, scheduler.state, logprobs)
-            if len(scheduler.samples) != total:  # otherwise one call has run them all, in order
-                rows = _merged(rollouts, rows, scheduler.samples.astype(np.int32), total, placement)
-            rollouts = rows
+            logprobs, _ = scheduler.run(TokenLogprobs(), width)
+            rollouts = _collected(scheduler, rollouts, logprobs, width)
             scheduler.release()
             scheduler.raise_on_fault()
     # A compiled program gives the card of the model that it was first called with.
     return cast(Rollouts, rollouts).replace(card=target.card)
+
+
+def _collected(
+    scheduler: Scheduler,
+    so_far: Rollouts | None,
+    logprobs: Float[Array, "2 batch capacity"] | None,
+    width: int,
+) -> Rollouts:
+    """Returns all samples' rollouts, with those in the scheduler's rows brought up to date."""
+    rows: Rollouts = scheduler.programs.call(_as_rollouts, scheduler.state, logprobs)
+    if np.array_equal(scheduler.samples, np.arange(scheduler.total)):
+        return rows  # one call has run them all, in order
+    placement = scheduler.programs.decoder.backend.placement
+    if so_far is None:
+        so_far = _zeros(rows, scheduler.total, width, placement)
+    return _merged(so_far, rows, scheduler.samples.astype(np.int32), placement)
 
 
 def _width(card: Card, requests: Sequence[Request], pad_to: int | None) -> int:
@@ -167,23 +182,29 @@ def _as_rollouts(
     return pinned(rollouts, decoder.backend.placement)
 
 
-@functools.partial(jax.jit, static_argnames=("total", "placement"), donate_argnames="so_far")
-def _merged(
-    so_far: Rollouts | None,
-    rows: Rollouts,
-    samples: Int[Array, " batch"],
-    total: int,
-    placement: Placement,
-) -> Rollouts:
-    """Returns all `total` rollouts, with each of `rows` written to the place of its sample.
+@functools.partial(jax.jit, static_argnames=("total", "width", "placement"), keep_unused=True)
+def _zeros(like: Rollouts, total: int, width: int, placement: Placement) -> Rollouts:
+    """Returns `total` empty rollouts of this width."""
+    zeros = jax.tree.map(lambda leaf: jnp.zeros((total, width)[: leaf.ndim], leaf.dtype), like)
+    return pinned(zeros, placement)
 
-    A sample may run over several calls of the loop, so its log-probabilities add up.
+
+@functools.partial(jax.jit, static_argnames="placement", donate_argnames="so_far")
+def _merged(
+    so_far: Rollouts, rows: Rollouts, samples: Int[Array, " batch"], placement: Placement
+) -> Rollouts:
+    """Returns all rollouts, with each of `rows` written to the place of its sample.
+
+    A sample may run over several calls of the loop, so its log-probabilities add up. A batch of
+    short prompts has narrower rows.
     """
-    if so_far is None:
-        so_far = jax.tree.map(lambda leaf: jnp.zeros((total, *leaf.shape[1:]), leaf.dtype), rows)
-    merged = jax.tree.map(lambda old, new: old.at[samples].set(new, mode="drop"), so_far, rows)
+
+    def at(old: Array, new: Array) -> Any:
+        return old.at[samples, *map(slice, new.shape[1:])]
+
+    merged = jax.tree.map(lambda old, new: at(old, new).set(new, mode="drop"), so_far, rows)
     sums = {
-        name: getattr(so_far, name).at[samples].add(getattr(rows, name), mode="drop")
+        name: at(getattr(so_far, name), new := getattr(rows, name)).add(new, mode="drop")
         for name in ("logprobs", "sampling_logprobs")
     }
     return pinned(merged.replace(**sums), placement)

@@ -12,7 +12,7 @@ from specjax.batch.programs import Clock
 from specjax.batch.scheduler import Scheduler
 from specjax.core import Status
 from specjax.decoder.decoder import Decoder
-from specjax.generation.result_builder import ResultBuilder, slot_bytes
+from specjax.generation.result_builder import ResultBuilder
 from specjax.generation.results import Result
 from specjax.log import RoundInfo
 from specjax.persistence.manifest import decoder_fields, manifests_of
@@ -20,11 +20,15 @@ from specjax.sampling.settings import Request
 from specjax.support import console
 from specjax.trace.records import logs_by_row
 from specjax_models import to_host
+from specjax_models.contract.model import slot_bytes
 
 
 @dataclasses.dataclass(frozen=True)
 class Update:
-    """An `Update` has new text of the result at `index`, and that result once it is whole."""
+    """An `Update` has new text of the result at `index`, and that result once it is whole.
+
+    In a batch of several rows the text may start again, if memory runs short.
+    """
 
     index: int
     text: str
@@ -39,6 +43,7 @@ class Run:
         logprobs: Whether the results keep their tokens' log-probabilities.
         profile: Whether to time each stage. The host then runs one round at a time.
         rounds_per_call: The most rounds that the device runs before the host hears of them.
+        together: Whether the samples must be one batch, and be refused if that does not fit.
     """
 
     def __init__(
@@ -50,14 +55,16 @@ class Run:
         logprobs: bool = False,
         profile: bool = False,
         rounds_per_call: int = LOG_ROUNDS,
+        together: bool = False,
     ) -> None:
-        self._scheduler = Scheduler(decoder, requests, batch_size)
+        self._scheduler = Scheduler(decoder, requests, batch_size, together=together)
         self.decoder, self.total, self._requests = decoder, self._scheduler.total, requests
         self._logprobs, self._profile, self._rounds_per_call = logprobs, profile, rounds_per_call
         self._manifest_fields = decoder_fields(decoder)
         with decoder.backend.placement.entered():
             self._slot_bytes = slot_bytes(decoder.target)
         self._builders: dict[int, tuple[int, ResultBuilder]] = {}  # by row, with the sample
+        self._rehearsals = self._scheduler.rehearsals(AcceptanceLog())
         self._seconds = 0.0
 
     def __iter__(self) -> Iterator[Update]:
@@ -82,6 +89,9 @@ class Run:
         """Fills the free rows, runs up to so many rounds, and returns their updates."""
         origin = time.perf_counter() - self._seconds
         with self.decoder.backend.placement.entered():
+            for _ in self._rehearsals:  # there are none after the first call
+                if self._profile:
+                    timed_step(self._scheduler.programs, self._scheduler.state)
             while self._scheduler.can_admit:
                 self._admit(origin)
             infos = self._run(rounds)
@@ -117,6 +127,9 @@ class Run:
 
     def _collect(self, infos: RoundInfo | None, now: Clock) -> Iterator[Update]:
         """Adds the logs to each row's result, and frees the rows that have finished."""
+        if self._scheduler.state is None:  # the rows were given up, and their samples start again
+            self._builders.clear()
+            return
         state, status = self._scheduler.state, self._scheduler.release().tolist()
         tally, counts = to_host((state.tally, self.decoder.drafter.counts(state.drafter)))
         logs = [None] * len(status) if infos is None else logs_by_row(infos)

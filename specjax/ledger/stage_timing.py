@@ -6,10 +6,10 @@ from typing import Unpack
 
 import numpy as np
 
+from specjax.batch.planning import FIRST_ROOM
 from specjax.batch.prefill import capacity_for, lay_out, start
 from specjax.batch.profiling import Profile, timed_step
 from specjax.batch.programs import Programs, program_of
-from specjax.batch.scheduler import FIRST_ROOM
 from specjax.core import State, Status
 from specjax.decoder.decoder import Decoder, checked_target
 from specjax.drafters.by_name import DraftLike

@@ -94,7 +94,7 @@ def test_rollout_refills_its_rows_and_gives_what_generate_does(table, calls):
     options = {"max_new_tokens": [20, 2, 0, 3, 4, 9], "n": [1, 2, 1, 1, 1, 1], "temperature": 1.0}
     options |= {"batch_size": 2}
     found = sj.rollout(model, prompts, **options)
-    assert calls.count("start") == 3 and "place_rows" in calls
+    assert calls.count("start") == 6 and "place_rows" in calls
     results = sj.generate(model, prompts, logprobs=True, **options)
     assert found.output() == [result.tokens for result in results]
     for logprobs, mask, result in zip(
@@ -104,9 +104,9 @@ def test_rollout_refills_its_rows_and_gives_what_generate_does(table, calls):
         assert not logprobs[~mask].any()
 
 
-def test_a_rollout_of_equal_lengths_takes_three_calls_for_each_batch(table, calls):
-    found = sj.rollout(table([0.1, 0.2, 0.3, 0.4]), [[0]] * 7, max_new_tokens=3, batch_size=2)
-    assert calls == ["start", "loop", "_as_rollouts"] * 4 and found.output() == [[3] * 3] * 7
+def test_a_rollout_with_a_row_for_each_prompt_takes_three_calls(table, calls):
+    found = sj.rollout(table([0.1, 0.2, 0.3, 0.4]), [[0]] * 7, max_new_tokens=3)
+    assert calls == ["start", "loop", "_as_rollouts"] and found.output() == [[3] * 3] * 7
 
 
 def test_an_error_that_is_kept_holds_no_cache(table):

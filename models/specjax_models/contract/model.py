@@ -24,6 +24,10 @@ from specjax_models.devices.backends import Backend
 States = dict[int, Float[Array, "batch width features"]]
 LAST = -1
 
+_TOKENS_A_PASS = (2048, 128)  # of a wide chunk and a narrow one, over all rows
+# The attention kernels hold a block's mask as bits, and their work for each score grows with it.
+_NARROWEST, _WIDEST = 16, 512
+
 _Reader = TypeVar("_Reader")
 
 
@@ -258,7 +262,7 @@ def catch_up(
 ) -> Cache:
     """Runs each row's text from `cache.length` up to `end`, and returns the cache that holds it.
 
-    The text goes through the model in chunks of `width` tokens, by default `backend.prefill_width`.
+    The text goes through the model in chunks of `width` tokens, by default of `chunk_widths`.
     """
     return read_in_chunks(model, cache, text, end, (), lambda *_: None, None, width)[0]
 
@@ -269,24 +273,47 @@ def read_in_chunks(
     text: Int[Array, "batch capacity"],
     end: Int[Array, " batch"],
     wanted: Sequence[int],
-    listen: Callable[[_Reader, Int[Array, " batch"], Int[Array, " batch"], States], _Reader],
+    listen: Callable[[_Reader, Int[Array, " batch"], Int[Array, " batch"], States, int], _Reader],
     listener: _Reader,
     width: int | None = None,
 ) -> tuple[Cache, _Reader]:
     """Does what `catch_up` does, and also folds a function over each chunk's hidden states.
 
-    After each chunk, `listener` becomes `listen(listener, start, count, states)`, where `start` and
-    `count` locate the chunk in each row and `states` has the `wanted` layers. The final cache and
-    the final `listener` are returned.
+    After each chunk, `listener` becomes `listen(listener, start, count, states, width)`, where
+    `start` and `count` locate the chunk in each row and `states` has the `wanted` layers. The final
+    cache and the final `listener` are returned.
     """
     widest = cache.widest_block() if isinstance(cache, BaseCache) else None
-    width = min(width or model.backend.prefill_width, widest or text.shape[1], text.shape[1])
+    widest = min(widest or text.shape[1], text.shape[1])
+    widths = [min(width, widest)] if width else chunk_widths(model.backend, len(text), widest)
 
-    def chunk(carry: tuple[Cache, _Reader]) -> tuple[Cache, _Reader]:
+    def has_more(least: int, carry: tuple[Cache, _Reader]) -> Bool[Array, ""]:
+        return jnp.any(end - carry[0].length > least)
+
+    def chunk(width: int, carry: tuple[Cache, _Reader]) -> tuple[Cache, _Reader]:
         cache, listener = carry
         start, stop = cache.length, jnp.minimum(cache.length + width, end)
         block = Block.window(text, start, end, width).replace(is_text=True)
         _, states, extended = tap(model, cache, block, wanted)
-        return model.commit(extended, stop), listen(listener, start, stop - start, states)
+        return model.commit(extended, stop), listen(listener, start, stop - start, states, width)
 
-    return lax.while_loop(lambda carry: jnp.any(carry[0].length < end), chunk, (cache, listener))
+    carry = (cache, listener)
+    for each in widths:  # a wide chunk is run only where it would be more than half full
+        goes_on = functools.partial(has_more, 0 if each == widths[-1] else each // 2)
+        carry = lax.while_loop(goes_on, functools.partial(chunk, each), carry)
+    return carry
+
+
+def chunk_widths(backend: Backend, rows: int, widest: int) -> list[int]:
+    """Returns the widths in which `rows` texts are read together, none of them above `widest`.
+
+    On an accelerator a pass aims at 2,048 tokens over all rows, so that arithmetic outweighs
+    reading the weights. A second, narrow width then serves short prompts and the ends of long ones.
+    """
+    if backend.platform == "cpu":
+        return [min(backend.prefill_width, widest)]
+    wide, narrow = (
+        min(max(_NARROWEST, tokens >> (rows - 1).bit_length()), _WIDEST, widest)
+        for tokens in _TOKENS_A_PASS
+    )
+    return [wide, narrow] if wide > 2 * narrow else [wide]
