@@ -6,6 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 from jaxtyping import Array, Int
 
 from specjax_models.nn.architecture import Architecture
@@ -55,13 +56,27 @@ class DecoderLayer:
 
     def __call__(self, parts: Parts, x: Features, site: Site, cache: Any) -> tuple[Features, Any]:
         """Returns the residual stream after this layer, and the new cache."""
-        update, cache = self.mixer(parts, normed(parts, "attention_norm", x), site, cache)
+        x, inputs = _branch(parts["attention_norm"], x) if self.input_norm else (x, x)
+        update, cache = self.mixer(parts, inputs, site, cache)
         return self.finish(parts, x, update, site.live), cache
 
     def finish(self, parts: Parts, x: Features, update: Features, live: Live) -> Features:
         """Returns the residual stream after the mixer's `update` and the feed-forward."""
-        x = x + normed(parts, "out_norm", update)
-        return x + normed(parts, "down_norm", self.feed_forward(parts, parts["mlp_norm"](x), live))
+        x, inputs = _branch(parts["mlp_norm"], x + normed(parts, "out_norm", update))
+        return x + normed(parts, "down_norm", self.feed_forward(parts, inputs, live))
+
+
+def _branch(norm: Part, x: Features) -> tuple[Features, Features]:
+    """Returns the residual stream, and its norm.
+
+    XLA for GPUs makes one kernel of a norm over several rows, but two of a norm over a single row.
+    So a single row gets a second one of zeros. The stream goes on from behind a barrier, or each
+    layer would sum it again from the updates of all layers before.
+    """
+    if norm.module.backend.platform != "cuda" or x.shape[:2] != (1, 1):
+        return x, norm(x)
+    rows = lax.optimization_barrier(jnp.pad(x, ((0, 0), (0, 1), (0, 0))))
+    return rows[:, :1], norm(rows)[:, :1]
 
 
 def layers_of(a: Architecture) -> tuple[DecoderLayer, ...]:
