@@ -77,13 +77,15 @@ class T5Stack(nnx.Module):
         self.down = weights.linear(f"{role}.down", a.mlp_width, a.width)
         self.final_norm = weights.norm(f"{role}.final_norm", a.width)
 
-    def store(self, cache: _Cache, at: Layer, block: Block, x: Features, layer: Layer) -> _Cache:
+    def store(
+        self, backend: Backend, cache: _Cache, at: Layer, block: Block, x: Features, layer: Layer
+    ) -> _Cache:
         """Returns the cache with the block's self-attention keys and values in its layer `at`.
 
         They are projected from `x` with the weights of `layer`.
         """
-        normed = self.attention.norm(x, layer)
-        return cache.write(at, block, *self.attention.keys_and_values(normed, block.live, layer))
+        heads = self.attention.keys_and_values(self.attention.norm(x, layer), block.live, layer)
+        return cache.write(backend, at, block, *heads)
 
     def mlp(self, x: Features, live: Live, layer: Layer) -> Features:
         """Returns `x` plus the output of one layer's MLP."""
@@ -137,7 +139,8 @@ class EncoderDecoder(CheckpointModel):
             encoder: T5Stack, place: Layer, _: Layer, carry: tuple[Array, KVCache]
         ) -> tuple[Array, KVCache]:
             def store(seen: KVCache, block: Block, slots: Array) -> KVCache:
-                return encoder.store(_with_length(seen, slots[0]), 0, block, x[:, slots], place)
+                seen = _with_length(seen, slots[0])
+                return encoder.store(self.backend, seen, 0, block, x[:, slots], place)
 
             def update(x: Array, block: Block, slots: Array) -> Array:
                 offsets = jnp.arange(text.shape[1])[None, None, :] - slots[None, :, None]
@@ -155,7 +158,7 @@ class EncoderDecoder(CheckpointModel):
                 cross: Attention, place: Layer, index: Layer, cache: SourceCache
             ) -> SourceCache:
                 heads = cross.keys_and_values(encoded, block.live, place)
-                return cache.write(index, block, *heads)
+                return cache.write(self.backend, index, block, *heads)
 
             encoded = self.encoder.final_norm(x[:, slots])
             cache = _with_length(cache, slots[0])
@@ -191,7 +194,7 @@ class EncoderDecoder(CheckpointModel):
                 return self.backend.attend(queries, *own, starts=starts, bias=bias)
 
             (decoder, cross), (x, cache) = modules, carry
-            cache = decoder.store(cache, index, block, x, place)
+            cache = decoder.store(self.backend, cache, index, block, x, place)
             x = decoder.attention(x, live, place, mix)
             x = cross(x, live, place, self._over_source(cache, index, cache.source, live))
             return decoder.mlp(x, live, place), cache

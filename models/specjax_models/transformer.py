@@ -19,6 +19,7 @@ from specjax_models.nn.kv_cache import KVCache
 from specjax_models.nn.layer_loop import run_layers
 from specjax_models.nn.layers import Layer, Linear, Weights
 from specjax_models.nn.per_device import per_device, pinned
+from specjax_models.nn.windowed_cache import WindowedCache
 
 _Carry = tuple[Features, States, KVCache]
 
@@ -53,7 +54,7 @@ class CheckpointModel(Versioned):
         path: Int[Array, "batch _"] | None = None,
     ) -> KVCache:
         """Returns the cache with `length` committed slots, as `Model.commit` describes."""
-        return (cache if path is None else cache.compact(path)).replace(length=length)
+        return cache.commit(self.backend, length, path)
 
 
 class Transformer(Layers, CheckpointModel):
@@ -85,7 +86,10 @@ class Transformer(Layers, CheckpointModel):
         a, shards = self.architecture, self.qkv.cut.row_shards
         shape = (batch, a.layers, a.kv_heads, capacity, a.head_dim)
         dtype = self.backend.operand_dtype(self.qkv.weight.dtype)
-        return pinned(KVCache.empty(shape, dtype, shards), self.backend.placement)
+        cache = KVCache.empty(shape, dtype, shards)
+        if any(a.sliding_windows):
+            cache = WindowedCache(**vars(cache), windows=a.sliding_windows)
+        return pinned(cache, self.backend.placement)
 
     @per_device
     def embed(self, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows features"]:

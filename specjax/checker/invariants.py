@@ -17,7 +17,7 @@ from specjax.core import State, Status
 from specjax.decoder.decoder import Decoder
 from specjax.decoder.plug_ins import advance_processors
 from specjax.log import RoundInfo
-from specjax_models import Block, Cache, Model, prefill
+from specjax_models import BaseCache, Block, Cache, Contents, Model, prefill
 from specjax_models.contract.versions import named_leaves
 from specjax_models.functions.model import FunctionModel
 
@@ -118,15 +118,21 @@ def _faults(
 _prefill = jax.jit(prefill)
 
 
-def _slot_axes(model: Model, capacity: int) -> list[int | None]:
-    """Returns, for each leaf of the cache, its axis with one entry per token, or None."""
+def _contents(model: Model, cache: Cache, capacity: int) -> Contents:
+    """Returns what a cache says that it holds.
+
+    If it does not say, a leaf has a slot for each token if one of its axes follows the capacity.
+    """
+    if isinstance(cache, BaseCache) and (contents := cache.contents()) is not None:
+        return contents
     sizes = (jax.eval_shape(functools.partial(model.empty_cache, 1, n)) for n in (1, capacity))
-    axes = []
-    for small, large in zip(*map(jax.tree.leaves, sizes), strict=True):
-        pairs = list(zip(small.shape, large.shape, strict=True))
-        has_slots = [(a, b) for a, b in pairs if a != b] == [(1, capacity)]
-        axes.append(pairs.index((1, capacity)) if has_slots else None)
-    return axes
+    (small, large), by_token = map(named_leaves, sizes), {}
+    for name, leaf in named_leaves(cache).items():
+        if name in large and leaf.shape[1:] == large[name].shape[1:]:
+            pairs = list(zip(small[name].shape, large[name].shape, strict=True))
+            if [(a, b) for a, b in pairs if a != b] == [(1, capacity)]:
+                by_token[name] = jnp.moveaxis(leaf, pairs.index((1, capacity)), 1)
+    return Contents(tuple(by_token), by_token)
 
 
 def _relative_error(found: Array, expected: Array, kept: int) -> Float[Array, "*kept"]:
@@ -149,11 +155,11 @@ def _relative_error(found: Array, expected: Array, kept: int) -> Float[Array, "*
 def _slot_errors(model: Model, state: State, fresh: Cache) -> Float[Array, "batch capacity"]:
     """Returns each committed cache slot's relative error against `fresh`, in its worst leaf."""
     error, capacity = jnp.zeros(state.tokens.shape), state.tokens.shape[1]
-    leaves = map(jax.tree.leaves, (state.cache, fresh))
-    for axis, *pair in zip(_slot_axes(model, capacity), *leaves, strict=True):
-        if axis is not None:
-            found, expected = (jnp.moveaxis(leaf, axis, 1) for leaf in pair)
-            error = jnp.maximum(error, _relative_error(found, expected, 2))
+    own, wanted = (_contents(model, cache, capacity) for cache in (state.cache, fresh))
+    for name, found in own.by_token.items():
+        expected = wanted.by_token[name]
+        found = jnp.where(own.held.get(name, True), found, expected)
+        error = jnp.maximum(error, _relative_error(found, expected, 2))
     return jnp.where(jnp.arange(capacity)[None, :] < state.cache.length[:, None], error, 0)
 
 
@@ -162,23 +168,36 @@ def _compare_slotless_leaves(
 ) -> tuple[list[str], list[int]]:
     """Compares the cache leaves that have no slot per token with a fresh prefill of the text.
 
-    A recurrent state is such a leaf.
+    A recurrent state is such a leaf. One that has no partner of its shape counts as differing.
 
     Returns:
         The names of the leaves that differ, and the rows whose next logits differ as a result.
     """
-    cache, axes = state.cache, _slot_axes(model, state.tokens.shape[1])
-    leaves = zip(named_leaves(cache).items(), axes, strict=True)
-    others = {name: x for (name, x), axis in leaves if axis is None and x is not cache.length}
+    cache, covered = state.cache, _covered(model, state)
+    others = {
+        n: x for n, x in named_leaves(cache).items() if n not in covered and x is not cache.length
+    }
     if not others:
         return [], []
     fresh = _prefill(model, state.tokens, cache.length, state.prompt_length)
     expected = named_leaves(fresh)
-    names = [n for n, x in others.items() if _relative_error(x, expected[n], 1).max() > tolerance]
+    names = [
+        name
+        for name, leaf in others.items()
+        if name not in expected
+        or leaf.shape != expected[name].shape
+        or _relative_error(leaf, expected[name], 1).max() > tolerance
+    ]
     if not names:
         return [], []
     error = _relative_error(_next_logits(model, state, cache), _next_logits(model, state, fresh), 1)
     return names, np.flatnonzero(state.running & (error > tolerance)).tolist()
+
+
+@jax.jit
+def _covered(model: Model, state: State) -> dict[str, None]:
+    """Returns the cache's leaves that need no comparison as a whole, as the keys of a dict."""
+    return dict.fromkeys(_contents(model, state.cache, state.tokens.shape[1]).covered)
 
 
 @jax.jit

@@ -22,7 +22,7 @@ from specjax_models.checkpoints.loading import with_tokenizer_eos
 from specjax_models.contract.cache import from_saved, to_saved
 from specjax_models.nn.per_device import put_on_mesh
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # in format 1, a layer with a sliding window kept the whole text
 
 _PREFIX = "specjax-state"  # old steps are deleted by it, so it must match nothing of a user's
 
@@ -41,7 +41,7 @@ def save(path: str | os.PathLike[str], decoder: Decoder, state: State) -> None:
     whole = to_host(state)
     # Orbax cannot store an empty array.
     arrays = {name: x for name, x in to_saved(whole, _named(whole)).items() if x.size}
-    # Format 1 holds the fingerprint as two arrays: its checksums, all or none, and the versions.
+    # The fingerprint is saved as two arrays: its checksums, all or none, and the versions.
     checksums, arrays["stamps"] = np.split(arrays.pop("fingerprint"), [CHECKSUMS], axis=1)
     arrays["origin"] = np.where(checksums.all(axis=1, keepdims=True), checksums, 0).astype(
         np.uint32
@@ -71,10 +71,10 @@ def resume(path: str | os.PathLike[str], decoder: Decoder) -> State:
     with checkpoints.local_step(folder, _PREFIX, step) as local:
         with checkpoints.reporting_damage(folder):
             header = checkpoints.read_header(local)
-            if (version := header["format_version"]) != FORMAT_VERSION:
+            if (version := header["format_version"]) not in range(1, FORMAT_VERSION + 1):
                 raise SaveError(
                     f"the state in {folder} has format version {version!r:.20}, and this specjax "
-                    f"reads version {FORMAT_VERSION}"
+                    f"reads versions up to {FORMAT_VERSION}"
                 )
             stored = map(Manifest.from_dict, header["manifests"])
             manifests = [_upgraded(manifest, decoder.target.card) for manifest in stored]

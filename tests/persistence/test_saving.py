@@ -77,7 +77,7 @@ def test_plain_decoding_has_empty_arrays_and_saves(tiny, tmp_path):
 
 
 def test_checksums_that_were_partly_unknown_are_saved_as_unknown(decoder, state, tmp_path):
-    """That is all that format 1 can say of a state which `init` made under `jit`."""
+    """That is all that the format can say of a state which `init` made under `jit`."""
     sj.save(tmp_path, decoder, state.replace(fingerprint=state.fingerprint.at[0, 1:3].set(0)))
     resumed = sj.resume(tmp_path, decoder)
     assert_equal(resumed.fingerprint, state.fingerprint.at[0, :3].set(0))
@@ -108,8 +108,8 @@ def edit_header(path, change):
 def test_other_software_resumes_and_a_newer_format_does_not(path, decoder, state):
     edit_header(path, lambda header: header["manifests"][0].update(software=["jax 0.1"]))
     assert_equal(sj.resume(path, decoder), state)
-    edit_header(path, lambda header: header.update(format_version=2))
-    with pytest.raises(sj.errors.SaveError, match="format version 2"):
+    edit_header(path, lambda header: header.update(format_version=3))
+    with pytest.raises(sj.errors.SaveError, match="format version 3"):
         sj.resume(path, decoder)
 
 

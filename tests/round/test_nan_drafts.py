@@ -34,8 +34,8 @@ def test_attention_passes_a_bad_entry_only_to_the_queries_that_see_it(backend):
 
     @jax.jit
     def attend(keys, values):
-        cache = KVCache.empty((rows, 1, 1, 8, 64), dtype).write(0, block, keys, values)
-        return kernels.attend(queries, cache.keys, cache.values, cache.length, block.visible, 0)
+        cache = KVCache.empty((rows, 1, 1, 8, 64), dtype)
+        return cache.attend(kernels, block, 0, None, queries, keys, values)[0]
 
     found, expected = np.asarray(attend(*bad)), np.asarray(attend(*sound))
     assert np.isfinite(expected).all()

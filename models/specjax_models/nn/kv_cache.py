@@ -1,13 +1,15 @@
 """This module defines the key/value cache: buffers of a fixed size, and a length for each row."""
 
+from collections.abc import Callable
 from typing import Self
 
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from specjax_models.contract.cache import BaseCache, Saved
+from specjax_models.contract.cache import BaseCache, Contents, Saved
 from specjax_models.contract.model import Block
 from specjax_models.contract.versions import named_leaves
 from specjax_models.devices.backends import Backend
@@ -63,60 +65,66 @@ class KVCache(BaseCache):
 
         With a `window`, a token sees only so many positions, its own included.
         """
-        cache, visible, starts = self.write(layer, block, keys, values), block.visible, None
-        if window is not None:  # a window counts positions, which in a tree differ from slots
-            earliest = block.depth - window + 1
-            visible &= block.depth[:, None, :] >= earliest[:, :, None]
-            starts = cache.length[:, None] + earliest
+        cache = self.write(backend, layer, block, keys, values)
+        visible, starts = within_window(block, self.length, window)
         slots = (cache.keys, cache.values, cache.length)
         return backend.attend(queries, *slots, visible, layer, starts=starts), cache
 
     def write(
         self,
+        backend: Backend,
         layer: Int[Array, ""] | int,
         block: Block,
         keys: Float[Array, "batch width kv_heads dim"],
         values: Float[Array, "batch width kv_heads dim"],
     ) -> Self:
-        """Returns the cache with one layer's keys and values for a block in its provisional slots.
+        """Returns the cache with a block's keys and values in one layer's provisional slots."""
+        new = (keys, values, block.live, layer)
+        all_keys, all_values = backend.store(self.keys, self.values, self.length, *new)
+        return self.replace(keys=all_keys, values=all_values)
 
-        A value that is not finite is stored as zero, and its key as NaN. Attention masks a hidden
-        slot's score, but multiplies its value by zero, which would leave NaN. With the NaN moved to
-        the key, it reaches exactly the queries that see the slot.
-        """
-        keys, values = keys.astype(self.keys.dtype), values.astype(self.values.dtype)
-        # 0 * values is NaN just where it must be. A literal NaN would trip `jax.debug_nans`.
-        keys, values = keys + 0 * values, jnp.where(jnp.isfinite(values), values, 0)
-        rows, slots = self._provisional(block.tokens.shape[1])
-        at = (rows, layer, slice(None), jnp.where(block.live, slots, self.keys.shape[3]))
-        return self.replace(
-            keys=self.keys.at[at].set(keys, mode="drop"),
-            values=self.values.at[at].set(values, mode="drop"),
-        )
-
-    def compact(self, path: Int[Array, "batch depth"]) -> Self:
-        """Returns the cache with the provisional slots on `path` moved up to the committed ones."""
-        rows, slots = self._provisional(path.shape[1])
-
-        def move(buffer: Array) -> Array:
-            kept = buffer[rows, :, :, self.length[:, None] + path]
-            return buffer.at[rows, :, :, slots].set(kept, mode="drop")
-
-        return self.replace(keys=move(self.keys), values=move(self.values))
+    def commit(
+        self,
+        backend: Backend,
+        length: Int[Array, " batch"],
+        path: Int[Array, "batch depth"] | None = None,
+    ) -> Self:
+        """Returns the cache with `length` committed slots, as `Model.commit` describes."""
+        if path is None:
+            return self.replace(length=length)
+        keys, values = backend.compact(self.keys, self.values, self.length, path)
+        return self.replace(keys=keys, values=values, length=length)
 
     def split_axes(self) -> list[int | None]:
         """Returns the axis of the heads for the keys and the values, if the heads are split."""
-        return [2 if self.is_split and name in _BUFFERS else None for name in named_leaves(self)]
+        names = named_leaves(self)
+        return [2 if self.is_split and name.endswith(_BUFFERS) else None for name in names]
+
+    def contents(self) -> Contents:
+        """Returns the keys and the values, with the slot as their second axis."""
+        return Contents(_BUFFERS, {n: jnp.moveaxis(getattr(self, n), 3, 1) for n in _BUFFERS})
 
     def to_saved(self, arrays: Saved) -> Saved:
         """Returns the arrays without the repeated heads."""
-        return {n: x[:, :, :: self.copies] if n in _BUFFERS else x for n, x in arrays.items()}
+        return self._map_copied(lambda buffer: buffer[:, :, :: self.copies], arrays)
 
     def from_saved(self, arrays: Saved) -> Saved:
         """Returns the arrays with the heads repeated as this cache has them."""
-        return {n: x.repeat(self.copies, 2) if n in _BUFFERS else x for n, x in arrays.items()}
+        return self._map_copied(lambda buffer: buffer.repeat(self.copies, axis=2), arrays)
 
-    def _provisional(self, width: int) -> tuple[Int[Array, "batch 1"], Int[Array, "batch width"]]:
-        """Returns the row and slot indices of the first `width` provisional slots of each row."""
-        rows = jnp.arange(len(self.length))[:, None]
-        return rows, self.length[:, None] + jnp.arange(width)[None, :]
+    def _map_copied(self, change: Callable[[np.ndarray], np.ndarray], arrays: Saved) -> Saved:
+        """Returns the arrays with `change` applied to any that have repeated heads."""
+        if self.copies == 1:
+            return arrays
+        return {name: change(x) if name.endswith(_BUFFERS) else x for name, x in arrays.items()}
+
+
+def within_window(
+    block: Block, length: Int[Array, " batch"], window: int | None
+) -> tuple[Bool[Array, "batch width width"], Int[Array, "batch width"] | None]:
+    """Returns a block's mask under a window, and the first committed slot that each token sees."""
+    if window is None:
+        return block.visible, None
+    earliest = block.depth - window + 1  # a window counts positions, and a tree's slots do not
+    visible = block.visible & (block.depth[:, None, :] >= earliest[:, :, None])
+    return visible, length[:, None] + earliest

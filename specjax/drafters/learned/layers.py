@@ -51,9 +51,9 @@ class CachedAttention:
         self.positions, self.live = cache.length[:, None] + block.depth, block.live
 
     def __call__(self, queries: Heads, keys: KVHeads, values: KVHeads, layer: int) -> Heads:
-        cache = self.cache = self.cache.write(layer, self._block, keys, values)
-        slots = (cache.keys, cache.values, cache.length, self._block.visible)
-        return self._backend.attend(queries, *slots, layer)
+        heads = (queries, keys, values)
+        mixed, self.cache = self.cache.attend(self._backend, self._block, layer, None, *heads)
+        return mixed
 
 
 class DenseAttention:
