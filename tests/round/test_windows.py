@@ -1,0 +1,78 @@
+"""Decoding far past a sliding window, where the caches of target and draft have wrapped round."""
+
+import jax
+import numpy as np
+import pytest
+
+import specjax as sj
+from specjax.checker.harness import Harness
+from specjax.checker.invariants import check_state
+from specjax.drafters import CrossTokenizer, Lookahead
+from specjax.sampling.settings import Request
+from tests import golden
+from tests.support.tiers import thorough
+
+GOLDEN = golden.read("windows")
+PROMPTS = GOLDEN["prompts"]
+
+
+@pytest.mark.long(keep=4)
+@pytest.mark.parametrize(
+    ("name", "backend", "options"),
+    [
+        thorough("gemma3", "auto", {"draft": "model", "tree": [2, 2, 1]}),
+        thorough("mistral", "xla", {"draft": "model", "k": 130}),
+        thorough("mistral-alternating", "auto", {"draft": "model", "k": 4}),
+        thorough("mistral", "auto", {"draft": Lookahead(), "layout": "retained_frontier"}),
+        thorough("gemma3", "xla", {"draft": "early-exit:2", "layout": "retained_frontier"}),
+        thorough("mistral", "auto", {"draft": "early-exit:1", "tree": [3, 1]}),
+    ],
+)
+def test_greedy_tokens_are_those_of_transformers(tiny, name, backend, options):
+    """The first row outgrows its capacity, and the second takes its place in a wrapped ring."""
+    if options["draft"] == "model":
+        options = options | {"draft": tiny(name, noise=0.02, backend=backend)}
+    target = tiny(name, backend=backend)
+    results = sj.generate(
+        target, [*PROMPTS, PROMPTS[1]], max_new_tokens=170, batch_size=2, **options
+    )
+    assert [r.tokens for r in results] == [*GOLDEN["greedy"][name], GOLDEN["greedy"][name][1]]
+
+
+@pytest.mark.thorough
+def test_a_drafter_that_goes_back_past_its_ring_reads_the_text_again(tiny):
+    """At 192 tokens it drops 128, and the 32 that still agree have left its ring."""
+    model = tiny("mistral")
+    options = {"logit_bias": dict.fromkeys(range(128, 258), -100.0), "temperature": 1.0}
+    drafter = CrossTokenizer(model, window=256)
+    (result,) = sj.generate(
+        model, [97, 98] * 80, draft=drafter, k=4, max_new_tokens=80, chat=False, **options
+    )
+    # Two layers with a window of 5 see 9 tokens, so the dropped start changes nothing.
+    assert result.stats.acceptance == 1 and result.stats.rounds == 16
+
+
+@pytest.mark.thorough
+def test_the_state_check_examines_a_ring(tiny):
+    def spoiling(decoder, state):
+        state, info = sj.step(decoder, state)
+        ((window, ring),) = state.cache.rings.items()
+        ring = ring.replace(values=ring.values.at[:, 1, :, 228 % ring.size].add(1))
+        return state.replace(cache=state.cache.replace(rings={window: ring})), info
+
+    def finding(step):
+        harness = Harness(decoder, step, [Request(PROMPTS[0], 2, 8, temperature=1.0)], 2)
+        return check_state(harness, np.random.default_rng(0))
+
+    decoder = sj.Decoder(tiny("gemma3"), draft="lookup", k=2)
+    assert finding(sj.step).status == "passed"
+    assert "the cache's slot 228 is not what a prefill gives" in finding(spoiling).summary
+
+
+@pytest.mark.thorough
+def test_a_refreshed_state_goes_on_to_the_same_tokens(tiny):
+    decoder = sj.Decoder(tiny("gemma3"), draft="lookup", k=2)
+    state = sj.init(decoder, PROMPTS, jax.random.key(0), max_new_tokens=20)
+    while state.running.any():
+        state = sj.refresh(decoder, sj.step(decoder, state)[0])
+    assert state.output() == [tokens[:20] for tokens in GOLDEN["greedy"]["gemma3"]]
