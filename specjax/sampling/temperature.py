@@ -6,8 +6,6 @@ fixed number of passes over the row. A CPU pays for arithmetic, so it finds one 
 accelerator pays for launches and for reading the row, so it finds about five.
 """
 
-import math
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -133,17 +131,19 @@ def _reach_by_digits(distance: Array, weight: Rows, spare: Float[Array, "batch *
     weight = lax.stop_gradient(weight)
 
     def add_digit(found: Array, unit: Int[Array, ""]) -> tuple[Array, None]:
-        digits = lax.div(distance - found, unit)
-        tails = [jnp.where(digits >= digit, weight, 0) for digit in range(1, _BASE)]
+        further = distance - found
+        tails = [jnp.where(further >= unit * digit, weight, 0) for digit in range(1, _BASE)]
         # One reduction of all the tails reads the row once, where separate sums need not.
         zeros = [jnp.zeros((), weight.dtype)] * len(tails)
         sums = lax.reduce(tails, zeros, lambda a, b: [*map(lax.add, a, b)], [weight.ndim - 1])
         digit = sum((total[..., None] > spare).astype(found.dtype) for total in sums)
         return found + unit * digit, None
 
-    places = math.ceil(math.log(jnp.iinfo(distance.dtype).max, _BASE))
-    units = jnp.array([_BASE**place for place in reversed(range(places))], distance.dtype)
-    return lax.scan(add_digit, jnp.zeros(spare.shape, distance.dtype), units, unroll=True)[0]
+    units = [int(jnp.iinfo(distance.dtype).max) + 1]
+    while units[-1] > 1:
+        units.append(-(-units[-1] // _BASE))
+    first = jnp.zeros(spare.shape, distance.dtype)
+    return lax.scan(add_digit, first, jnp.array(units[1:], first.dtype), unroll=True)[0]
 
 
 def _beyond(distance: Array, weight: Rows, reach: Int[Array, "batch *rows 1"]) -> Array:
