@@ -46,8 +46,8 @@ def obstacle(
         return f"it takes a ring whose capacity is a multiple of {RING_MULTIPLE}, not {capacity}"
     if "mosaic-gpu" not in backend:
         return None
-    if jax.__version_info__ < (0, 12, 1):
-        return f"it needs jax 0.12.1 or later, and this is {jax.__version__}"
+    if jax.__version_info__ < (0, 11, 2):
+        return f"it needs jax 0.11.2 or later, and this is {jax.__version__}"
     capability = getattr(get_default_device(), "compute_capability", "9.0")
     if capability != "9.0" and not backend.endswith("-interpret"):
         return f"it needs a Hopper GPU, of compute capability 9.0, and this one has {capability}"

@@ -5,7 +5,7 @@ The sizes change the speed and the order of sums, and nothing else:
 - `lines`: the most query lines (a line is one head at one position) in a tile.
 - `slots`, `block_bytes`: how much of the keys is read at once, and as much again of the values.
 - `stages`: how many such blocks are being copied at a time.
-- `programs`: each row's cache is split until there are so many programs.
+- `programs`: each row's cache is split until there are so many programs. On a TPU, the cores.
 - `rows`, `tile`: the rows and the tokens of logits that one program takes.
 - `warps`: the number of warps in one Triton program.
 """
@@ -63,6 +63,11 @@ def using(kernel: str, sizes: Mapping[str, int]) -> Iterator[None]:
             raise ValueError(f"the size {name} must be a positive integer, not {size!r:.60}")
     with _forced((*_forced.value, *((kernel, *item) for item in sizes.items()))):
         yield
+
+
+def largest_divisor(count: int, most: int) -> int:
+    """Returns the largest block of at most `most` that divides `count` evenly, or else 1."""
+    return max(size for size in range(1, max(1, min(count, most)) + 1) if count % size == 0)
 
 
 def read(path: Path = TABLE) -> dict[tuple[str, str, str], Entry]:

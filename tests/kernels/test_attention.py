@@ -5,9 +5,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas import tpu as pltpu
 
-from specjax_kernels import blocks, obstacle, verification_attention
-from tests.kernels.backends import FLOAT32, KERNELS, MOSAIC
+from specjax_kernels import blocks, obstacle, store, verification_attention
+from tests.kernels.backends import FLOAT32, KERNELS, MOSAIC, races_found
 from tests.support.attention_cases import (
     CASES,
     LAYER,
@@ -163,6 +164,31 @@ def test_bfloat16_matches_a_float64_loop(backend, case):
     check_narrow_cache(backend, case)
 
 
+@pytest.mark.parametrize("backend", KERNELS)
+@pytest.mark.parametrize("programs", [thorough(1), 8])
+def test_rows_that_see_nothing_give_zeros_and_leave_the_others_alone(backend, programs):
+    """Their caches hold only NaN, and so does the memory that the interpreters leave unwritten."""
+    inputs = make_case([0, 300, 0, 0], width=2, heads=2, kv_heads=1, dim=64, capacity=640)
+    queries, keys, values = (x.astype(jnp.bfloat16) for x in (0 * inputs[0], *inputs[1:3]))
+    attend = jax.jit(functools.partial(verification_attention, layer=LAYER, backend=backend))
+    for running in np.array([[0, 1, 0, 0], [0, 0, 0, 0]], bool):
+        keys[~running] = values[~running] = np.nan
+        rows = (queries, keys, values, inputs[3] * running, inputs[4] & running[:, None, None])
+        with blocks.using("attention", {"programs": programs}):
+            np.testing.assert_allclose(attend(*rows), one_query_at_a_time(*rows), atol=5e-6)
+
+
+@pytest.mark.parametrize("backend", grid(KERNELS, quick=lambda backend: "triton" in backend))
+def test_many_splits_are_merged_and_rounded(backend):
+    inputs = make_case([1400], width=1, heads=2, kv_heads=1, dim=64, capacity=2048)
+    queries, keys, values = (x.astype(jnp.bfloat16) for x in inputs[:3])
+    rows = (queries, keys, values, *inputs[3:])
+    with blocks.using("attention", {"programs": 12}):
+        actual = verification_attention(*rows, layer=LAYER, dtype=jnp.bfloat16, backend=backend)
+    assert actual.dtype == jnp.bfloat16
+    np.testing.assert_allclose(np.float32(actual), one_query_at_a_time(*rows), atol=2**-10)
+
+
 @pytest.mark.parametrize("backend", [name for name in FLOAT32 if "tpu" in name])
 @pytest.mark.parametrize(("programs", "window", "bias_rows"), [thorough(6, 2000, 0), (12, 300, 3)])
 def test_a_tpu_splits_the_cache(backend, programs, window, bias_rows):
@@ -174,6 +200,26 @@ def test_a_tpu_splits_the_cache(backend, programs, window, bias_rows):
     np.testing.assert_allclose(actual, one_query_at_a_time(*inputs, **options), atol=5e-6)
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("kv_heads", [1, 4])
+def test_two_tpu_cores_write_and_attend_without_a_race(kv_heads):
+    inputs = make_case([300, 15], width=2, heads=4, kv_heads=kv_heads, dim=64, capacity=384)
+    queries, keys, values, lengths, visible = inputs
+    at = (np.arange(2)[:, None], LAYER, slice(None), lengths[:, None] + np.arange(2))
+    new, before = np.nan_to_num([keys[at], values[at]]), np.array([keys, values])
+    before[0][at] = before[1][at] = np.nan
+    options = {"layer": LAYER, "backend": "pallas-tpu"}
+    cores = pltpu.InterpretParams(num_cores_or_threads=2, detect_races=True)
+    with (
+        pltpu.force_tpu_interpret_mode(cores),
+        blocks.using("attention", {"programs": 2, "slots": 128}),
+    ):
+        cache = jax.block_until_ready(store(*before, lengths, *new, visible.any(axis=2), **options))
+        assert not races_found()
+        actual = np.asarray(verification_attention(queries, *cache, lengths, visible, **options))
+    np.testing.assert_allclose(actual, one_query_at_a_time(*inputs), atol=5e-6)
+
+
 @pytest.mark.parametrize(
     ("dtype", "dim", "capacity", "reason"),
     [
@@ -183,7 +229,7 @@ def test_a_tpu_splits_the_cache(backend, programs, window, bias_rows):
     ],
 )
 def test_mosaic_refuses_what_it_cannot_serve(dtype, dim, capacity, reason, monkeypatch):
-    monkeypatch.setattr(jax, "__version_info__", (0, 12, 1))
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
     backend, cache = "pallas-mosaic-gpu-interpret", dict(head_size=dim, capacity=capacity)
     assert reason in obstacle(backend, dtype=dtype, **cache)
     assert obstacle("pallas-triton", dtype=dtype, **cache) is None
@@ -193,10 +239,10 @@ def test_mosaic_refuses_what_it_cannot_serve(dtype, dim, capacity, reason, monke
 
 
 def test_mosaic_refuses_an_old_jax_and_other_gpus(monkeypatch):
-    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
-    with pytest.raises(ValueError, match=r"needs jax 0\.12\.1"):
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 1))
+    with pytest.raises(ValueError, match=r"needs jax 0\.11\.2"):
         verification_attention(*make_case([1], 1, 1, 1, 64, 8), backend="pallas-mosaic-gpu")
-    monkeypatch.setattr(jax, "__version_info__", (0, 12, 1))
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
     for capability, serves in [("8.0", False), ("9.0", True), ("10.0", False)]:
         device = mock.Mock(return_value=mock.Mock(compute_capability=capability))
         monkeypatch.setattr("specjax_kernels.backends.get_default_device", device)

@@ -100,12 +100,16 @@ class Backend:
             kernel = functools.partial(ops.attention, variant=self.native)
         else:
             backend = self._kernels_for(keys, ring)
-            kernel = functools.partial(specjax_kernels.verification_attention, backend=backend)
+            # The next product takes the cache's dtype. Rounding to it in the kernel saves a launch.
+            kernel = functools.partial(
+                specjax_kernels.verification_attention, dtype=keys.dtype, backend=backend
+            )
             live = jnp.any(visible, axis=-1)
             lengths = jnp.where(live.any(axis=-1), lengths, 0)
             starts = None if starts is None else jnp.where(live, starts, lengths[:, None])
         slots = (keys, values, lengths, visible)
-        return kernel(queries, *slots, layer=layer, starts=starts, bias=bias, ring=ring)
+        mixed = kernel(queries, *slots, layer=layer, starts=starts, bias=bias, ring=ring)
+        return mixed.astype(jnp.float32)
 
     def store(
         self,

@@ -1,6 +1,7 @@
 """This package computes attention from a block of draft tokens to a ragged cache and to itself."""
 
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax_kernels import backends
@@ -18,6 +19,7 @@ def verification_attention(
     starts: Int[Array, "batch width"] | None = None,
     bias: Float[Array, "#batch width heads capacity"] | None = None,
     ring: bool = False,
+    dtype: DTypeLike = jnp.float32,
     backend: str = "xla",
 ) -> Float[Array, "batch width heads dim"]:
     """Returns the softmax attention of each row's queries over one layer of that row's cache.
@@ -37,8 +39,8 @@ def verification_attention(
     most the capacity. A ring takes no `bias`, and `obstacle` says which capacities a kernel takes.
 
     The queries arrive already scaled. The cache arrives whole, with the index of a layer, because
-    slicing the layer out would copy it. Products take the cache's dtype; sums and the result are
-    float32.
+    slicing the layer out would copy it. Products take the cache's dtype; sums are float32, and the
+    result is rounded to `dtype`.
     """
     kernel, interpret = backends.parse(backend, keys, ring)
     if queries.shape[2] % keys.shape[2]:
@@ -52,6 +54,6 @@ def verification_attention(
     queries = queries.astype(keys.dtype)
     arguments = (queries, keys, values, lengths, visible, jnp.int32(layer), starts, bias)
     if kernel == "xla":
-        return reference.attend(*arguments, ring=ring)
+        return reference.attend(*arguments, ring=ring).astype(dtype)
     attend = backends.kernel_module(__name__, kernel).attend
-    return backends.traced_once(attend, ring=ring, interpret=interpret)(*arguments)
+    return backends.traced_once(attend, ring=ring, dtype=dtype, interpret=interpret)(*arguments)

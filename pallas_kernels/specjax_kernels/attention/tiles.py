@@ -2,8 +2,8 @@
 
 A *line* is one query head at one position of the block. Lines that share a K/V head are grouped
 into *tiles*, so that each block of the cache is read once for a whole tile. To occupy the whole
-chip, a row's cache may be divided into *splits*, which separate programs attend to and `merge`
-combines.
+chip, a row's cache may be divided into *splits*, which separate programs attend to. Their
+partial results are then merged.
 """
 
 from collections.abc import Sequence
@@ -91,30 +91,52 @@ def splits(wanted: int, programs: int, capacity: int, slots: int) -> int:
     return min(pl.cdiv(wanted, programs), pl.cdiv(capacity, slots))
 
 
+def gpu_splits(
+    wanted: int, programs: int, cache: Float[Array, "*_ capacity dim"], slots: int, lines: int
+) -> int:
+    """Returns `splits`, lowered until the partial results take under half of the cache's bytes.
+
+    Each split writes a float32 `Partial` of so many `lines` for each K/V head.
+    """
+    capacity, dim = cache.shape[-2:]
+    affordable = (capacity * dim * cache.dtype.itemsize - 1) // (4 * lines * (dim + 2))
+    return max(1, min(splits(wanted, programs, capacity, slots), affordable))
+
+
 def share(
-    begin: Int[Array, ""], end: Int[Array, ""], slots: int, split: Int[Array, ""], splits: int
-) -> tuple[Int[Array, ""], Int[Array, ""]]:
+    begin: Int[Array, "*rows"],
+    end: Int[Array, "*rows"],
+    slots: int,
+    split: Int[Array, "*rows"],
+    splits: int,
+) -> tuple[Int[Array, "*rows"], Int[Array, "*rows"]]:
     """Returns the range of cache blocks that one split reads, as its first and one past its last.
 
     The blocks that hold slots `begin` to `end` are divided evenly among the splits.
     """
-    skipped = lax.div(begin, jnp.int32(slots))
-    blocks = jnp.where(begin < end, pl.cdiv(end, jnp.int32(slots)), skipped)
-    each = pl.cdiv(blocks - skipped, jnp.int32(splits))
+    skipped, count = _blocks(begin, end, slots)
+    each = pl.cdiv(count, jnp.int32(splits))
     first = skipped + split * each
-    return first, jnp.minimum(first + each, blocks)
+    return first, jnp.minimum(first + each, skipped + count)
 
 
-def merge(
-    partials: Sequence[Float[Array, "batch*splits kv_heads lines _"]], splits: int
-) -> Float[Array, "batch kv_heads lines dim"]:
-    """Combines the `Partial` of each split into attention. One that saw nothing gets no weight."""
-    peak, total, output = (x.reshape(-1, splits, *x.shape[1:]) for x in partials)
-    weight = jnp.exp(peak - peak.max(axis=1, keepdims=True))
-    return normalise((weight * output).sum(axis=1), (weight * total).sum(axis=1))
+def busy_splits(
+    begin: Int[Array, ""], end: Int[Array, ""], slots: int, splits: int
+) -> Int[Array, ""]:
+    """Returns how many splits get any blocks from `share`. They are the first ones."""
+    _, count = _blocks(begin, end, slots)
+    return pl.cdiv(count, jnp.maximum(pl.cdiv(count, jnp.int32(splits)), 1))
 
 
-def normalise(output: Float[Array, "*lines dim"], total: Float[Array, "*lines 1"]) -> Array:
+def _blocks(
+    begin: Int[Array, "*rows"], end: Int[Array, "*rows"], slots: int
+) -> tuple[Int[Array, "*rows"], Int[Array, "*rows"]]:
+    """Returns the first of the blocks that hold slots `begin` to `end`, and their number."""
+    first = lax.div(begin, jnp.int32(slots))
+    return first, jnp.where(begin < end, pl.cdiv(end, jnp.int32(slots)) - first, 0)
+
+
+def normalise(output: Float[Array, "*lines dim"], total: Float[Array, "..."]) -> Array:
     """Returns `output / total`, which is zero for a line that saw nothing."""
     return output / jnp.where(total == 0, 1.0, total)
 
@@ -181,12 +203,18 @@ def to_columns(
 
 
 def from_lines(
-    lines: Float[Array, "batch kv_heads lines padded_dim"], shape: tuple[int, ...]
+    lines: Float[Array, "batch kv_heads lines padded_dim"],
+    is_written: Bool[Array, " batch"],
+    shape: tuple[int, ...],
 ) -> Float[Array, "batch width heads dim"]:
-    """Returns a kernel's output in the queries' `shape`, without padding. It undoes `to_lines`."""
+    """Returns a kernel's output in the queries' `shape`, without padding. It undoes `to_lines`.
+
+    The kernels write nothing for a row that sees nothing. Such a row becomes zeros.
+    """
     batch, width, heads, dim = shape
     kv_heads = lines.shape[1]
     lines = lines[:, :, : width * heads // kv_heads, :dim]
+    lines = jnp.where(is_written[:, None, None, None], lines, 0)
     return lines.reshape(batch, kv_heads, width, -1, dim).swapaxes(1, 2).reshape(shape)
 
 

@@ -1,23 +1,55 @@
 """This module computes verification attention on a TPU.
 
-The grid's last axis runs over the blocks of the cache. Where a chip has more cores than there are
-tiles (see `tiles`), the cores take alternate blocks of a row.
+The grid's last axis runs over a list of the live blocks of all rows, whose length is known only at
+run time. So neither spare capacity nor a finished row takes a step, and Pallas copies each block
+while the one before is in use, across rows too. A block holds as many K/V heads as fit on the chip.
+Two cores take different heads or tiles (see `tiles`) if there are any, and else split each row.
 """
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax_kernels import blocks
 from specjax_kernels.attention import tiles
+
+_LANES = 128  # on the chip, an array's last axis is padded to a multiple of this
+_BUDGET = 10 * 2**20  # for blocks and scratch, of the 16 MiB that the smallest chip gives a kernel
+
+
+class _Schedule(NamedTuple):
+    """A `_Schedule` holds the scalars that tell each step of the grid what to read.
+
+    Attributes:
+        rows: The row of each step.
+        firsts: The first step of each row, and then the number of steps.
+        lengths: Each row's committed slots.
+        begins: The first slot that each row sees.
+        ends: One past the last.
+        layer: The layer's index, as an array of one.
+    """
+
+    rows: Any
+    firsts: Any
+    lengths: Any
+    begins: Any
+    ends: Any
+    layer: Any
+
+    def at(self, split: Array, step: Array, slots: int, splits: int) -> tuple[Array, Array, Array]:
+        """Returns a step's row, its block of `slots`, and one past the last block of its split."""
+        row = self.rows[step]
+        first, stop = tiles.share(self.begins[row], self.ends[row], slots, split, splits)
+        return row, first + step - self.firsts[row], stop
 
 
 def attend(
@@ -31,6 +63,7 @@ def attend(
     bias: Float[Array, "batch width heads capacity"] | None,
     *,
     ring: bool,
+    dtype: DTypeLike,
     interpret: bool,
 ) -> Float[Array, "batch width heads dim"]:
     """Returns `verification_attention`, computed by the TPU kernel."""
@@ -39,33 +72,38 @@ def attend(
     sizes = blocks.lookup("attention", "pallas-tpu").sizes
     tile = min(sizes["lines"], 16 * pl.cdiv(width * heads // kv_heads, 16))
     slots = math.gcd(sizes["slots"], capacity) if ring else min(sizes["slots"], capacity)
-    bounds = tiles.live_range(lengths, visible, starts, capacity, ring)
+    begins, ends = tiles.live_range(lengths, visible, starts, capacity, ring)
     lines, words, starts, bias = tiles.by_line(queries, visible, starts, bias, kv_heads, tile)
-    tile_count = lines.shape[2] // tile
-    splits = tiles.splits(sizes["programs"], batch * kv_heads * tile_count, capacity, slots)
+    tile_count, block_count = lines.shape[2] // tile, pl.cdiv(capacity, slots)
 
-    def live_block(b: Array, block: Array, scalars: tuple[Any, ...]) -> Array:
-        # The index is clamped to the live blocks. Pallas skips the copy when an index repeats.
-        _, begins, ends, _ = scalars
-        first = lax.div(begins[b], jnp.int32(slots))
-        last = lax.div(jnp.maximum(ends[b] - 1, 0), jnp.int32(slots))
-        return lax.rem(jnp.minimum(first + block, last), jnp.int32(pl.cdiv(capacity, slots)))
+    room = _BUDGET - 2 * 4 * (words.shape[1] + 1) * tile * _LANES  # after the mask and the starts
+    fitting = room // _bytes_of_a_head(tile, slots, dim, keys.dtype, bias is not None)
+    for_one_core = kv_heads // pl.cdiv(sizes["programs"], tile_count)
+    together = blocks.largest_divisor(kv_heads, min(fitting, for_one_core))
+    groups = kv_heads // together
+    splits = tiles.splits(sizes["programs"], groups * tile_count, capacity, slots)
 
-    def cache_block(b: Array, h: Array, _: Array, block: Array, *scalars: Any) -> tuple[Any, ...]:
-        return b, scalars[-1][0], h, live_block(b, block, scalars), 0
-
-    def bias_block(b: Array, h: Array, t: Array, block: Array, *scalars: Any) -> tuple[Any, ...]:
-        return b, h, t, live_block(b, block, scalars)
+    first, stop = tiles.share(begins, ends, slots, jnp.zeros_like(begins), splits)
+    firsts = jnp.cumulative_sum(stop - first, include_initial=True)
+    # In a ring, a row may begin and end in the same block, which it then reads twice.
+    steps = jnp.arange(batch * pl.cdiv(block_count + ring, splits))
+    rows = (steps[:, None] >= firsts[None, 1:-1]).sum(axis=1, dtype=jnp.int32)
 
     def spec(shape: tuple[int | None, ...], index: Callable[..., tuple[Any, ...]]) -> pl.BlockSpec:
-        def in_grid(i: Array, h: Array, t: Array, step: Array, *scalars: Any) -> tuple[Any, ...]:
-            row, block = _row_and_block(i, step, splits)
-            return index(row, h, t, block, *scalars)
+        def in_grid(split: Array, h: Array, t: Array, step: Array, *scalars: Any) -> Any:
+            schedule = _Schedule(*scalars)
+            row, block, stop = schedule.at(split, step, slots, splits)
+            # A split that has run out repeats an index, for which Pallas skips the copy.
+            place = lax.rem(jnp.maximum(jnp.minimum(block, stop - 1), 0), jnp.int32(block_count))
+            return index(b=row, h=h, t=t, place=place, split=split, layer=schedule.layer[0])
 
         return pl.BlockSpec(shape, in_grid)
 
-    start_spec = spec((None, None, tile, 1), lambda b, h, t, *_: (b, 0, t, 0))
-    cache_spec = spec((None, None, None, slots, dim), cache_block)
+    start_spec = spec((None, None, tile, 1), lambda b, t, **_: (b, 0, t, 0))
+    bias_spec = spec((None, together, tile, slots), lambda b, h, t, place, **_: (b, h, t, place))
+    cache_spec = spec(
+        (None, None, together, slots, dim), lambda b, layer, h, place, **_: (b, layer, h, place, 0)
+    )
     parts = (1, 1, dim) if splits > 1 else (dim,)
     outputs = pl.pallas_call(
         functools.partial(_kernel, splits=splits),
@@ -73,76 +111,73 @@ def attend(
             jax.ShapeDtypeStruct((batch * splits, *lines.shape[1:3], n), jnp.float32) for n in parts
         ],
         grid_spec=pltpu.PrefetchScalarGridSpec(
-            num_scalar_prefetch=4,
-            grid=(
-                batch * splits,
-                kv_heads,
-                tile_count,
-                pl.cdiv(capacity + ring * slots, slots * splits),
-            ),
+            num_scalar_prefetch=len(_Schedule._fields),
+            grid=(splits, groups, tile_count, jnp.maximum(firsts[-1], 1)),
             in_specs=[
-                spec((None, None, tile, dim), lambda b, h, t, *_: (b, h, t, 0)),
-                spec((None, words.shape[1], tile, 1), lambda b, h, t, *_: (b, 0, t, 0)),
+                spec((None, together, tile, dim), lambda b, h, t, **_: (b, h, t, 0)),
+                spec((None, words.shape[1], tile, 1), lambda b, t, **_: (b, 0, t, 0)),
                 None if starts is None else start_spec,
-                None if bias is None else spec((None, None, tile, slots), bias_block),
+                None if bias is None else bias_spec,
                 cache_spec,
                 cache_spec,
             ],
             out_specs=[
-                pl.BlockSpec((None, None, tile, n), lambda *at: (*at[:3], 0)) for n in parts
+                spec(
+                    (None, together, tile, n),
+                    lambda b, split, h, t, **_: (b * splits + split, h, t, 0),
+                )
+                for n in parts
             ],
-            scratch_shapes=[pltpu.VMEM((tile, n), jnp.float32) for n in (1, 1, dim)],
+            scratch_shapes=[pltpu.VMEM((together, tile, n), jnp.float32) for n in (1, 1, dim)],
         ),
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=("parallel", "parallel", "parallel", "arbitrary")
         ),
-        interpret=pltpu.InterpretParams() if interpret else False,
+        interpret=pltpu.InterpretParams(detect_races=True) if interpret else False,
         name="verification_attention",
-    )(lengths, *bounds, layer[None], lines, words, starts, bias, keys, values)
-    output = tiles.merge(outputs, splits) if splits > 1 else outputs[0]
-    return tiles.from_lines(output, queries.shape)
+    )(rows, firsts, lengths, begins, ends, layer[None], lines, words, starts, bias, keys, values)
+    output = _merge(outputs, splits) if splits > 1 else outputs[0]
+    return tiles.from_lines(output, begins < ends, queries.shape).astype(dtype)
 
 
-def _row_and_block(
-    program: Int[Array, ""], step: Int[Array, ""], splits: int
-) -> tuple[Int[Array, ""], Int[Array, ""]]:
-    """Returns the batch row and the cache block for indices on the grid's first and last axes."""
-    if splits == 1:
-        return program, step
-    row = lax.div(program, jnp.int32(splits))
-    split = program - row * splits
-    return row, step * splits + split
+def _bytes_of_a_head(tile: int, slots: int, dim: int, dtype: DTypeLike, has_bias: bool) -> int:
+    """Returns the on-chip memory for one K/V head, in which inputs and outputs are held twice."""
+    dim = _LANES * pl.cdiv(dim, _LANES)
+    inputs = (2 * slots + tile) * dim * jnp.dtype(dtype).itemsize + 4 * tile * slots * has_bias
+    partial = 4 * tile * (dim + 2 * _LANES)
+    return 2 * inputs + 3 * partial
 
 
 def _kernel(*refs: Any, splits: int) -> None:
-    """Adds one cache block to a tile's online softmax, and writes the result after the last."""
-    lengths, begins, ends, _, lines, words, starts, bias, keys, values = refs[:10]
-    outputs, scratch = refs[10:-3], refs[-3:]
-    program, step = pl.program_id(0), pl.program_id(3)
-    row, block = _row_and_block(program, step, splits)
-    length, begin, end = lengths[row], begins[row], ends[row]
-    first = (lax.div(begin, jnp.int32(keys.shape[0])) + block) * keys.shape[0]
+    """Adds one cache block to a tile's online softmax, and writes the result after a row's last."""
+    schedule, (lines, words, starts, bias, keys, values) = _Schedule(*refs[:6]), refs[6:12]
+    outputs, scratch = refs[12:-3], refs[-3:]
+    (together, slots, _), step = keys.shape, pl.program_id(3)
+    row, block, stop = schedule.at(pl.program_id(0), step, slots, splits)
+    length, begin, end = schedule.lengths[row], schedule.begins[row], schedule.ends[row]
 
-    def save(partial: tiles.Partial) -> None:
-        for ref, value in zip(scratch, partial, strict=True):
-            ref[...] = value
-
-    @pl.when(step == 0)
+    @pl.when(step == schedule.firsts[row])
     def _start() -> None:
-        save(tiles.empty(*lines.shape))
+        for ref, value in zip(scratch, (tiles.FLOOR, 0, 0), strict=True):
+            ref[...] = jnp.full(ref.shape, value, jnp.float32)
 
-    @pl.when((first < end) & (begin < end))
+    @pl.when(block < stop)
     def _absorb() -> None:
-        slot = first + lax.broadcasted_iota(jnp.int32, values.shape, 0)
+        slot = block * slots + lax.broadcasted_iota(jnp.int32, values.shape[1:], 0)
         live = slot < end if starts is None else (slot >= begin) & (slot < end)
-        live_keys, live_values = (jnp.where(live, ref[...], 0) for ref in (keys, values))
-        partial = tiles.Partial(*(ref[...] for ref in scratch))
         bits = [words[i] for i in range(words.shape[0])]
-        earliest = None if starts is None else starts[...] - length
-        inputs = (lines[...], live_keys, live_values, first - length, bits, earliest)
-        save(tiles.absorb(partial, *inputs, None if bias is None else bias[...]))
+        mask = (block * slots - length, bits, None if starts is None else starts[...] - length)
 
-    @pl.when(step == pl.num_programs(3) - 1)
+        def one_head(h: Array, _: None) -> None:
+            partial = tiles.Partial(*(ref[h] for ref in scratch))
+            inputs = (lines[h], keys[h], jnp.where(live, values[h], 0), *mask)
+            partial = tiles.absorb(partial, *inputs, None if bias is None else bias[h])
+            for ref, value in zip(scratch, partial, strict=True):
+                ref[h] = value
+
+        lax.fori_loop(0, together, one_head, None, unroll=True)
+
+    @pl.when(step == schedule.firsts[row + 1] - 1)
     def _finish() -> None:
         if splits > 1:
             for output, part in zip(outputs, scratch, strict=True):
@@ -150,3 +185,12 @@ def _kernel(*refs: Any, splits: int) -> None:
         else:
             _, total, unnormalised = scratch
             outputs[0][...] = tiles.normalise(unnormalised[...], total[...])
+
+
+def _merge(
+    partials: list[Float[Array, "batch*splits kv_heads lines _"]], splits: int
+) -> Float[Array, "batch kv_heads lines dim"]:
+    """Combines the `Partial` of each split into attention. One that saw nothing gets no weight."""
+    peak, total, output = (x.reshape(-1, splits, *x.shape[1:]) for x in partials)
+    weight = jnp.exp(peak - peak.max(axis=1, keepdims=True))
+    return tiles.normalise((weight * output).sum(axis=1), (weight * total).sum(axis=1))

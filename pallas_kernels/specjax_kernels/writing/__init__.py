@@ -70,8 +70,11 @@ def _write(
     backend: str,
 ) -> tuple[Buffer, Buffer]:
     """Returns the keys and values with a block written to one `layer`, or to all from layer 0."""
-    backends.parse(backend, keys, ring)
+    kernel, interpret = backends.parse(backend, keys, ring)
     if ring and live.shape[1] > keys.shape[3]:
         raise ValueError(f"{live.shape[1]} tokens do not fit in a ring of {keys.shape[3]} slots")
     arguments = (keys, values, lengths, new_keys, new_values, live, jnp.int32(layer))
-    return backends.traced_once(reference.write, ring=ring)(*arguments)
+    if kernel == "xla":
+        return backends.traced_once(reference.write, ring=ring)(*arguments)
+    write = backends.kernel_module(__name__, kernel).write
+    return backends.traced_once(write, ring=ring, interpret=interpret)(*arguments)
