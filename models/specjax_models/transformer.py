@@ -13,6 +13,7 @@ from specjax_models.contract.model import Block, States
 from specjax_models.contract.versions import UNVERSIONED, Versioned
 from specjax_models.devices.backends import Backend
 from specjax_models.nn.architecture import Architecture
+from specjax_models.nn.attention import Attention
 from specjax_models.nn.decoder_layer import DecoderLayer, Layers, layers_of
 from specjax_models.nn.kinds import Features, Mixer, Parts, Site
 from specjax_models.nn.kv_cache import KVCache
@@ -87,8 +88,10 @@ class Transformer(Layers, CheckpointModel):
         shape = (batch, a.layers, a.kv_heads, capacity, a.head_dim)
         dtype = self.backend.operand_dtype(self.qkv.weight.dtype)
         cache = KVCache.empty(shape, dtype, shards)
-        if any(a.sliding_windows):
-            cache = WindowedCache(**vars(cache), windows=a.sliding_windows)
+        mixers = [kind.mixer for kind in self.kinds]
+        windows = tuple(mixer.window if isinstance(mixer, Attention) else None for mixer in mixers)
+        if any(windows):
+            cache = WindowedCache(**vars(cache), windows=windows)
         return pinned(cache, self.backend.placement)
 
     @per_device

@@ -1,12 +1,11 @@
 """The whole round at real sizes, lowered and compiled for chips that this machine need not have."""
 
-import dataclasses
 import math
 
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.sharding import AbstractMesh, AxisType, NamedSharding, use_abstract_mesh
+from jax.sharding import AbstractMesh, AxisType, use_abstract_mesh
 
 import specjax as sj
 from experiments.support.model_configs import LLAMA_1B, LLAMA_8B, LLAMA_70B
@@ -14,16 +13,11 @@ from specjax.batch import prefill
 from specjax.inputs.chat import ChatOptions
 from specjax.inputs.requests import make_requests
 from specjax.sampling.settings import shapes_for
-from specjax_models.checkpoints.loading import ParsedConfig
 from specjax_models.devices.backends import Backend
 from specjax_models.devices.mesh import Placement
-from specjax_models.nn import tensor_parallel
-from specjax_models.nn.layers import Linear, Norm
-from specjax_models.nn.per_device import specs_of
-from specjax_models.text.tokenizer import NoTokenizer
-from specjax_models.transformer import Transformer
 from tests.kernels.backends import where_it_runs
 from tests.mesh.meshes import largest_exchange, mesh_of
+from tests.scale.abstract_models import abstract_model, placed
 from tests.support.chips import ABSTRACT, devices_of
 
 ROWS, CAPACITY, K = 8, 4096, 4
@@ -44,50 +38,13 @@ SETUPS = [
 ]
 
 
-@dataclasses.dataclass
-class Shapes:
-    """Implements `Weights` in bfloat16, with no arrays."""
-
-    parsed: ParsedConfig
-    backend: Backend
-
-    def linear(self, role, inputs, *outputs, bias=False):
-        cut = tensor_parallel.Cut.of(
-            role, inputs, outputs, self.backend.placement, self.parsed.architecture.head_dim
-        )
-        shape = (self._layers(role), cut.row_shards * sum(cut.shares), inputs)
-        weight = jax.ShapeDtypeStruct(shape, jnp.bfloat16)
-        return Linear(weight, None, None, role=role, cut=cut, backend=self.backend)
-
-    def norm(self, role, width):
-        scale = jax.ShapeDtypeStruct((self._layers(role), width), jnp.float32)
-        return Norm(scale, None, role=role, epsilon=1e-5, backend=self.backend)
-
-    def has_own_head(self):
-        return not self.parsed.architecture.tied_head
-
-    def _layers(self, role):
-        return self.parsed.architecture.layers if "{}" in self.parsed.family.modules[role][0] else 1
-
-
 def traced_round(kernels, mesh, size):
     """Both models are sharded, unless a chip has room for the whole draft."""
 
     def model(config, shards):
-        parsed = ParsedConfig.of("shapes", config, {}, NoTokenizer)
         placement = Placement(mesh, shards) if mesh.size > 1 else Placement()
-        placement = tensor_parallel.fitted(placement, parsed.architecture, "shapes")
-        backend = Backend("tpu" if "tpu" in kernels else "cuda", kernels, placement=placement)
-        return Transformer(
-            parsed.architecture, Shapes(parsed, backend), card=parsed.card, backend=backend
-        )
-
-    def placed(tree, rows):
-        leaves, structure = jax.tree.flatten(jax.eval_shape(lambda tree: tree, tree))
-        return structure.unflatten(
-            jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec))
-            for x, spec in zip(leaves, specs_of(tree, rows), strict=True)
-        )
+        platform = "tpu" if "tpu" in kernels else "cuda"
+        return abstract_model(config, Backend(platform, kernels, placement=placement))
 
     shards = mesh.shape["model"]
     target = model({"8B": LLAMA_8B, "70B": LLAMA_70B}[size], shards)
@@ -95,8 +52,8 @@ def traced_round(kernels, mesh, size):
     options = {"k": K, "max_new_tokens": 9, "temperature": 1.0}
     requests = make_requests(target.card, [[1, 2]] * ROWS, options, chat=ChatOptions())
     rows = prefill.lay_out(decoder, requests, CAPACITY, shapes_for(requests, reserve=True))
-    decoder = placed(decoder, None)
-    state = placed(jax.eval_shape(prefill.start, decoder, rows), "data")
+    decoder = placed(decoder, mesh)
+    state = placed(jax.eval_shape(prefill.start, decoder, rows), mesh, "data")
     assert state.cache.keys.dtype == jnp.bfloat16
     return jax.jit(sj.step, donate_argnums=1).trace(decoder, state), state
 

@@ -10,10 +10,10 @@ import pytest
 
 import specjax as sj
 from specjax.training import trainees
-from specjax_models import Backend, Block
+from specjax_models import Backend, Block, random_model
 from specjax_models.families import FAMILIES, llama
 from specjax_models.families.base import Config
-from specjax_models.nn.decoder_layer import DecoderLayer
+from specjax_models.nn.decoder_layer import DecoderLayer, layers_of
 from specjax_models.nn.kinds import Matrix
 from specjax_models.nn.layer_loop import _in_loops
 from specjax_models.nn.mlp import MLP
@@ -109,6 +109,18 @@ def test_layers_share_a_stack_by_role_and_shape_and_save_under_their_own_names(t
     assert model.up_from_2.weight.shape == (2, 2 * HIDDEN, 36)
     trainees.save(tmp_path / "saved", model, {})
     assert_same_weights(sj.load(tmp_path / "saved", backend="xla"), model)
+
+
+def test_the_cache_has_the_window_of_an_attention_that_a_family_names(monkeypatch):
+    def one_window(config):
+        a = llama.common(config)
+        mixer = dataclasses.replace(layers_of(a)[1].mixer, window=3)
+        return dataclasses.replace(a, mixers=(None, mixer))
+
+    monkeypatch.setitem(
+        FAMILIES, "llama", dataclasses.replace(llama.FAMILY, architecture=one_window)
+    )
+    assert random_model(checkpoints.llama(), backend="xla").empty_cache(1, 8).windows == (None, 3)
 
 
 def test_the_loops_visit_every_order_of_kinds_in_order():

@@ -4,23 +4,34 @@ import json
 import shutil
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import specjax as sj
 from specjax.training import trainees
-from specjax_models import Backend, Block, random_model
+from specjax_models import Backend, Block, first_cache, random_model
 from specjax_models.contract.digests import identify
 from specjax_models.contract.stacks import has_unstacked, laid_out, stacked
 from specjax_models.contract.versions import with_leaves
 from specjax_models.nn.attention import Attention
 from tests.golden import drafters, read
 from tests.golden import stacked as before
-from tests.models.test_families import GOLDEN, logits
+from tests.mesh import meshes
 from tests.support import checkpoints
 from tests.support.tiers import thorough
 
 RECORD = json.loads((before.FOLDER / "record.json").read_text())
+GOLDEN = read("families")
+
+
+@jax.jit
+def logits(model):
+    """The logits after each token of the golden text. T5's source is the start of that text."""
+    text = np.array([GOLDEN["text"]], "int32")
+    cache = first_cache(model, jnp.pad(text, [(0, 0), (0, 80)]), jnp.array([GOLDEN["source"]]))
+    block = Block.chain(text, np.array([text.size]))
+    return model.logits(model.extend(cache, block)[0], block.live)[0]
 
 
 @pytest.fixture
@@ -108,3 +119,17 @@ def test_a_stored_drafter_loads_unrolled_and_saves_the_same(tiny, tmp_path, unro
     trainees.save(tmp_path / "again", apart, {})
     again = sj.load(tmp_path / "again", backend="xla")
     np.testing.assert_equal(stacked(again.params), jax.device_get(whole.params))
+
+
+@pytest.mark.thorough
+def test_unrolled_layers_are_sharded_as_stacks_are(tmp_path, unroll):
+    folder = checkpoints.write(tmp_path, meshes.CONFIGS["llama"])
+    options = {"backend": "xla", "mesh": meshes.mesh_of("1x4"), "quantize": "int8"}
+    unroll(False)
+    whole = sj.load(folder, **options)
+    unroll()
+    apart = sj.load(folder, **options)
+    assert (apart.card.loaded, identify(apart)) == (whole.card.loaded, identify(whole))
+    for name in "qkv.weight", "qkv.scale", "qkv.bias", "down.weight":
+        assert apart.params[f"{name}[1]"].sharding == whole.params[name].sharding
+    np.testing.assert_allclose(logits(apart), logits(whole), atol=1e-5)

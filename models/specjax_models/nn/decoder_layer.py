@@ -81,7 +81,8 @@ def _branch(norm: Part, x: Features) -> tuple[Features, Features]:
 
 def layers_of(a: Architecture) -> tuple[DecoderLayer, ...]:
     """Returns the kind of each layer. Where `a` names none, it is attention and an MLP."""
-    mixers, feed_forwards = (given or (None,) * a.layers for given in (a.mixers, a.feed_forwards))
+    usual = (None,) * a.layers
+    mixers, feed_forwards = a.mixers or usual, a.feed_forwards or usual
     mlp = MLP(a.mlp_width, a.activation, a.gated_mlp, a.mlp_bias)
     return tuple(
         DecoderLayer(mixers[i] or _attention(a, i), feed_forwards[i] or mlp, a.post_norms)
