@@ -1,6 +1,5 @@
 """This module finds a checkpoint's files in a local folder, a bucket or the Hugging Face Hub."""
 
-import codecs
 import contextlib
 import fnmatch
 import json
@@ -15,8 +14,6 @@ from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import tqdm
 
 from specjax_models import storage
-
-_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 # Every file that is read, apart from the weights. These are downloaded first.
 _SMALL_FILES = [
@@ -111,13 +108,15 @@ class Files:
 
         The file is UTF-8, unless a byte-order mark says that it is UTF-16 or UTF-32.
         """
+        from bs4.dammit import EncodingDetector  # the accelerator benchmark runs without it
+
         if not self.has(filename):
             if required:
                 raise CheckpointError(f"{filename} is missing")
             return None
-        raw = self._local(filename).read_bytes()
+        raw, encoding = EncodingDetector.strip_byte_order_mark(self._local(filename).read_bytes())
         try:
-            return raw.decode(json.detect_encoding(raw) if raw.startswith(_MARKS) else "utf-8")
+            return raw.decode(encoding or "utf-8")
         except UnicodeDecodeError as error:
             raise CheckpointError(f"{filename} is not {error.encoding.upper()}: {error}") from error
 

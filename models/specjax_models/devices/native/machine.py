@@ -36,8 +36,9 @@ def thread_count() -> int:
 
 def cache_folder() -> Path:
     """Returns the folder for compiled code: `specjax` in `$XDG_CACHE_HOME`, or in ~/.cache."""
-    parent = os.environ.get("XDG_CACHE_HOME", "").strip() or os.path.expanduser("~/.cache")
-    return Path(parent, "specjax")
+    from platformdirs.unix import Unix  # the accelerator benchmark runs without it
+
+    return Unix("specjax").user_cache_path
 
 
 def _read(path: str) -> str:
