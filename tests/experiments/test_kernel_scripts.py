@@ -1,8 +1,7 @@
-"""The accelerator benchmark and the tuning script, at toy sizes."""
+"""The accelerator benchmark's jobs on kernels, and the tuning script, at toy sizes."""
 
 import dataclasses
 import importlib
-import json
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,7 +18,9 @@ TRITON = "pallas-triton-interpret"
 def scripts(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "experiments")
     names = {
-        "benchmark": "accelerator_benchmark",
+        "jobs": "accelerator.jobs",
+        "kernels": "accelerator.kernels",
+        "correctness": "accelerator.correctness",
         "tuner": "tune_kernels",
         "cases": "support.kernel_cases",
         "baselines": "support.attention_baselines",
@@ -42,45 +43,45 @@ def spoil(monkeypatch):
     return spoil
 
 
-def benchmark(scripts, tmp_path, *arguments):
-    path = tmp_path / "results.json"
-    status = scripts.benchmark.main(["--tiny", "--output", str(path), *arguments])
-    return status, json.loads(path.read_text())
+def records_of(scripts, job, **keywords):
+    setup = scripts.jobs.Setup("", "", tiny=True, kernels=[TRITON], machine={"platform": "cpu"})
+    return {record["name"]: record for record in job(setup, lambda: None, **keywords)}
 
 
 @pytest.mark.thorough
-def test_the_benchmark_compares_kernels_with_baselines(scripts, tmp_path):
-    status, report = benchmark(scripts, tmp_path, "--only", "kernels", "--kernels", TRITON)
-    assert status == 0 and report["format"] == 1 and report["versions"]["jax"] == jax.__version__
-    assert report["device"]["kind"] == jax.devices()[0].device_kind
-    attention = {r["name"]: r for r in report["kernels"] if r["kernel"] == "attention"}
-    ours, others = attention.pop(TRITON), attention.values()
-    assert attention["dot_product_attention, xla"]["status"] == "timed"
-    assert all(bool(r["seconds"]) != bool(r["reason"]) for r in others)
-    assert ours["speedup"] == min(r["seconds"] for r in others if r["seconds"]) / ours["seconds"]
-    assert [r["status"] for r in report["kernels"] if r["kernel"] == "residual"] == ["timed"] * 2
-
-
-def test_the_benchmark_does_not_time_a_wrong_kernel(scripts, tmp_path, spoil, monkeypatch):
-    spoil(lambda sizes: True)
-    monkeypatch.delitem(scripts.cases.TINY_CASES, "tiny attention")
-    status, report = benchmark(scripts, tmp_path, "--only", "kernels", "--kernels", TRITON)
-    ours, _ = report["kernels"]
-    assert (status, ours["status"], ours["seconds"]) == (1, "wrong", None)
-
-
-def test_what_cannot_be_set_up_is_listed_and_ends_nothing(scripts, tmp_path, monkeypatch):
-    def refuse(*_, **__):
+def test_the_benchmark_compares_kernels_with_baselines(scripts, monkeypatch):
+    def refuse():
         raise NotImplementedError("not here")
 
-    monkeypatch.setattr(scripts.benchmark, "baselines", lambda case: {"absent": refuse})
-    monkeypatch.setattr(scripts.benchmark.sj, "random_model", refuse)
-    monkeypatch.delitem(scripts.cases.TINY_CASES, "tiny vocabulary")
-    status, report = benchmark(scripts, tmp_path, "--kernels", TRITON)
-    failed = [report["kernels"][-1], *report["models"]]
-    assert status == 1 and [r["reason"] for r in failed] == ["NotImplementedError: not here"] * 4
-    with pytest.raises(SystemExit):
-        benchmark(scripts, tmp_path, "--backend", "palas")
+    real = scripts.baselines.baselines
+    monkeypatch.setattr(scripts.kernels, "baselines", lambda case: {"absent": refuse} | real(case))
+    found = records_of(scripts, scripts.kernels.compare, index=0)
+    ours, others = found.pop(TRITON), found.values()
+    assert found["absent"]["reason"] == "NotImplementedError: not here"
+    assert found["dot_product_attention, xla"]["status"] == "timed"
+    assert all(r["baseline"] and bool(r["seconds"]) != bool(r["reason"]) for r in others)
+    assert ours["speedup"] == min(r["seconds"] for r in others if r["seconds"]) / ours["seconds"]
+
+
+def test_the_benchmark_does_not_time_a_wrong_kernel(scripts, spoil):
+    spoil(lambda sizes: True)
+    ours = records_of(scripts, scripts.kernels.compare, index=1)[TRITON]
+    assert (ours["status"], ours["seconds"], ours["speedup"]) == ("wrong", None, None)
+
+
+@pytest.mark.thorough
+def test_the_checks_of_a_kernel_see_each_fault(scripts, spoil, monkeypatch):
+    attend = specjax_kernels.verification_attention
+
+    def faulty(queries, keys, values, *rest, backend, ring=False, **options):
+        """Takes a ring for a plain cache, and lets the slots after the text reach the result."""
+        found = attend(queries, keys, values, *rest, **options)
+        return found if backend == "xla" or ring else found + 0 * values.sum()
+
+    spoil(lambda sizes: True)
+    monkeypatch.setattr(specjax_kernels, "verification_attention", faulty)
+    found = records_of(scripts, scripts.correctness.kernels, backend=TRITON)
+    assert [record["status"] for record in found.values()] == ["wrong"] * 4
 
 
 def test_the_check_of_attention_sees_a_missing_slot_and_a_nan(scripts):
@@ -90,17 +91,6 @@ def test_the_check_of_attention_sees_a_missing_slot_and_a_nan(scripts):
     expected = attend(*arrays, lengths, visible)
     assert case.error(attend(*arrays, lengths - 1, visible), expected) > case.tolerance
     assert case.error(expected.at[0, 0, 0, 0].set(float("nan")), expected) > case.tolerance
-
-
-@pytest.mark.thorough
-def test_the_benchmark_sets_models_against_the_roofline(scripts, tmp_path):
-    status, report = benchmark(scripts, tmp_path, "--only", "models", "--backend", "xla")
-    draft, target, round_ = report["models"]
-    assert status == 0 and round_["bytes"] == target["bytes"] + 4 * draft["bytes"]
-    layer, head, cache = 32 * (64 + 32 + 3 * 64), 300 * 32, 8 * 2 * 16
-    assert target["bytes"] == pytest.approx(2 * (2 * (layer + cache) + head), rel=0.02)
-    floor = round_["bytes"] / report["bytes_per_second"]
-    assert round_["share_of_roofline"] == pytest.approx(floor / round_["seconds"])
 
 
 @pytest.mark.thorough

@@ -1,0 +1,68 @@
+"""This module makes a model that has the shapes of its weights, and no weights.
+
+Its programs can be compiled while it takes no memory, and its weights then drawn on the device.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from specjax_models import Backend
+from specjax_models.checkpoints.loading import Options, ParsedConfig, errors_naming
+from specjax_models.nn.layers import Linear, Norm
+from specjax_models.nn.tensor_parallel import Cut
+from specjax_models.text.tokenizer import NoTokenizer
+from specjax_models.transformer import Transformer
+
+
+def model_shapes(
+    config: Mapping[str, Any], *, quantize: str | None = None, backend: str = "auto"
+) -> Transformer:
+    """Returns what `random_model` does, with a `jax.ShapeDtypeStruct` in place of each weight.
+
+    Raises:
+        ValueError: For an encoder-decoder, or a native back end, which packs its weights.
+    """
+    with errors_naming("shapes"):
+        parsed = ParsedConfig.of("shapes", dict(config), {}, NoTokenizer)
+    chosen = Options(quantize=quantize, backend=backend).backend_for(parsed.architecture, "shapes")
+    if chosen.native or parsed.architecture.encoder:
+        raise ValueError("shapes are made for a decoder-only model on XLA or Pallas kernels")
+    card = dataclasses.replace(parsed.card, dtype=quantize or "bfloat16")
+    weights = _Shapes(parsed, chosen, quantize is not None)
+    return Transformer(parsed.architecture, weights, card=card, backend=chosen)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Shapes:
+    """`_Shapes` implements `layers.Weights` for one device, with no arrays."""
+
+    parsed: ParsedConfig
+    backend: Backend
+    quantize: bool
+
+    def linear(self, role: str, inputs: int, *outputs: int, bias: bool = False) -> Linear:
+        is_int8, rows = self.quantize and role != "positions", sum(outputs)
+        weight = self._stack(role, jnp.int8 if is_int8 else jnp.bfloat16, rows, inputs)
+        vector = self._stack(role, jnp.float32, rows)
+        arrays = (weight, vector if is_int8 else None, vector if bias else None)
+        cut = Cut.of(
+            role, inputs, outputs, self.backend.placement, self.parsed.architecture.head_dim
+        )
+        return Linear(*arrays, role=role, cut=cut, backend=self.backend)
+
+    def norm(self, role: str, width: int) -> Norm:
+        a, vector = self.parsed.architecture, self._stack(role, jnp.float32, width)
+        bias = vector if a.layer_norm else None
+        return Norm(vector, bias, role=role, epsilon=a.norm_epsilon, backend=self.backend)
+
+    def has_own_head(self) -> bool:
+        return not self.parsed.architecture.tied_head
+
+    def _stack(self, role: str, dtype: Any, *shape: int) -> Any:
+        is_layered = "{}" in self.parsed.family.modules[role][0]
+        layers = self.parsed.architecture.layers if is_layered else 1
+        return jax.ShapeDtypeStruct((layers, *shape), dtype)
