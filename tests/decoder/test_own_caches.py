@@ -24,7 +24,7 @@ PROMPTS = [np.random.RandomState(n).randint(VOCAB, size=n).tolist() for n in (24
 EXPECTED = [TARGET.greedy(prompt, 30) for prompt in PROMPTS]
 
 
-@pytest.mark.long(keep=3)
+@pytest.mark.long(keep=2)
 @pytest.mark.parametrize(
     "options",
     [

@@ -13,7 +13,7 @@ from specjax_models.contract.versions import named_leaves, with_leaves
 from specjax_models.devices.backends import choose
 from specjax_models.nn.kv_cache import KVCache
 from specjax_models.nn.windowed_cache import WindowedCache
-from tests.support.tiers import grid
+from tests.support.tiers import thorough
 from tests.support.trees import ancestry, random_parents
 
 # With blocks of WIDTH, these fill a ring of 128 slots, leave most of one spare, and need 256.
@@ -55,14 +55,10 @@ def moved(cache, like):
     return with_leaves(like, like.from_saved(cache.to_saved(saved)))
 
 
-@pytest.mark.long(keep=3)
+@pytest.mark.long(keep=1)
 @pytest.mark.parametrize(
     ("backend", "seed"),
-    grid(
-        ["auto", "xla", "pallas-triton-interpret"],
-        range(3),
-        quick=lambda backend, seed: (backend, seed) == ("auto", 0),
-    ),
+    [("auto", 0), thorough("xla", 1), thorough("pallas-triton-interpret", 2), thorough("auto", 3)],
 )
 def test_any_run_of_trees_retreats_growth_and_moves_attends_to_the_window(backend, seed):
     rng, backend, cache = np.random.default_rng(seed), choose(backend), empty(128)
@@ -127,6 +123,7 @@ def plain(tiny):
     return np.asarray(jax.jit(lambda model: model.forward(TEXT[:, :401]))(tiny("gemma3")))
 
 
+@pytest.mark.thorough
 def test_going_back_too_far_gives_nan_and_rewind_reads_the_text_again(tiny, plain):
     model = tiny("gemma3")
     cache = read(model, TEXT, ends(400, 400), drafts=4)

@@ -10,13 +10,14 @@ from specjax.checker.invariants import check_state
 from specjax.drafters import CrossTokenizer, Lookahead
 from specjax.sampling.settings import Request
 from tests import golden
+from tests.mesh.meshes import mesh_of
 from tests.support.tiers import thorough
 
 GOLDEN = golden.read("windows")
 PROMPTS = GOLDEN["prompts"]
 
 
-@pytest.mark.long(keep=4)
+@pytest.mark.long(keep=3)
 @pytest.mark.parametrize(
     ("name", "backend", "options"),
     [
@@ -37,6 +38,15 @@ def test_greedy_tokens_are_those_of_transformers(tiny, name, backend, options):
         target, [*PROMPTS, PROMPTS[1]], max_new_tokens=170, batch_size=2, **options
     )
     assert [r.tokens for r in results] == [*GOLDEN["greedy"][name], GOLDEN["greedy"][name][1]]
+
+
+@pytest.mark.long(keep=0)
+@pytest.mark.thorough
+def test_rings_are_made_and_grown_on_a_mesh(tiny):
+    """The capacity goes from 256 to 512, and with 130 drafts only the second has a ring."""
+    target = tiny("mistral", mesh=mesh_of("2x2"))
+    results = sj.generate(target, PROMPTS, draft="lookup", k=130, max_new_tokens=170)
+    assert [result.tokens for result in results] == GOLDEN["greedy"]["mistral"]
 
 
 @pytest.mark.thorough

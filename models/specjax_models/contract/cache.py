@@ -17,8 +17,8 @@ from jaxtyping import Array, Bool, Int, Shaped
 
 #: Host arrays by their paths in a tree, such as "cache.keys".
 Saved = Mapping[str, np.ndarray]
-#: What picks rows out of an array: their indices, or a slice.
-RowIndex = Int[Array | np.ndarray, " n"] | slice
+#: The indices of some rows.
+Indices = Int[Array | np.ndarray, " n"]
 
 _Tree = TypeVar("_Tree")
 
@@ -62,11 +62,11 @@ class BaseCache(struct.PyTreeNode):
     #: recurrent state, drafters draft on a copy and read the accepted tokens again.
     rewinds: ClassVar[bool] = True
 
-    def take(self, rows: RowIndex) -> Self:
+    def take(self, rows: Indices | slice) -> Self:
         """Returns a cache of these rows, which may repeat."""
         return _map(lambda leaf: leaf[rows], lambda cache: cache.take(rows), self, inside=self)
 
-    def place(self, rows: Int[Array, " n"], new: Self) -> Self:
+    def place(self, rows: Indices, new: Self) -> Self:
         """Returns the cache with row i of `new` in row `rows[i]`, if the batch has that row."""
         return _placed(self, rows, new, inside=self)
 
@@ -119,12 +119,12 @@ class BaseCache(struct.PyTreeNode):
         return _convert("from_saved", self, arrays, inside=self)
 
 
-def take_rows(tree: _Tree, rows: RowIndex) -> _Tree:
+def take_rows(tree: _Tree, rows: Indices | slice) -> _Tree:
     """Returns these rows of a tree of per-row arrays."""
     return _map(lambda leaf: leaf[rows], lambda cache: cache.take(rows), tree)
 
 
-def place_rows(tree: _Tree, rows: Int[Array, " n"], new: _Tree) -> _Tree:
+def place_rows(tree: _Tree, rows: Indices, new: _Tree) -> _Tree:
     """Returns `tree` with row i of `new` in row `rows[i]`. A row past the batch is dropped."""
     return _placed(tree, rows, new)
 
@@ -187,7 +187,7 @@ def _map(
     return jax.tree.map(one, *trees, is_leaf=_stops_at(inside))
 
 
-def _placed(tree: Any, rows: Int[Array, " n"], new: Any, inside: BaseCache | None = None) -> Any:
+def _placed(tree: Any, rows: Indices, new: Any, inside: BaseCache | None = None) -> Any:
     def scatter(old: Array, new: Array) -> Array:
         return jnp.asarray(old).at[rows].set(new, mode="drop")
 

@@ -1,6 +1,6 @@
 """This module defines the K/V cache of a model in which some layers have a sliding window."""
 
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -146,7 +146,7 @@ class WindowedCache(KVCache):
         shape = (len(self.length), len(self.windows), *self.keys.shape[2:])
         whole = self._arranged_as(self.replace(keys=np.broadcast_to(0, shape), rings={}))
         by_token = KVCache.contents(whole).by_token
-        covered = tuple(name for name in named_leaves(self) if name != "length")
+        covered = (*by_token, "floor", "is_lost", *named_leaves({"rings": self.rings}))
         if self.floor is None:
             return Contents(covered, by_token)
         windows = np.array([[window or shape[3] + 1 for window in self.windows]], np.int32)
@@ -164,7 +164,7 @@ class WindowedCache(KVCache):
             return arrays
         length, no_layers = arrays["length"], np.zeros((len(arrays["length"]), 0))
         rings = {
-            window: Ring(arrays[f"rings.{window}.keys"], arrays[f"rings.{window}.values"])
+            window: Ring(*(cast(Array, arrays[f"rings.{window}.{n}"]) for n in ("keys", "values")))
             for window in self.windows
             if f"rings.{window}.keys" in arrays
         }
@@ -195,11 +195,11 @@ class WindowedCache(KVCache):
 
         The arrays may be NumPy's, and then stay on the host.
         """
-        xp, sources = _namespace(self.length), {None: self, **self.rings}
+        xp, sources = _namespace(self.length), [(None, self), *self.rings.items()]
 
         def gather(name: str, group: int | None, shape: tuple[int, ...]) -> Any:
             wanted, parts, order = like._layers_in(group), [], []
-            for source, buffers in sources.items():
+            for source, buffers in sources:
                 own = self._layers_in(source)
                 if shared := [layer for layer in own if layer in wanted]:
                     buffer = getattr(buffers, name)
