@@ -65,8 +65,7 @@ def attend(
     if bias is not None:  # the kernel reads whole blocks of it, without checking bounds
         bias = jnp.pad(bias.astype(jnp.float32), [(0, 0)] * 3 + [(0, -capacity % slots)])
     tile_count = lines.shape[2] // LINES
-    # With one tile, its padding stays out of memory, since it can be more than a split reads. A
-    # copy fills what lies past the end of its source with zeros.
+    # With one tile, its padding stays out of memory, since it can be more than a split reads.
     kept = lines.shape[2] if tile_count > 1 else 8 * pl.cdiv(width * heads // kv_heads, 8)
     written = kept + 2  # the padding's peaks and totals are written, and take up to two lines' room
     programs = batch * kv_heads * tile_count
@@ -152,7 +151,9 @@ def _attend_split(
             for cache, buffer in ((keys, key_buffer), (values, value_buffer)):
                 plgpu.copy_gmem_to_smem(cache.at[at], buffer.at[stage], arrived.at[stage])
 
-    plgpu.copy_gmem_to_smem(lines.at[row, head, tile], queries, queries_arrived)
+    kept = min(LINES, lines.shape[2])  # the other lines hold anything, and no line reads another
+    own = lines.at[row, head, pl.ds(tile.start, kept)]
+    plgpu.copy_gmem_to_smem(own, queries.at[:kept], queries_arrived)
     for ahead in range(stages):
         fetch(first + ahead)
     bits = [_load(words.at[row, i, tile]) for i in range(words.shape[1])]
