@@ -89,6 +89,12 @@ class ScheduleMismatch(ManifestMismatch):
     field = "schedule"
 
 
+class RowsMismatch(ManifestMismatch):
+    """The controller priced its drafts for another number of rows."""
+
+    field = "rows"
+
+
 class RuleMismatch(ManifestMismatch):
     """The acceptance rule is of another class, or has other fields."""
 

@@ -17,10 +17,21 @@ from specjax.core.randomness import Purpose, logged_uniforms
 from specjax.core.state import State, Tally
 from specjax.decoder.compatibility import halt_stale, require_fit
 from specjax.decoder.decoder import Decoder
+from specjax.decoder.narrowing import (
+    at_narrowest,
+    cut_block,
+    cut_draft,
+    cut_scores,
+    padded,
+    takes_any_width,
+)
 from specjax.decoder.plug_ins import advance_processors, context_for, observe, target_policy
+from specjax.decoder.pricing import never_drafts, widths_for
 from specjax.decoder.stopping import stop
+from specjax.drafters.base import NoDrafter
 from specjax.log import RoundInfo, record
 from specjax.rules import Decision
+from specjax_models import Cache
 from specjax_models.nn.per_device import per_device
 
 
@@ -28,7 +39,8 @@ def propose(decoder: Decoder, state: State) -> tuple[State, Draft]:
     """Asks the drafter for a draft, and returns the updated state and the draft."""
     state = halt_stale(decoder, state)
     context, stream = context_for(decoder, state), decoder.stream(state, decoder.rule.proposals)
-    draft, drafter_state = decoder.drafter.propose(state.drafter, context, stream)
+    drafter = NoDrafter() if never_drafts(decoder, state.tariff) else decoder.drafter
+    draft, drafter_state = drafter.propose(state.drafter, context, stream)
     cache = state.cache if draft.cache is None else draft.cache
     return state.replace(drafter=drafter_state, cache=cache), draft.conformed(context)
 
@@ -37,12 +49,20 @@ def verify(decoder: Decoder, state: State, draft: Draft) -> tuple[State, Scores]
     """Scores the frontier and the drafts in one pass of the target, and returns p after each.
 
     What the pass writes to the cache is provisional. Each position's logits are processed with its
-    own history, which includes the drafts before it.
+    own history, which includes the drafts before it. The pass is no wider than the longest draft
+    needs, and the scores past that are padding.
     """
     block = draft.block(state.frontier, state.running)
-    raw, hidden, cache = decoder.layout.verify(decoder.target, state, block, decoder.reads)
-    logits = target_policy(decoder, state).adjust_block(raw, draft.tokens, draft.parent_nodes)
-    return state.replace(cache=cache), Scores.of(block, raw, logits, state.settings, hidden)
+
+    def score(width: int) -> tuple[Scores, Cache]:
+        fed, drafts = cut_block(block, width), cut_draft(draft, width)
+        raw, hidden, cache = decoder.layout.verify(decoder.target, state, fed, decoder.reads)
+        logits = target_policy(decoder, state).adjust_block(raw, drafts.tokens, drafts.parent_nodes)
+        scores = Scores.of(fed, raw, logits, state.settings, hidden)
+        return padded(scores.replace(block=None), decoder.k + 1 - width), cache
+
+    scores, cache = at_narrowest(widths_for(decoder, state), draft, score)
+    return state.replace(cache=cache), scores.replace(block=block)
 
 
 def decide(
@@ -52,11 +72,29 @@ def decide(
     decoder.rule.require_shape(is_tree=draft.parents is not None)
     acceptance = decoder.stream(state, Purpose.ACCEPTANCE)
     terminal = decoder.stream(state, Purpose.TERMINAL)
-    decision = decoder.rule.decide(scores, draft, acceptance, terminal)
-    decision = decision.conformed(scores.p, decoder.extent.most_drafts(state.settings.k))
-    outcome = stop(state, draft, scores, decision, decoder.target.card)
-    uniforms = logged_uniforms(acceptance, decoder.k, scores.p.dtype)
-    return decision, record(outcome, draft, scores, decision, uniforms)
+
+    def judge(width: int) -> tuple[Decision, RoundInfo]:
+        drafts, own = cut_draft(draft, width), cut_scores(scores, width)
+        decision = decoder.rule.decide(own, drafts, acceptance, terminal)
+        decision = decision.conformed(own.p, decoder.extent.most_drafts(state.settings.k))
+        outcome = stop(state, drafts, own, decision, decoder.target.card)
+        uniforms = logged_uniforms(acceptance, width - 1, own.p.dtype)
+        info, missing = record(outcome, drafts, own, decision, uniforms), decoder.k + 1 - width
+        return padded(decision, missing, None), _padded_info(info, missing)
+
+    widths = widths_for(decoder, state) if takes_any_width(decoder.rule) else (decoder.k + 1,)
+    if len(widths) > 1:  # every branch must have a draft to index, if only padding
+        widths = (2, *(width for width in widths if width > 2))
+    return at_narrowest(widths, draft, judge)
+
+
+def _padded_info(info: RoundInfo, columns: int) -> RoundInfo:
+    """Returns a round's record with so many more columns, in which nothing happened."""
+    wide = padded(info, columns)
+    tokens, parents, uniform = padded(
+        (info.tokens, info.log.parents, info.log.uniform), columns, -1
+    )
+    return wide.replace(tokens=tokens, log=wide.log.replace(parents=parents, uniform=uniform))
 
 
 def commit_cache(decoder: Decoder, state: State, decision: Decision, info: RoundInfo) -> State:

@@ -74,7 +74,8 @@ def grow(decoder: Decoder, state: State, capacity: int) -> State:
     """
     if state.tokens.shape[1] >= capacity:
         return state
-    empty = lay_out(decoder, [Request([0])] * len(state.length), capacity, state.settings.shapes)
+    blank = [Request([0])] * len(state.length)
+    empty = lay_out(decoder, blank, capacity, state.settings.shapes, state.tariff)
     like = jax.eval_shape(start, decoder, empty)
     grown = caches.grow_like(state.replace(drafter=None), like.replace(drafter=None))
     grown = grown.replace(drafter=decoder.drafter.grow(state.drafter, like.drafter))

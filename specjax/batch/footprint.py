@@ -15,7 +15,9 @@ import jax
 from specjax.batch.device_memory import MEMORY_VARIABLE, weight_bytes_a_device
 from specjax.batch.loop import LOG_ROUNDS
 from specjax.batch.prefill import lay_out, start
+from specjax.core.tariff import Tariff
 from specjax.decoder.decoder import Decoder
+from specjax.decoder.pricing import never_drafts
 from specjax.errors import OutOfMemory
 from specjax.round import step
 from specjax.sampling.settings import Request, Shapes
@@ -102,7 +104,13 @@ class Footprint:
 
 
 def footprint(
-    decoder: Decoder, shapes: Shapes, batch: BatchShape, *, outputs: int = 0, with_loop: bool = True
+    decoder: Decoder,
+    shapes: Shapes,
+    batch: BatchShape,
+    *,
+    tariff: Tariff | None = None,
+    outputs: int = 0,
+    with_loop: bool = True,
 ) -> Footprint:
     """Returns the footprint of a batch whose optional settings have these `shapes`.
 
@@ -110,7 +118,7 @@ def footprint(
     traced, and only its logits are counted. The weights may be abstract.
     """
     placement = decoder.backend.placement
-    prompts = lay_out(decoder, [Request([0])] * batch.prefill_rows, batch.capacity, shapes)
+    prompts = lay_out(decoder, [Request([0])] * batch.prefill_rows, batch.capacity, shapes, tariff)
     with placement.entered():
         reading = start.trace(decoder, prompts)
         state = _with_rows(reading.out_info, batch.rows)
@@ -120,7 +128,8 @@ def footprint(
             log, products = bytes_of(stepping.out_info[1]), _scratch(stepping, decoder)
     caches, waiting = (_bytes_a_device(each, placement) for each in (state, reading.out_info))
     own_rows = batch.rows // (placement.replicas if placement.rows(batch.rows) else 1)
-    logits = 4 * own_rows * (decoder.k + 1) * decoder.target.card.vocab_size
+    columns = 1 if never_drafts(decoder, tariff) else decoder.k + 1
+    logits = 4 * own_rows * columns * decoder.target.card.vocab_size
     placed = batch.group + (batch.prefill_rows if placement.replicas > 1 else 0)  # on any device
     return Footprint(
         weights=weight_bytes_a_device(decoder),

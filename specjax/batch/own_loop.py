@@ -12,8 +12,10 @@ from specjax.batch.device_memory import available_bytes
 from specjax.batch.footprint import BatchShape, footprint
 from specjax.batch.prefill import Rows, capacity_for, lay_out, start, with_fingerprint
 from specjax.core import State
+from specjax.core.tariff import Tariff
 from specjax.decoder.compatibility import require_same_weights
 from specjax.decoder.decoder import Decoder, checked_decoder
+from specjax.decoder.pricing import tariff_for
 from specjax.inputs.chat import TemplateKwargs, Tools
 from specjax.inputs.keywords import Sampling
 from specjax.inputs.prompts import Prompt
@@ -52,8 +54,9 @@ def init(
         raise ValueError("init needs at least one prompt")
     shapes, capacity = shapes_for(requests, reserve=True), _whole_capacity(decoder, requests)
     shape = BatchShape(rows=len(requests), capacity=capacity, prefill_rows=len(requests))
-    _require_memory(decoder, shapes, shape, key)
-    return _keyed_start(decoder, requests, key, shapes, capacity)
+    tariff = tariff_for(decoder, len(requests))
+    _require_memory(decoder, shapes, tariff, shape, key)
+    return _keyed_start(decoder, requests, key, shapes, tariff, capacity)
 
 
 def admit(
@@ -73,7 +76,8 @@ def admit(
     """Puts a prompt into a finished row, where it gives the tokens that `init` would with `key`.
 
     The other rows go on unchanged, and `state` is left intact. It grows if it lacks the room. An
-    optional setting needs a state that `init` made with that setting in some row.
+    optional setting needs a state that `init` made with that setting in some row. The default
+    controller goes on pricing its drafts for the state's rows.
     """
     arguments = locals()
     require_same_weights(decoder, state)
@@ -92,8 +96,9 @@ def admit(
     shape = BatchShape(
         rows=rows, capacity=new, prefill_rows=1, group=1, grown_from=new if new > old else 0
     )
-    _require_memory(decoder, shapes, shape, key)
-    fresh, state = _keyed_start(decoder, requests, key, shapes, new), grow(decoder, state, new)
+    _require_memory(decoder, shapes, state.tariff, shape, key)
+    fresh = _keyed_start(decoder, requests, key, shapes, state.tariff, new)
+    state = grow(decoder, state, new)
     return place_in_copy(decoder, state, fresh, Places.padded([row], [0], [0], 1, 0))
 
 
@@ -102,20 +107,27 @@ def _whole_capacity(decoder: Decoder, requests: Sequence[Request]) -> int:
     return capacity_for(decoder, max(len(r.tokens) + r.max_new_tokens for r in requests))
 
 
-def _require_memory(decoder: Decoder, shapes: Shapes, shape: BatchShape, key: Keys) -> None:
+def _require_memory(
+    decoder: Decoder, shapes: Shapes, tariff: Tariff | None, shape: BatchShape, key: Keys
+) -> None:
     """Raises `OutOfMemory` if a new state of this shape would not fit, unless under `jit`."""
     if is_traced((decoder, key)) or (memory := available_bytes(decoder)) is None:
         return
-    if (found := footprint(decoder, shapes, shape, with_loop=False)).peak > memory:
+    if (found := footprint(decoder, shapes, shape, tariff=tariff, with_loop=False)).peak > memory:
         what = f"a state of {shape.rows:,} x {shape.capacity:,} slots"
         raise found.refusal(what, memory, "use fewer prompts or lower max_new_tokens")
 
 
 def _keyed_start(
-    decoder: Decoder, requests: Sequence[Request], key: Keys, shapes: Shapes, capacity: int
+    decoder: Decoder,
+    requests: Sequence[Request],
+    key: Keys,
+    shapes: Shapes,
+    tariff: Tariff | None,
+    capacity: int,
 ) -> State:
     """Returns a first state that draws from `key`."""
-    rows = _with_key(lay_out(decoder, requests, capacity, shapes), key)
+    rows = _with_key(lay_out(decoder, requests, capacity, shapes, tariff), key)
     return with_fingerprint(decoder, start(decoder, rows))
 
 

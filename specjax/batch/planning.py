@@ -11,6 +11,7 @@ from jaxtyping import Int
 from specjax.batch.footprint import BatchShape, Footprint, footprint
 from specjax.batch.prefill import MIN_CAPACITY, capacity_for
 from specjax.decoder.decoder import Decoder
+from specjax.decoder.pricing import tariff_for
 from specjax.sampling.settings import Request, shapes_for
 from specjax.support.validation import integer
 
@@ -59,6 +60,7 @@ class Planner:
         first_samples: The number of each request's first sample, and then the number of samples.
         most_samples: The largest `n` of any request.
         shapes: The shapes of the optional settings.
+        tariff: The controller's costs. They go by the rows asked for, however few of those fit.
     """
 
     def __init__(
@@ -77,6 +79,9 @@ class Planner:
         self._on_cpu = decoder.backend.platform == "cpu"
         self._reserves = width is not None or not self._on_cpu
         self.first_samples = np.cumsum([0, *(request.n for request in requests)])
+        self.tariff = tariff_for(
+            decoder, max(1, min(self._batch_size, int(self.first_samples[-1])))
+        )
         self.most_samples = max((request.n for request in requests), default=1)
         self._lengths = np.array([len(request.tokens) for request in requests], int)
         budgets = np.array([request.max_new_tokens for request in requests], int)
@@ -91,7 +96,8 @@ class Planner:
         """Returns the bytes that a batch of this shape takes in this run."""
         positions = self.first_samples[-1] * (self._width or 0)
         positions += 2 * shape.rows * shape.capacity if self._width else 0  # those of one call
-        return footprint(self._decoder, self.shapes, shape, outputs=_ROLLOUT_BYTES * int(positions))
+        outputs = _ROLLOUT_BYTES * int(positions)
+        return footprint(self._decoder, self.shapes, shape, tariff=self.tariff, outputs=outputs)
 
     def plan(self) -> list[Batch]:
         """Returns the batches in the order in which they are to run.

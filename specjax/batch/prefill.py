@@ -11,9 +11,11 @@ from jaxtyping import Array, Int, UInt32
 
 from specjax.core import Hidden, randomness
 from specjax.core.state import State, Status, Tally
+from specjax.core.tariff import Tariff
 from specjax.decoder.compatibility import fingerprint, require_fit
 from specjax.decoder.decoder import Decoder
 from specjax.decoder.plug_ins import context_for, start_processors
+from specjax.decoder.pricing import never_drafts
 from specjax.sampling.settings import Request, Settings, Shapes
 from specjax.support.validation import check_rows
 from specjax_models.contract.model import States, first_cache, read_in_chunks
@@ -30,6 +32,7 @@ class Rows(struct.PyTreeNode):
     settings: Settings
     seed: UInt32[Array, "batch 2"]
     index: Int[Array, " batch"]
+    tariff: Tariff | None = struct.field(pytree_node=False, default=None)
 
 
 def capacity_for(decoder: Decoder, tokens: int) -> int:
@@ -42,8 +45,17 @@ def capacity_for(decoder: Decoder, tokens: int) -> int:
     return min(bucket, decoder.target.card.context_length + spare)
 
 
-def lay_out(decoder: Decoder, requests: Sequence[Request], capacity: int, shapes: Shapes) -> Rows:
-    """Returns requests as NumPy arrays, with the tokens padded to `capacity`."""
+def lay_out(
+    decoder: Decoder,
+    requests: Sequence[Request],
+    capacity: int,
+    shapes: Shapes,
+    tariff: Tariff | None = None,
+) -> Rows:
+    """Returns requests as NumPy arrays, with the tokens padded to `capacity`.
+
+    `tariff` is that of their call. Without one, drafts are priced as for one row.
+    """
 
     def column(values: Iterable[Any], dtype: type = np.int32) -> Any:
         return np.array(list(values), dtype)
@@ -55,6 +67,7 @@ def lay_out(decoder: Decoder, requests: Sequence[Request], capacity: int, shapes
         settings=settings.replace(k=np.minimum(settings.k, decoder.extent.depth)),
         seed=column((divmod(r.seed, 2**32) for r in requests), np.uint32),
         index=column(r.index for r in requests),
+        tariff=tariff,
     )
 
 
@@ -85,6 +98,7 @@ def start(decoder: Decoder, rows: Rows) -> State:
         generation=zeros(),
         status=jnp.where(rows.settings.max_new_tokens > 0, zeros() + Status.RUNNING, Status.LENGTH),
         tally=Tally(zeros(), zeros(), zeros(decoder.k), zeros(decoder.k)),
+        tariff=rows.tariff,
     )
     check_rows("the controller", state.controller, batch)
     state = start_processors(decoder, state)
@@ -120,9 +134,14 @@ def _refresh(decoder: Decoder, state: State) -> State:
 def _read(decoder: Decoder, state: State) -> State:
     """Returns the state once the drafter and the target have read each row's text."""
     target, drafter, context = decoder.target, decoder.drafter, context_for(decoder, state)
+    if is_unused := never_drafts(decoder, state.tariff):  # it is shown a text of one token
+        one = jnp.ones_like(state.length)
+        context = context_for(decoder, state.replace(length=one, prompt_length=one))
 
     def absorb(own: Any, first: Array, count: Array, states: States, width: int) -> Any:
-        return drafter.absorb(own, context, Hidden(first, count, states, width))
+        return (
+            own if is_unused else drafter.absorb(own, context, Hidden(first, count, states, width))
+        )
 
     check_rows("the drafter", own := drafter.init(context), len(state.length))
     text = (state.tokens, state.length - 1)

@@ -220,7 +220,9 @@ class Scheduler:
     def _read(self, some: list[Request], rows: int, capacity: int) -> State:
         """Returns the first state of some requests, padded with rows that have finished."""
         padded = some + [Request([0])] * (rows - len(some))
-        laid_out = lay_out(self._decoder, padded, capacity, self._planner.shapes)
+        laid_out = lay_out(
+            self._decoder, padded, capacity, self._planner.shapes, self._planner.tariff
+        )
         return self.programs.call(start, laid_out)
 
     def _blank_rows(self, shape: BatchShape) -> State:

@@ -1,52 +1,74 @@
 """This module defines the base class of controllers, what they are told, and `Fixed`."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
+from specjax.controllers.tariffs import tariff_of
 from specjax.core import Feedback, Part
+from specjax.core.tariff import Tariff
 from specjax.drafters import Drafter
 from specjax.support.descriptions import describe
 from specjax.support.validation import MAX_K
 from specjax_models import Model
 
-# What verifying one more token costs, as a fraction of a pass of the target. It is less on
-# accelerators, whose passes wait for memory and not for arithmetic.
-_ROW_COSTS = {"cpu": 0.04}
-_ACCELERATOR_ROW_COST = 0.01
-# `Price.cliff` by back end. AVX2's registers hold the partial sums of six tokens, so from seven
-# tokens on the matrix kernel goes over each block of weights twice.
-_CLIFFS = {"native-avx2": (7, 0.4)}
-
 
 @dataclasses.dataclass(frozen=True)
 class Price:
-    """A `Price` estimates what a drafter's drafts cost, in units of one pass of the target.
+    """A `Price` estimates what a drafter's drafts cost, in passes of the target without drafts.
 
-    It comes from the sizes of the weights and from the back end. Nothing is timed for it.
+    It comes from the sizes of the weights, from the back end, and from the rows that the call asks
+    for, all of which are taken to draft alike. Nothing is timed for it.
 
     Attributes:
         draft: The cost of drafting one token, or one level of a tree.
-        row: The cost of verifying one more token.
+        row: The cost of verifying one more token, on average and apart from the cliff.
         widths: How many drafted tokens the target must verify at k = 1, 2 and so on.
         cliff: A number of tokens, and the extra cost of a pass over at least that many.
+        verify: The cost of verifying the drafts at k = 1, 2 and so on, which `row` and `cliff`
+            approximate. If it is empty, they are all that is known.
+        rows: How many rows share a pass.
+        upkeep: The cost of the drafter's reading one token that it did not draft.
     """
 
     draft: float
     row: float
     widths: tuple[int, ...]
     cliff: tuple[int, float] = (0, 0.0)
+    _: dataclasses.KW_ONLY
+    verify: tuple[float, ...] = ()
+    rows: int = 1
+    upkeep: float = 0.0
 
     @classmethod
-    def of(cls, drafter: Drafter, target: Model, depth: int) -> Self:
-        """Returns the price of this drafter on this target, for each k up to `depth`."""
-        widths = (drafter.extent(k).width for k in range(1, drafter.extent(depth).depth + 1))
-        row = _ROW_COSTS.get(target.backend.platform, _ACCELERATOR_ROW_COST)
-        cliff = _CLIFFS.get(target.backend.name, cls.cliff)
-        return cls(drafter.cost(target), row, tuple(widths), cliff)
+    def of(cls, drafter: Drafter, target: Model, depth: int, tariff: Tariff | None = None) -> Self:
+        """Returns the price of this drafter on this target, for each k up to `depth`.
+
+        `tariff` is that of a state. By default the price is for one row.
+        """
+        tariff, share = tariff or tariff_of(drafter, target, depth), drafter.cost(target)
+        widths = [drafter.extent(k).width for k in range(1, drafter.extent(depth).depth + 1)]
+        return cls(
+            share * tariff.draft,
+            tariff.row,
+            tuple(widths),
+            tariff.cliff,
+            verify=tuple(tariff.verify[width - 1] for width in widths) if tariff.verify else (),
+            rows=tariff.abreast,
+            upkeep=share * tariff.upkeep,
+        )
+
+    @property
+    def rounds(self) -> Float[Array | np.ndarray, " k+1"]:
+        """Returns the cost of a round with 0, 1, ..., k drafts."""
+        widths, (edge, extra) = np.array((0, *self.widths)), self.cliff
+        linear = self.row * widths + extra * (1 + widths >= edge)
+        verifying = np.array((0, *self.verify)) if self.verify else linear
+        return 1.0 + self.draft * np.arange(len(widths)) + verifying
 
 
 class Outlook(struct.PyTreeNode):
@@ -81,6 +103,10 @@ class Controller(Part):
 
     k: int | None = struct.field(pytree_node=False, default=None)
 
+    #: Whether it goes by its `Price`. If so, that is for the rows that the call asks for, and the
+    #: manifest records them. If not, it is for one row.
+    reads_price: ClassVar[bool] = True
+
     def check(self) -> None:
         """Raises ValueError if a field is out of range."""
 
@@ -91,6 +117,22 @@ class Controller(Part):
     def init(self, batch: int) -> Any:
         """Returns the state before the first round, for `batch` rows."""
         return ()
+
+    def reach(self, price: Price) -> int:
+        """Returns the most drafts that it would ever choose at this price, as a Python integer.
+
+        No round has more, and no wider verification is compiled. At 0 the drafter never runs.
+        """
+        return MAX_K
+
+    def abreast(self, state: Any, rounds: Int[Array, " batch"], free: Bool[Array, " batch"]) -> Any:
+        """Returns the state as `limit` and `go_on` should see it, if several rows share a pass.
+
+        This is the one place where rows may depend on each other, and only the `free` ones may.
+        They are the running rows whose text cannot depend on their drafts: those that are greedy,
+        and all under the Gumbel rule. `rounds` counts each row's rounds so far.
+        """
+        return state
 
     def limit(self, state: Any, price: Price) -> Int[Array, " batch"] | int:
         """Returns the most drafts that each row may have in the next round.
@@ -114,6 +156,8 @@ class Controller(Part):
 
 class Fixed(Controller):
     """`Fixed` asks for `k` drafts in every round. It is what an integer given as `k=` means."""
+
+    reads_price = False
 
     def schedule(self, k: int) -> str:
         """Returns the manifest's line for this controller, such as "fixed(k=4)"."""

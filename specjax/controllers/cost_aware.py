@@ -1,5 +1,8 @@
 """This module defines the default controller, which drafts only while that is expected to pay."""
 
+import dataclasses
+import math
+
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
@@ -15,6 +18,14 @@ from specjax.support.validation import MAX_K, integer, real
 _PRIOR, _FIRST_TRIALS, _LEAST_TRIALS = 0.7, 5.0, 0.01
 # If fewer than this share of a drafter's drafts are rejected, its low confidence is discounted.
 _OFTEN_WRONG = 0.2
+# Trying an idle drafter again should take no more than this share of the time. The wait for that is
+# at most so many rounds, by when the estimate is on its way back to `_PRIOR`.
+_TRYING, _LONGEST_WAIT = 0.02, 32
+# A drafter that costs time even while it idles must be expected to save at least this share.
+_LEAST_SAVING = 0.05
+# A batch's drafts are no longer than is best at the rate `_HOPE`. Its widest row sets the cost of
+# all, so a row goes beyond what is best at `_PRIOR` only on more evidence than `_STEADY` trials.
+_HOPE, _STEADY = 0.9, 20.0
 
 
 class Evidence(struct.PyTreeNode):
@@ -45,14 +56,18 @@ class CostAware(Controller):
     all. In a greedy row it uses the drafter's confidence too. In a row that samples it does not,
     since the probability of a sampled draft says little about its acceptance.
 
+    The more rows share a pass, the more a draft costs and the fewer it takes. Where drafting cannot
+    be expected to pay, a batch is decoded plainly from the start.
+
     Attributes:
         k: The most drafts in a round.
-        start: The number of drafts in the first round, whatever they cost.
+        start: The number of drafts in the first round. A lone row gets them whatever they cost.
         draft_cost: The cost of one draft, in passes of the target. None takes it from the `Price`.
-        row_cost: The cost of verifying one more token. None takes it, and any cliff in the cost,
-            from the `Price`.
+        row_cost: The cost of verifying one more token. None takes it from the `Price`. A number
+            also makes it draft in a batch as it would for one row.
         memory: The factor by which the counts of earlier rounds shrink in each round.
-        patience: After this many rounds without a draft, it tries one again.
+        patience: After this many rounds without a draft, it tries one again. It waits for up to 32
+            if a try is costly.
     """
 
     k: int = struct.field(pytree_node=False, default=8)
@@ -76,25 +91,66 @@ class CostAware(Controller):
         trials = jnp.full(batch, _FIRST_TRIALS, float)
         return Evidence(trials, _PRIOR * trials, jnp.zeros(batch, jnp.int32), jnp.ones(batch, bool))
 
-    def limit(self, state: Evidence, price: Price) -> Int[Array, " batch"]:
-        """Returns a generous number of drafts if drafting should pay, and otherwise 0.
+    def reach(self, price: Price) -> int:
+        """Returns the most drafts that could pay in a batch. A lone row has no such bound."""
+        if price.rows == 1 or not self._goes_by(price):
+            return MAX_K
+        return int(_speedups(_HOPE, price).argmax()) if _is_worth_trying(price) else 0
 
-        The first round gets `start`, and a row that has been idle for `patience` rounds gets 1.
+    def abreast(
+        self, state: Evidence, rounds: Int[Array, " batch"], free: Bool[Array, " batch"]
+    ) -> Evidence:
+        """Returns the state with the `free` rows' evidence pooled, so that they all draft alike.
+
+        `idle` becomes a count of rounds that rows have in common, so that their tries coincide. For
+        the free rows it is the oldest one's, and any other row has its own.
         """
+        if self.row_cost is not None:
+            return state
+        assumed = _FIRST_TRIALS * self.memory ** rounds.astype(float)
+        oldest = jnp.where(free, rounds, 0).max()
+        once = _FIRST_TRIALS * self.memory ** oldest.astype(float)  # the pool has one prior
+
+        def pooled(counts: Float[Array, " batch"], rate: float) -> Float[Array, " batch"]:
+            seen = jnp.where(free, jnp.maximum(counts - rate * assumed, 0), 0).sum()
+            return jnp.where(free, seen + rate * once, counts)
+
+        clock = jnp.where(free, oldest, rounds)
+        return Evidence(
+            pooled(state.trials, 1.0), pooled(state.accepted, _PRIOR), clock, clock == 0
+        )
+
+    def limit(self, state: Evidence, price: Price) -> Int[Array, " batch"]:
+        """Returns the most drafts that should pay, or 1 if it is time to try again, or else 0."""
+        wait, may_try = self.patience, True
+        if self._goes_by(price):
+            affordable = min(math.ceil((price.rounds[1] - 1) / _TRYING), _LONGEST_WAIT)
+            wait, may_try = jnp.maximum(wait, affordable), _is_worth_trying(price)
+        price = self._own(price)
+        best = _speedups(state.alpha, price).argmax(axis=1)
+        if price.rows > 1:
+            steady = (state.accepted + _PRIOR * _STEADY) / (state.trials + _STEADY)
+            most = jnp.maximum(_speedups(steady, price).argmax(axis=1), 1)
+            most = jnp.where(state.is_first, jnp.minimum(most, self.start), most)
+            return jnp.where(best > 0, jnp.minimum(best, most), may_try & (state.idle % wait == 0))
         # Acceptances come in runs. So if drafting pays at all, allow the k that is best at an
         # optimistic rate, and leave it to `go_on` to stop sooner.
-        pays = self._speedups(state.alpha, price).argmax(axis=1) > 0
-        room = self._speedups(1 - (1 - state.alpha) ** 2, price).argmax(axis=1)
-        limit = jnp.where(pays, room, state.idle >= self.patience)
+        room = _speedups(1 - (1 - state.alpha) ** 2, price).argmax(axis=1)
+        limit = jnp.where(best > 0, room, may_try & (state.idle >= wait))
         return jnp.where(state.is_first, self.start, limit)
 
     def go_on(self, state: Evidence, price: Price, outlook: Outlook) -> Bool[Array, " batch"]:
-        """Returns whether the tokens expected from one more draft are worth its cost."""
-        alpha, costs = state.alpha, self._costs(price)
+        """Returns whether the tokens expected from one more draft are worth its cost.
+
+        In a batch they always are, since the other rows go on to their limit anyway.
+        """
+        alpha, price = state.alpha, self._own(price)
+        if price.rows > 1:
+            return jnp.ones_like(outlook.greedy)
         believed = outlook.path ** jnp.minimum(1, (1 - alpha) / _OFTEN_WRONG)
         gain = alpha * jnp.where(outlook.greedy, believed, alpha**outlook.drafts)
-        cost = jnp.diff(costs).at[outlook.drafts].get(mode="clip")
-        return state.is_first | (gain > cost * self._speedups(alpha, price).max(axis=1))
+        cost = jnp.diff(price.rounds).at[outlook.drafts].get(mode="clip")
+        return state.is_first | (gain > cost * _speedups(alpha, price).max(axis=1))
 
     def observe(self, state: Evidence, feedback: Feedback) -> Evidence:
         """Returns the state with this round's tested and accepted drafts counted."""
@@ -109,15 +165,33 @@ class CostAware(Controller):
             jnp.zeros_like(state.is_first),
         )
 
-    def _costs(self, price: Price) -> Float[Array, " k+1"]:
-        """Returns the cost of a round with 0, 1, ..., k drafts, in passes of the target."""
-        draft = price.draft if self.draft_cost is None else self.draft_cost
-        price = price if self.row_cost is None else Price(draft, self.row_cost, price.widths)
-        widths, (edge, extra) = jnp.array((0, *price.widths)), price.cliff
-        verifying = price.row * widths + extra * (1 + widths >= edge)
-        return 1 + draft * jnp.arange(len(widths)) + verifying
+    def _goes_by(self, price: Price) -> bool:
+        """Returns whether all costs are the back end's. They are then known when compiling."""
+        return bool(price.verify) and self.draft_cost is None and self.row_cost is None
 
-    def _speedups(self, alpha: Float[Array, " batch"], price: Price) -> Float[Array, "batch k+1"]:
-        """Returns each row's expected speed-up with 0, 1, ..., k drafts."""
-        costs = self._costs(price)[None, :]
-        return expected_tokens(alpha[:, None], np.arange(costs.size)[None, :]) / costs
+    def _own(self, price: Price) -> Price:
+        """Returns the price with `draft_cost` and `row_cost` in it, if they are given."""
+        draft = price.draft if self.draft_cost is None else self.draft_cost
+        if self.row_cost is None:
+            return dataclasses.replace(price, draft=draft)
+        return Price(draft, self.row_cost, price.widths)
+
+
+def _speedups(
+    alpha: float | Float[Array, " batch"], price: Price
+) -> Float[Array | np.ndarray, "batch k+1"]:
+    """Returns each row's expected speed-up with 0, 1, ..., k drafts. A number stands for a row."""
+    costs = price.rounds[None, :]
+    rates = np.array([[alpha]]) if isinstance(alpha, float) else alpha[:, None]
+    return expected_tokens(rates, np.arange(costs.size)[None, :]) / costs
+
+
+def _is_worth_trying(price: Price) -> bool:
+    """Returns whether a drafter may pay for finding out how good it is.
+
+    For that it must read the prompt, which is taken to be as long as the output, and keep up with
+    the text. If that costs next to nothing, it is enough that a good drafter would pay.
+    """
+    if price.upkeep <= _TRYING:
+        return bool(_speedups(_HOPE, price).argmax() > 0)
+    return bool(1 / _speedups(_PRIOR, price).max() + price.upkeep <= 1 - _LEAST_SAVING)

@@ -26,6 +26,8 @@ class Heuristic(Controller):
     k: int = struct.field(pytree_node=False, default=12)
     start: int = struct.field(default=DEFAULT_K, kw_only=True)
 
+    reads_price = False
+
     def check(self) -> None:
         """Raises ValueError if `start` is out of range."""
         integer("start", self.start, minimum=1, maximum=MAX_K)
@@ -57,6 +59,8 @@ class Confidence(Controller):
 
     k: int = struct.field(pytree_node=False, default=12)
     threshold: float = struct.field(default=0.4, kw_only=True)
+
+    reads_price = False
 
     def check(self) -> None:
         """Raises ValueError if `threshold` is not from 0 to 1."""

@@ -11,6 +11,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from specjax.core.tariff import Tariff
 from specjax.errors import NoTokenAllowed, StaleCache
 from specjax.sampling.history import History
 from specjax.sampling.settings import Settings
@@ -58,6 +59,8 @@ class State(struct.PyTreeNode):
         fingerprint: Which weights filled the caches. A round halts a row if they are others.
         generation: The number of rounds published.
         status: A `Status`. A round leaves a finished row as it is.
+        tariff: The costs that the controller goes by, which are static. Without them it goes by
+            those of one row.
     """
 
     tokens: Int[Array, "batch capacity"]
@@ -77,6 +80,7 @@ class State(struct.PyTreeNode):
     generation: Int[Array, " batch"]
     status: Int[Array, " batch"]
     tally: Tally
+    tariff: Tariff | None = struct.field(pytree_node=False, default=None)
 
     @property
     def history(self) -> History:

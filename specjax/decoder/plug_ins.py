@@ -9,7 +9,9 @@ from jaxtyping import Array, Bool, Int
 from specjax.controllers import Outlook, Price
 from specjax.core import Context, Feedback, Hidden, State
 from specjax.decoder.decoder import Decoder
+from specjax.decoder.pricing import depth_under, never_drafts
 from specjax.drafters import Drafter
+from specjax.rules import GumbelRule
 from specjax.sampling.policy import Policy
 from specjax.support.pytrees import where_rows
 from specjax_models import States
@@ -20,19 +22,26 @@ def context_for(decoder: Decoder, state: State) -> Context:
     controller, target, depth = decoder.controller, decoder.target, decoder.extent.depth
     # One draft fewer would fill the budget too, but the last token would then take other draws,
     # and a shorter budget would not give a prefix of a longer one's text.
-    most = jnp.minimum(state.settings.k, state.remaining)
+    most = jnp.minimum(
+        jnp.minimum(state.settings.k, state.remaining), depth_under(decoder, state.tariff)
+    )
+    greedy, seen = state.settings.temperature == 0, state.controller
+    if state.tariff is not None and state.tariff.abreast > 1:
+        is_free = decoder.rule.exact & (greedy | isinstance(decoder.rule, GumbelRule))
+        seen = controller.abreast(seen, state.generation, state.running & is_free)
+
+    def price(drafter: Drafter) -> Price:
+        return Price.of(drafter, target, depth, state.tariff)
 
     def limit_for(drafter: Drafter) -> Int[Array, " batch"]:
-        prices = (Price.of(each, target, depth) for each in drafter.members)
-        limits = (controller.limit(state.controller, price) for price in prices)
+        limits = (controller.limit(seen, price(each)) for each in drafter.members)
         return jnp.clip(functools.reduce(jnp.maximum, limits), 0, most).astype(jnp.int32)
 
     def go_on(
         drafts: Array | int, latest: Array, path: Array, drafter: Drafter = decoder.drafter
     ) -> Bool[Array, " batch"]:
-        greedy = state.settings.temperature == 0
         outlook = Outlook(jnp.broadcast_to(drafts, most.shape), latest, path, greedy)
-        return controller.go_on(state.controller, Price.of(drafter, target, depth), outlook)
+        return controller.go_on(seen, price(drafter), outlook)
 
     return Context(
         tokens=state.tokens,
@@ -58,6 +67,8 @@ def observe(decoder: Decoder, state: State, feedback: Feedback, states: States) 
     """
     count, after = feedback.published, decoder.controller.observe(state.controller, feedback)
     state = state.replace(controller=where_rows(count > 0, after, state.controller))
+    if never_drafts(decoder, state.tariff):
+        return state
     context, path = context_for(decoder, state), feedback.path[:, : decoder.extent.depth + 1]
     on_path = {layer: x[jnp.arange(len(count))[:, None], path] for layer, x in states.items()}
     hidden = Hidden(state.length - 1 - count, count, on_path, path.shape[1])

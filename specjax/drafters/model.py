@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 
 from specjax.core import Context, Draft, Feedback, Stream
-from specjax.drafters.cached import Cached
+from specjax.drafters.cached import CATCH_UP_WIDTH, Cached
 from specjax_models import Cache, Card, Model, catch_up, prefill, rewind
 
 
@@ -34,7 +34,7 @@ class ModelDrafter(Cached):
         limit = jnp.clip(self.model.card.context_length - context.length + 1, 0, context.limit)
         was_idle = (limit > 0) & (context.length - state.length > self.lag(context))
         end = jnp.where(was_idle, context.length - 1, state.length)
-        cache = catch_up(self.model, state, context.tokens, end)
+        cache = catch_up(self.model, state, context.tokens, end, CATCH_UP_WIDTH)
         return super().propose(cache, context.replace(limit=limit), stream)
 
     def observe(self, state: Cache, context: Context, feedback: Feedback) -> Cache:

@@ -10,13 +10,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from specjax.core import State
+from specjax.core.tariff import Tariff
 from specjax.decoder.decoder import Decoder
 from specjax.errors import ManifestMismatch
 from specjax.support.descriptions import describe, models_in
 from specjax_models import to_host
 from specjax_models.contract.digests import identify
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 has neither `rows` nor `tariff`
 
 _ERRORS = {error.field: error for error in ManifestMismatch.__subclasses__()}
 
@@ -39,6 +40,7 @@ class Manifest:
         token_mapping: A digest of what each id stands for.
         draft_revisions: The same for each model inside the drafter, as are the next two.
         schedule: How many drafts a round gets.
+        rows: The rows that the call asked for, if the controller prices its drafts by them.
         processors: The target's, in order. Plug-ins appear as their class and its fields.
         settings: The optional ones that are on, such as "top_p=0.9". Lists appear as digests.
         rng_key: The request's key, from which its three streams derive.
@@ -48,6 +50,8 @@ class Manifest:
         positions: Those of the tokens that a full chain would feed to the target.
         names: The target's name, and then the drafts'. Like `backend` and `software`, they are
             recorded and never compared.
+        tariff: The costs that the controller goes by, which follow from `rows` and the back end.
+            They are not compared, and a resumed state goes on under them.
         seed: In a result's manifest, the `seed` that `rng_key` came from. It is not compared.
     """
 
@@ -61,6 +65,7 @@ class Manifest:
     draft_adapters: tuple[str | None, ...]
     draft_dtypes: tuple[str | None, ...]
     schedule: str
+    rows: int | None = None
     rule: str
     processors: tuple[str, ...]
     draft_processors: tuple[str, ...]
@@ -77,6 +82,7 @@ class Manifest:
     names: tuple[str, ...] = _noted()
     backend: str = _noted()
     software: tuple[str, ...] = _noted()
+    tariff: Tariff | None = dataclasses.field(default=None, compare=False, repr=False)
     seed: int | None = dataclasses.field(default=None, compare=False)
 
     @classmethod
@@ -86,8 +92,13 @@ class Manifest:
 
     @functools.cached_property
     def digest(self) -> str:
-        """Returns the SHA-256 of the compared fields, as JSON with sorted keys and no spaces."""
+        """Returns the SHA-256 of the compared fields, as JSON with sorted keys and no spaces.
+
+        `rows` is left out if it is None.
+        """
         compared = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.compare}
+        if self.rows is None:
+            del compared["rows"]
         canonical = json.dumps(compared, sort_keys=True, separators=(",", ":"))
         return hashlib.sha256(canonical.encode()).hexdigest()
 
@@ -111,16 +122,20 @@ class Manifest:
     @classmethod
     def from_dict(cls, record: Mapping[str, Any]) -> Self:
         """Returns the manifest that `to_dict` wrote, or raises if it does not match its digest."""
-        if (version := record.get("format_version")) != FORMAT_VERSION:
+        if (version := record.get("format_version")) not in (1, FORMAT_VERSION):
             raise ValueError(
                 f"the manifest has format version {version!r:.20}, and this specjax reads "
-                f"version {FORMAT_VERSION}"
+                f"versions 1 and {FORMAT_VERSION}"
             )
+        if version == 1:
+            record = {**record, "rows": None, "tariff": None}
         names = [field.name for field in dataclasses.fields(cls) if field.name != "seed"]
         if missing := [name for name in [*names, "digest"] if name not in record]:
             raise ValueError(f"the manifest lacks {', '.join(missing)}")
         values: dict[str, Any] = {name: record[name] for name in names}
         values |= {name: tuple(items) for name, items in values.items() if isinstance(items, list)}
+        if values["tariff"] is not None:
+            values["tariff"] = Tariff.from_dict(values["tariff"])
         if (manifest := cls(**values, seed=record.get("seed"))).digest != record["digest"]:
             raise ValueError("the manifest does not match its digest: it was edited or damaged")
         return manifest
@@ -145,6 +160,8 @@ def manifests_of(
         return Manifest(
             **shared,
             schedule=decoder.controller.schedule(k),
+            rows=state.tariff and state.tariff.rows,
+            tariff=state.tariff,
             temperature=float(str(s.settings.temperature[row])),  # 0.7, not 0.699999988
             settings=s.settings.described(row),
             rng_key=tuple(s.key[row].tolist()),
@@ -157,6 +174,20 @@ def manifests_of(
         )
 
     return list(map(manifest, rows))
+
+
+def saved_tariff(manifest: Manifest, decoder: Decoder) -> Tariff | None:
+    """Returns the tariff under which the state of a stored manifest goes on.
+
+    Format 1 stored none, since the costs were then the same at any number of rows. They are written
+    out here, so that no change to the back ends' table can reach such a state.
+    """
+    if manifest.tariff is not None or not decoder.controller.reads_price:
+        return manifest.tariff
+    name, is_cpu = manifest.backend, decoder.backend.platform == "cpu"
+    was_cpu = name.startswith("native") or name.endswith("-interpret") or (name == "xla" and is_cpu)
+    cliff = (7, 0.4) if name == "native-avx2" else Tariff.cliff
+    return Tariff(rows=None, depth=decoder.extent.depth, row=0.04 if was_cpu else 0.01, cliff=cliff)
 
 
 def decoder_fields(decoder: Decoder) -> dict[str, Any]:

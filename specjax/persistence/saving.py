@@ -15,7 +15,7 @@ from specjax.decoder.decoder import Decoder, checked_decoder
 from specjax.decoder.fingerprint import CHECKSUMS
 from specjax.errors import SaveError, ScheduleMismatch
 from specjax.persistence import checkpoints
-from specjax.persistence.manifest import Manifest, decoder_fields
+from specjax.persistence.manifest import Manifest, decoder_fields, saved_tariff
 from specjax.sampling.settings import OPTIONAL, Request
 from specjax_models import Card, storage, to_host
 from specjax_models.checkpoints.loading import with_tokenizer_eos
@@ -93,7 +93,7 @@ def resume(path: str | os.PathLike[str], decoder: Decoder) -> State:
             batch, capacity = arrays["tokens"].shape
             own_k = min(int(arrays["settings.k"][0]), decoder.extent.depth)
     first.require(dataclasses.replace(first, schedule=decoder.controller.schedule(own_k)))
-    state = _assemble(decoder, arrays, batch, capacity)
+    state = _assemble(decoder, arrays, batch, capacity).replace(tariff=saved_tariff(first, decoder))
     for saved, found in zip(manifests, Manifest.of(decoder, state), strict=True):
         saved.require(found)
     return state

@@ -97,9 +97,10 @@ def test_an_adapter_is_told_by_values_and_their_places(tiny, manifest_of):
 def test_a_manifest_survives_json_and_its_digest_is_as_documented(manifest_of):
     record = json.loads(json.dumps(manifest_of().to_dict()))
     assert sj.Manifest.from_dict(record) == manifest_of()
-    canonical = json.dumps({name: record[name] for name in sorted(COMPARED)}, separators=(",", ":"))
+    hashed = sorted(set(COMPARED) - {"rows"})  # which is None under a fixed k
+    canonical = json.dumps({name: record[name] for name in hashed}, separators=(",", ":"))
     assert record["digest"] == hashlib.sha256(canonical.encode()).hexdigest()
-    for change, cause in [({"remaining": 1}, "edited"), ({"format_version": 2}, "version 2")]:
+    for change, cause in [({"remaining": 1}, "edited"), ({"format_version": 3}, "version 3")]:
         with pytest.raises(ValueError, match=cause):
             sj.Manifest.from_dict(record | change)
 

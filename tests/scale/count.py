@@ -18,6 +18,7 @@ import specjax as sj
 from experiments.support.model_configs import LLAMA_1B, LLAMA_8B
 from specjax.batch import prefill
 from specjax.batch.loop import AcceptanceLog, loop
+from specjax.decoder.pricing import tariff_for
 from specjax.inputs.chat import ChatOptions
 from specjax.inputs.requests import make_requests
 from specjax.sampling.settings import shapes_for
@@ -58,7 +59,8 @@ class Case:
         options |= {"top_p": self.top_p} if self.top_p else {}
         prompts = [[1, 2]] * self.batch
         requests = make_requests(decoder.target.card, prompts, options, chat=ChatOptions())
-        return prefill.lay_out(decoder, requests, self.capacity, shapes_for(requests))
+        tariff = tariff_for(decoder, self.batch)
+        return prefill.lay_out(decoder, requests, self.capacity, shapes_for(requests), tariff)
 
 
 def compile_for_h100(function, *arguments):

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 import specjax_kernels
 from specjax_kernels import self_test
 from specjax_kernels.writing import Buffer
+from specjax_models.devices.costs import RATES, Rates, Work
 from specjax_models.devices.forking import require_unforked
 from specjax_models.devices.mesh import Placement
 from specjax_models.devices.native import build, machine, ops
@@ -69,6 +70,23 @@ class Backend:
         for accelerators, and so take the same layout.
         """
         return self.platform != "cpu" or self.kernels.endswith("-interpret")
+
+    @property
+    def skips_padding(self) -> bool:
+        """Returns whether a block's padding costs next to nothing, as in the native kernels."""
+        return self.native is not None
+
+    @property
+    def rates(self) -> Rates:
+        """Returns this back end's line of the table of costs. An unknown device gets a GPU's."""
+        return RATES.get(self.native.name if self.native else self.platform, RATES["gpu"])
+
+    def pass_cost(self, work: Work, rows: int, width: int) -> float:
+        """Returns the estimated cost of a pass over `width` tokens in each of `rows` rows.
+
+        It is the number of bytes that the device could read in the same time.
+        """
+        return self.rates.cost(work, rows * width)
 
     def operand_dtype(self, weights: DTypeLike) -> DTypeLike:
         """Returns the dtype of the cache and of matmul operands, for weights of this dtype.

@@ -1,0 +1,59 @@
+"""This module asks the back end what the passes of a target and its drafter cost at some rows."""
+
+import math
+from typing import Any
+
+from specjax.core.tariff import Tariff
+from specjax.drafters import Drafter
+from specjax.drafters.cached import CATCH_UP_WIDTH, CHAIN_LAG
+from specjax.support.descriptions import models_in
+from specjax_models import Backend, Model
+from specjax_models.devices.costs import Work
+
+# A function that closes over its weights shows none, and is taken to be a model of 1B in bfloat16.
+_UNSHOWN = Work(size=2e9, weights=1e9)
+
+
+def tariff_of(drafter: Drafter, target: Model, depth: int, rows: int = 1) -> Tariff:
+    """Returns the costs of up to `depth` drafts on a path, in a call that asks for `rows` rows."""
+    backend, width = target.backend, drafter.extent(depth).width
+    abreast = math.ceil(rows / backend.placement.replicas)
+    verify = [cost - 1 for cost in pass_costs(target, abreast, width + 1)[1:]]
+    edge, extra = cliff = backend.rates.cliff if abreast == 1 else Tariff.cliff
+
+    def drafting(tokens: int) -> float:
+        """Returns what a byte of the drafter costs in a pass of so many tokens in each row."""
+        parts: list[tuple[Any, Backend]] = [(m, m.backend) for m in models_in(drafter)]
+        if not parts:  # it has weights that are no model, or it runs on the target's
+            parts = [(drafter if Work.of(drafter, 1).size else target, backend)]
+        cost = sum(own.pass_cost(_work(p, abreast * tokens), abreast, tokens) for p, own in parts)
+        return cost / sum(_work(part, 1).size for part, _ in parts)
+
+    plain = backend.pass_cost(_work(target, abreast), abreast, 1) / _work(target, 1).size
+    return Tariff(
+        rows=rows,
+        abreast=abreast,
+        depth=depth,
+        verify=tuple(map(_rounded, verify)),
+        row=_rounded((verify[-1] - extra * (width + 1 >= edge)) / width if width else 0),
+        cliff=cliff,
+        draft=_rounded(drafting(1 if backend.skips_padding else CHAIN_LAG) / plain),
+        upkeep=_rounded(drafting(CATCH_UP_WIDTH) / CATCH_UP_WIDTH / plain),
+    )
+
+
+def pass_costs(model: Model, rows: int, widest: int) -> list[float]:
+    """Returns the cost of a pass at each width from 1 to `widest`, as a multiple of the first."""
+    widths = range(1, widest + 1)
+    costs = [model.backend.pass_cost(_work(model, rows * width), rows, width) for width in widths]
+    return [cost / costs[0] for cost in costs]
+
+
+def _work(part: Any, tokens: int) -> Work:
+    work = Work.of(part, tokens)
+    return work if work.size else _UNSHOWN
+
+
+def _rounded(cost: float) -> float:
+    """Returns a cost that reads well in a manifest, and that the last bits of a sum do not move."""
+    return round(float(cost), 6)
