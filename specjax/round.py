@@ -19,6 +19,7 @@ from specjax.decoder.compatibility import halt_stale, require_fit
 from specjax.decoder.decoder import Decoder
 from specjax.decoder.narrowing import (
     at_narrowest,
+    at_narrowest_in_place,
     cut_block,
     cut_draft,
     cut_scores,
@@ -54,14 +55,16 @@ def verify(decoder: Decoder, state: State, draft: Draft) -> tuple[State, Scores]
     """
     block = draft.block(state.frontier, state.running)
 
-    def score(width: int) -> tuple[Scores, Cache]:
+    def score(cache: Cache, width: int) -> tuple[Scores, Cache]:
         fed, drafts = cut_block(block, width), cut_draft(draft, width)
-        raw, hidden, cache = decoder.layout.verify(decoder.target, state, fed, decoder.reads)
+        before = state.replace(cache=cache)
+        raw, hidden, cache = decoder.layout.verify(decoder.target, before, fed, decoder.reads)
         logits = target_policy(decoder, state).adjust_block(raw, drafts.tokens, drafts.parent_nodes)
         scores = Scores.of(fed, raw, logits, state.settings, hidden)
         return padded(scores.replace(block=None), decoder.k + 1 - width), cache
 
-    scores, cache = at_narrowest(widths_for(decoder, state), draft, score)
+    widths = widths_for(decoder, state)
+    scores, cache = at_narrowest_in_place(widths, draft, score, state.cache, decoder.backend)
     return state.replace(cache=cache), scores.replace(block=block)
 
 

@@ -7,17 +7,17 @@ padded back to k + 1 columns.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
 from specjax.core import Draft, Scores
 from specjax.rules import AcceptanceRule
-from specjax_models import Block
+from specjax_models import Backend, Block, Cache
 
 _Tree = TypeVar("_Tree")
 
@@ -30,9 +30,36 @@ def at_narrowest(widths: Sequence[int], draft: Draft, run: Callable[[int], _Tree
     """
     if len(widths) == 1:
         return run(widths[0])
-    too_narrow = np.array(widths[:-1]) <= draft.size.max()
-    branches = [functools.partial(run, width) for width in widths]
-    return lax.switch(too_narrow.sum(dtype=jnp.int32), branches)
+    return lax.switch(_narrowest(widths, draft), [functools.partial(run, each) for each in widths])
+
+
+def at_narrowest_in_place(
+    widths: Sequence[int],
+    draft: Draft,
+    run: Callable[[Cache, int], tuple[_Tree, Cache]],
+    cache: Cache,
+    backend: Backend,
+) -> tuple[_Tree, Cache]:
+    """Does what `at_narrowest` does for a `run` that writes to a cache, which is never copied."""
+    if len(widths) == 1 or backend.platform != "cpu":
+        return at_narrowest(widths, draft, functools.partial(run, cache))
+    # The CPU compiler of jax 0.10 copies a buffer that the branches of a conditional write to, and
+    # not one that a loop does. So each width gets a loop, which runs once or not at all.
+    chosen, traced_once = _narrowest(widths, draft), jax.jit(run, static_argnums=1)
+
+    def once(width: int, carry: tuple[Array, tuple[_Tree, Cache]]) -> tuple[Array, Any]:
+        return jnp.zeros((), bool), traced_once(carry[1][1], width)
+
+    result = jax.tree.map(jnp.zeros_like, traced_once.eval_shape(cache, widths[0])[0]), cache
+    for index, width in enumerate(widths):
+        first = (chosen == index, result)
+        _, result = lax.while_loop(lambda carry: carry[0], functools.partial(once, width), first)
+    return result
+
+
+def _narrowest(widths: Sequence[int], draft: Draft) -> Int[Array, ""]:
+    """Returns the index of the first width that holds the frontier and the longest draft."""
+    return (np.array(widths[:-1]) <= draft.size.max()).sum(dtype=jnp.int32)
 
 
 def takes_any_width(rule: AcceptanceRule) -> bool:
