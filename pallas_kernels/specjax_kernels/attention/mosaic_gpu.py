@@ -248,7 +248,8 @@ def _multiply_add_plainly(addend: Float[Array, "m n"], a: Any, b: Any) -> Float[
         return sums[...]
 
     def with_sums(staged: Any) -> Float[Array, "m n"]:
-        return pl.run_scoped(functools.partial(product, staged), plgpu.ACC(addend.shape, "float32"))
+        sums = plgpu.ACC((LINES, addend.shape[1]), addend.dtype)
+        return pl.run_scoped(functools.partial(product, staged), sums)
 
     return addend + pl.run_scoped(with_sums, _shared(a.shape, a.dtype))
 

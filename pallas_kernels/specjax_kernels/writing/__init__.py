@@ -54,7 +54,7 @@ def compact(
     """
     rows, slots = jnp.arange(len(path))[:, None], lengths[:, None] + path
     places = slots % keys.shape[3] if ring else slots
-    kept = (jnp.asarray(buffer)[rows, :, :, places] for buffer in (keys, values))
+    kept = (jnp.asarray(keys)[rows, :, :, places], jnp.asarray(values)[rows, :, :, places])
     return _write(keys, values, lengths, *kept, jnp.ones(path.shape, bool), 0, ring, backend)
 
 

@@ -79,5 +79,5 @@ def _kernel(_pages: Any, _layer: Any, is_new: Any, *refs: Any) -> None:
     """Writes one page of keys and one of values: new where `is_new`, and otherwise as they were."""
     mask = jnp.broadcast_to(is_new[...], refs[0].shape) != 0
     for new, old, output in refs[0::2], refs[1::2]:
-        wide = (ref[...].astype(jnp.float32) for ref in (new, old))  # as wide as the mask
-        output[...] = jnp.where(mask, *wide).astype(output.dtype)
+        fresh, stale = (ref[...].astype(jnp.float32) for ref in (new, old))  # as wide as the mask
+        output[...] = jnp.where(mask, fresh, stale).astype(output.dtype)
