@@ -122,7 +122,7 @@ class CostAware(Controller):
 
     def limit(self, state: Evidence, price: Price) -> Int[Array, " batch"]:
         """Returns the most drafts that should pay, or 1 if it is time to try again, or else 0."""
-        wait, may_try = self.patience, True
+        wait, may_try = jnp.asarray(self.patience), True
         if self._goes_by(price):
             affordable = min(math.ceil((price.rounds[1] - 1) / _TRYING), _LONGEST_WAIT)
             wait, may_try = jnp.maximum(wait, affordable), _is_worth_trying(price)

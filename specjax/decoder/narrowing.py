@@ -7,7 +7,7 @@ padded back to k + 1 columns.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jaxtyping import Array, Int
 
 from specjax.core import Draft, Scores
 from specjax.rules import AcceptanceRule
+from specjax.support.control_flow import run_if
 from specjax_models import Backend, Block, Cache
 
 _Tree = TypeVar("_Tree")
@@ -36,25 +37,18 @@ def at_narrowest(widths: Sequence[int], draft: Draft, run: Callable[[int], _Tree
 def at_narrowest_in_place(
     widths: Sequence[int],
     draft: Draft,
-    run: Callable[[Cache, int], tuple[_Tree, Cache]],
+    run: Callable[..., tuple[_Tree, Cache]],
     cache: Cache,
     backend: Backend,
 ) -> tuple[_Tree, Cache]:
-    """Does what `at_narrowest` does for a `run` that writes to a cache, which is never copied."""
+    """Does what `at_narrowest` does for `run(cache, width)`, and never copies the cache."""
     if len(widths) == 1 or backend.platform != "cpu":
         return at_narrowest(widths, draft, functools.partial(run, cache))
-    # The CPU compiler of jax 0.10 copies a buffer that the branches of a conditional write to, and
-    # not one that a loop does. So each width gets a loop, which runs once or not at all.
-    chosen, traced_once = _narrowest(widths, draft), jax.jit(run, static_argnums=1)
-
-    def once(width: int, carry: tuple[Array, tuple[_Tree, Cache]]) -> tuple[Array, Any]:
-        return jnp.zeros((), bool), traced_once(carry[1][1], width)
-
-    result = jax.tree.map(jnp.zeros_like, traced_once.eval_shape(cache, widths[0])[0]), cache
+    # On a CPU, a switch would copy the cache. An accelerator pays for each condition that it reads.
+    chosen, result = _narrowest(widths, draft), None
     for index, width in enumerate(widths):
-        first = (chosen == index, result)
-        _, result = lax.while_loop(lambda carry: carry[0], functools.partial(once, width), first)
-    return result
+        result, cache = run_if(chosen == index, functools.partial(run, width=width), cache, result)
+    return cast(_Tree, result), cache
 
 
 def _narrowest(widths: Sequence[int], draft: Draft) -> Int[Array, ""]:

@@ -50,7 +50,10 @@ def never_drafts(decoder: Decoder, tariff: Tariff | None) -> bool:
 
 
 def widths_for(decoder: Decoder, state: State) -> tuple[int, ...]:
-    """Returns the widths among which the verification of `state` switches, narrowest first."""
+    """Returns the widths among which the verification of `state` switches, narrowest first.
+
+    They go by the rows in flight on one device. They change no token, beyond near-ties in rounding.
+    """
     return _widths(decoder, len(state.length), depth_under(decoder, state.tariff))
 
 

@@ -16,6 +16,7 @@ from specjax.drafters.base import Drafter
 from specjax.sampling.history import History
 from specjax.sampling.policy import Policy
 from specjax.sampling.temperature import soften, temper
+from specjax.support.control_flow import run_if
 from specjax.trees.base import Shape
 from specjax_models import Card
 
@@ -74,7 +75,8 @@ class Stepwise(Drafter):
         read, peek = (functools.partial(method, context) for method in (self.read, self.peek))
         if self.tree is None:
             return grow_chain(read, state, context, stream)
-        first, state = read(state, context.policy.history, context.limit > 0)
+        history, live = context.policy.history, context.limit > 0
+        first, state = unless_idle(lambda own: read(own, history, live), state, context)
         return self.tree.grow(first, peek, state, context, stream)
 
     def check(self, target: Card) -> None:
@@ -91,6 +93,15 @@ class Stepwise(Drafter):
     def with_tree(self, tree: Shape) -> Self:
         """Returns a copy of this drafter that grows `tree`."""
         return self.replace(tree=tree)
+
+
+def unless_idle(
+    run: Callable[[Any], tuple[Array, Any]], state: Any, context: Context
+) -> tuple[Array, Any]:
+    """Returns the logits and state of `run(state)`, or zeros and `state` if no row may draft."""
+    if context.target.backend.skips_padding:
+        return run(state)
+    return run_if((context.limit > 0).any(), run, state)
 
 
 def grow_chain(read: Read, state: Any, context: Context, stream: Stream) -> tuple[Draft, Any]:

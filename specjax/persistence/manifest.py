@@ -160,7 +160,7 @@ def manifests_of(
         return Manifest(
             **shared,
             schedule=decoder.controller.schedule(k),
-            rows=state.tariff and state.tariff.rows,
+            rows=state.tariff.rows if state.tariff else None,
             tariff=state.tariff,
             temperature=float(str(s.settings.temperature[row])),  # 0.7, not 0.699999988
             settings=s.settings.described(row),

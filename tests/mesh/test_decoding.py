@@ -174,3 +174,11 @@ def test_the_command_refuses_a_bad_mesh(stored, capsys):
     for text, cause in ("2", "must be like 2x4"), ("0x2", "like 2x4"), ("64X2", "needs 128 dev"):
         assert main([*command(stored()), "--mesh", text]) == 1
         assert cause in capsys.readouterr().err
+
+
+@pytest.mark.thorough
+def test_replicas_take_different_widths_while_their_shards_take_the_same(spread, greedy):
+    target = spread("2x2")
+    drafts = [0] * 10 + [8] * 10  # one replica's rows never draft
+    found = decode(target, PROMPTS * 4, draft="lookup", k=drafts, batch_size=20)
+    assert found == greedy * 4

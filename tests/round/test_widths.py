@@ -108,6 +108,15 @@ def test_a_users_rule_always_sees_k_drafts(k):
     assert jax.eval_shape(sj.step, decoder, state)[1].tokens.shape == (ROWS, 5)
 
 
+@pytest.mark.thorough
+def test_an_idle_drafter_of_trees_runs_no_pass():
+    target, draft = pair()
+    watched = Watched(draft.table, draft.card, draft.backend)
+    decoder = sj.Decoder(target, draft=watched, k=ByRound(2), tree=[2, 1])
+    (*_, idle), (*_, busy) = rounds(decoder, sj.step, 2)
+    assert idle == [1] and len(busy) > 1
+
+
 def product_rows(decoder, batch):
     """Returns the numbers of rows that any branch of a round multiplies by an MLP's weights."""
 

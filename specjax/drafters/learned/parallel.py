@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specjax.core import Context, Draft, Extent, Stream
 from specjax.drafters.learned.base import Learned
-from specjax.drafters.stepwise import Logits
+from specjax.drafters.stepwise import Logits, unless_idle
 from specjax.sampling.history import History
 from specjax_models import Model
 
@@ -34,7 +34,7 @@ class AtOnce(Learned):
     def propose(self, state: Any, context: Context, stream: Stream) -> tuple[Draft, Any]:
         """Computes the logits of all depths, and samples a chain or a tree from them."""
         live = jnp.arange(context.extent.depth)[None, :] < context.limit[:, None]
-        logits, state = self.ahead(state, context, live)
+        logits, state = unless_idle(lambda own: self.ahead(own, context, live), state, context)
         table = self.widened(logits, context.vocab_size)
         return super().propose(table, context, stream)[0], state
 

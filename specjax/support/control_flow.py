@@ -1,0 +1,33 @@
+"""This module runs a step only if a condition holds, without copying the buffers that it writes."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool
+
+_Result = TypeVar("_Result")
+
+
+def run_if(
+    condition: Bool[Array, ""],
+    run: Callable[[Any], tuple[_Result, Any]],
+    state: Any,
+    otherwise: _Result | None = None,
+) -> tuple[_Result, Any]:
+    """Returns the result and the next state of `run(state)`, or else `otherwise` and `state`.
+
+    By default `otherwise` is zeros. It is a loop of at most one trip, because the CPU compiler of
+    jax 0.10 copies a cache that a conditional writes to, and not one that a loop does.
+    """
+    traced_once = jax.jit(run)
+    if otherwise is None:
+        otherwise = jax.tree.map(jnp.zeros_like, traced_once.eval_shape(state)[0])
+
+    def trip(carry: tuple[Array, Any, Any]) -> tuple[Array, Any, Any]:
+        result, after = traced_once(carry[2])
+        return jnp.zeros((), bool), result, after
+
+    return lax.while_loop(lambda carry: carry[0], trip, (condition, otherwise, state))[1:]
