@@ -161,6 +161,24 @@ class Truncated(ModelDrafter):
         return super().propose(state, context, TopKStream(stream, self.top))
 
 
+class ScheduledWithHindsight(ModelDrafter):
+    """This drafter keeps as many of two drafts as promise the most tokens a second.
+
+    Its confidence in the second depends on the first one's token, and so then does whether the
+    first is verified. For p = (0.7, 0.3) and q = (0.5, 0.5), the output is (0.85, 0.15). A search
+    that stopped at the first fall would be exact. The case is from appendix A of the DSpark paper.
+    """
+
+    def propose(self, state: Any, context: sj.Context, stream: sj.Stream) -> tuple[sj.Draft, Any]:
+        draft, state = super().propose(state, context, stream)
+        second = jnp.where(draft.tokens[:, 0] == 0, 0.9, 0.0)
+        confidence = jnp.stack([jnp.ones_like(second), jnp.full_like(second, 0.8), second], axis=1)
+        tokens = confidence.cumprod(axis=1).cumsum(axis=1)  # expected with 0, 1 and 2 drafts
+        passes_a_second = jnp.array([[1.0, 0.5, 0.45]])
+        best = (tokens * passes_a_second).argmax(axis=1)
+        return draft.replace(count=jnp.minimum(draft.count, best)), state
+
+
 class Follower(sj.Drafter):
     """This drafter is exact: it favours tokens that followed the latest one earlier in the text.
 
@@ -371,6 +389,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "argmax-draft-with-soft-q": {"draft": lambda model: Truncated(model, top=1)},
     "top-2-draft-with-uncut-q": {"draft": lambda model: Truncated(model, top=2)},
     "top-50-draft-with-uncut-q": {"draft": lambda model: Truncated(model, top=50)},
+    "draft-verified-by-its-token": {"draft": ScheduledWithHindsight},
     "draft-with-temperature-only": {"draft": TemperatureOnly()},
     "draft-wrong-on-a-long-text": {"draft": FlatterWhenLong()},
     "shortlist-draft": {"draft": Shortlist()},

@@ -8,12 +8,14 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
+from specjax.checker.cases import SHORT_BUDGET
 from specjax.checker.enumeration import enumerate_laws
 from specjax.checker.harness import Harness
 from specjax.checker.reference import Reference, distance, shortest_counterexample
 from specjax.checker.report import TOLERANCE, Finding
 from specjax.checker.scripted_streams import NotEnumerable, ScriptedChance
 from specjax.core import Purpose
+from specjax.decoder.pricing import widths_for
 
 FLOAT32_TOLERANCE = 1e-6
 
@@ -57,16 +59,22 @@ def check_exact(harness: Harness) -> Finding:
 
 def _compare(harness: Harness, tolerance: float) -> Finding:
     """Enumerates the outputs, and returns whether they match the target's within `tolerance`."""
-    found, horizon = enumerate_laws(harness), max(r.max_new_tokens for r in harness.requests)
+    harnesses = [harness, *_at_narrower_widths(harness)]
+    found, horizon = (
+        list(map(enumerate_laws, harnesses)),
+        max(r.max_new_tokens for r in harness.requests),
+    )
     by_request = [
         Reference(harness.decoder, request, horizon).events(law)
-        for request, law in zip(harness.requests, found.laws, strict=True)
+        for each, enumeration in zip(harnesses, found, strict=True)
+        for request, law in zip(each.requests, enumeration.laws, strict=True)
     ]
+    outcomes = sum(enumeration.outcomes for enumeration in found)
     events = [event for own in by_request for event in own]
     distances = list(map(distance, by_request))
     worst, k = max(event.error for event in events), max(r.k for r in harness.requests)
     summary = (
-        f"largest error {worst:.1e} (tolerance {tolerance:.0e}) over {found.outcomes:,} outcomes: "
+        f"largest error {worst:.1e} (tolerance {tolerance:.0e}) over {outcomes:,} outcomes: "
         f"every text of up to {horizon} tokens, with k up to {k}"
     )
     if worst > tolerance:
@@ -74,7 +82,7 @@ def _compare(harness: Harness, tolerance: float) -> Finding:
             f". The law of whole texts is {distances[0]:.3g} from the target's in total variation "
             f"for the main request, and {max(distances):.3g} at most"
         )
-    leaks = [purpose for purpose, leak in found.leaks.items() if leak > tolerance]
+    leaks = [p for p in found[0].leaks if max(each.leaks[p] for each in found) > tolerance]
     for purpose in leaks:
         summary += (
             f". A round depends on {purpose.name.lower()} draws that the next one takes again: "
@@ -84,12 +92,31 @@ def _compare(harness: Harness, tolerance: float) -> Finding:
         "exact",
         worst <= tolerance and not leaks,
         summary,
-        figures={"error": worst, "tolerance": tolerance, "outcomes": found.outcomes}
+        figures={"error": worst, "tolerance": tolerance, "outcomes": outcomes}
         | {"total_variation": distances[0], "largest_total_variation": max(distances)},
         counterexample=shortest_counterexample(
             [event for event in events if event.error > tolerance]
         ),
     )
+
+
+def _at_narrower_widths(harness: Harness) -> Iterator[Harness]:
+    """Yields, for each width of verification but the widest, short requests whose drafts fit it.
+
+    The longest draft of a batch sets its width, so among other requests these would never take it.
+    """
+    decoder = harness.decoder
+    state = harness.batch_of(np.zeros(1, int), np.random.default_rng(0))
+    sizes = [decoder.drafter.extent(k).width for k in range(1, decoder.extent.depth + 1)]
+    for width in widths_for(decoder, state)[:-1]:
+        depth = sum(size < width for size in sizes)
+        requests = [
+            dataclasses.replace(
+                r, k=min(r.k, depth), max_new_tokens=min(r.max_new_tokens, SHORT_BUDGET)
+            )
+            for r in harness.requests
+        ]
+        yield dataclasses.replace(harness, requests=requests)
 
 
 def _casts_to_float32(harness: Harness) -> bool:

@@ -7,11 +7,12 @@ from flax import struct
 from scipy.special import softmax
 
 import specjax as sj
-from specjax.checker import enumeration
+from specjax.checker import enumeration, exact
 from specjax.checker.exact import check_exact, in_float64
 from specjax.checker.harness import Harness
 from specjax.checker.toy import toy_pair
 from specjax.decoder.layouts import LAYOUTS
+from specjax.decoder.narrowing import cut_block
 from specjax.rules import TokenRule
 from specjax.sampling.settings import Request
 from tests.support.plug_ins import SampledWalk, Siblings
@@ -61,6 +62,20 @@ def test_a_tree_is_exact_in_the_retained_layout():
         TARGET, draft=Siblings(), k=4, rule=SampledWalk(), layout="retained_frontier"
     )
     assert check_exact(harness_for(decoder, [(4, 6)])).status == "passed"
+
+
+@pytest.mark.thorough
+def test_a_fault_at_one_narrow_width_alone_is_found(monkeypatch):
+    def skewed(block, width):
+        cut = cut_block(block, width)
+        return cut.replace(depth=cut.depth + (width == 1))
+
+    monkeypatch.setattr(sj.round, "cut_block", skewed)
+    monkeypatch.setattr(exact, "_casts_to_float32", lambda harness: False)
+    decoder = sj.Decoder(TARGET, draft=DRAFT, k=sj.controllers.Heuristic(1))
+    step = jax.jit(lambda *both: sj.step.__wrapped__(*both))  # which is traced anew
+    finding = check_exact(Harness(decoder, step, [Request(PROMPT, 1, 2, temperature=1.0)], 64))
+    assert finding.status == "failed" and finding.figures["total_variation"] < 1e-12
 
 
 class Timid(TokenRule):

@@ -6,6 +6,7 @@ import specjax as sj
 from experiments import failure_lab
 from specjax.checker.exact import FLOAT32_TOLERANCE
 from tests.support.lab_results import expected_marks
+from tests.support.one_round import constant, first_token, law
 from tests.support.trials import exact_only, in_part_and_whole, main_toy_only, only_trials
 
 QUICK = "rejected-kv-committed"
@@ -26,6 +27,13 @@ TRIALS = {
 def test_a_wrong_commit_fails_the_exact_and_the_state_check():
     report = failure_lab.examine(QUICK, samples=500)
     assert {finding.check for finding in report.failures} >= {"exact", "state"}
+
+
+@pytest.mark.thorough
+def test_a_schedule_that_looks_at_a_drafts_own_token_gives_the_papers_wrong_law():
+    p, q = [0.7, 0.3], [0.5, 0.5]
+    found = law(p, q, draft=failure_lab.ScheduledWithHindsight(constant(q)), k=2)
+    assert first_token(found) == pytest.approx([0.85, 0.15, 0], abs=1e-12)
 
 
 @pytest.mark.thorough
