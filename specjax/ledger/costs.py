@@ -7,8 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 
+from specjax.controllers import Price
+from specjax.controllers.tariffs import tariff_of
+from specjax.decoder.decoder import Decoder
+from specjax.drafters.by_name import DraftLike
 from specjax.generation.results import Result
-from specjax.support.validation import is_list, plain, real
+from specjax.support.validation import MAX_K, integer, is_list, plain, real
+from specjax_models import Model
 
 Cost = float | Sequence[float]
 STAGES = ("draft", "verify", "state", "queue")
@@ -55,6 +60,21 @@ class Costs:
         lines = {name: np.linspace(first[name], last[name], k + 1) for name in first}
         lines["prefill"][1:] = last["prefill"]
         return cls(**{name: line.tolist() for name, line in lines.items()})
+
+    @classmethod
+    def expected(cls, target: Model, *, draft: DraftLike, k: int = 8, batch_size: int = 1) -> Self:
+        """Returns the costs that the default controller goes by, in passes of the target.
+
+        They are the back end's estimates for `batch_size` rows, at each k up to `k`. Nothing runs,
+        and the prefill and the state's update are taken to be free.
+        """
+        if draft is None:
+            raise ValueError("expected costs need a draft")
+        decoder = Decoder(target, draft=draft, k=integer("k", k, minimum=1, maximum=MAX_K))
+        drafter, depth = decoder.drafter, decoder.extent.depth
+        tariff = tariff_of(drafter, target, depth, integer("batch_size", batch_size, minimum=1))
+        price = Price.of(drafter, target, depth, tariff)
+        return cls(draft=price.draft, verify=[1 + extra for extra in (0, *price.verify)])
 
     def at(self, k: int) -> dict[str, float]:
         """Returns each field's time for a round of k drafts, by the field's name."""

@@ -14,6 +14,16 @@ from specjax.cli import main
 from specjax.ledger import Costs, Ledger
 
 
+def test_expected_costs_are_those_that_the_controller_goes_by(tiny):
+    target = tiny(backend="xla")
+    one, many = (Costs.expected(target, draft="lookup", k=2, batch_size=n) for n in (1, 4096))
+    assert one.verify == pytest.approx([1, 1.47, 1.49]) and one.draft == 0
+    assert many.verify == pytest.approx([1, 2, 3])  # arithmetic sets the time
+    assert (Ledger([0.9] * 2, one).best_k, Ledger([0.9] * 2, many).best_k) == (2, 0)
+    with pytest.raises(ValueError, match="batch_size must be"):
+        Costs.expected(target, draft="lookup", batch_size=0)
+
+
 def test_the_articles_two_profiles():
     front, back = Ledger([0.95, 0.9, 0.6, 0.4]), Ledger([0.4, 0.6, 0.9, 0.95])
     assert (front.committed, back.committed) == pytest.approx((3.5232, 2.0612), abs=1e-12)
