@@ -27,7 +27,7 @@ def attention(
     biases = shape((1, width, heads, capacity), "float32") if bias else None
 
     def attend(starts, bias, *arguments, backend):
-        options = {"starts": starts, "bias": bias, "ring": ring, "backend": backend}
+        options = {"starts": starts, "bias": bias, "ring": ring, "dtype": dtype, "backend": backend}
         return verification_attention(*arguments, layer=2, **options)
 
     return attend, (starts, biases, *arguments)

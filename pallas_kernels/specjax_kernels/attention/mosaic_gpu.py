@@ -117,7 +117,8 @@ def _run_split(plan: _Plan, refs: tuple[Any, ...], share: tuple[Any, ...]) -> No
         plgpu.Barrier(),
         plgpu.Barrier(num_arrivals=2, num_barriers=plan.stages),
     )
-    peaks[program, head, tile], totals[program, head, tile] = partial.peak, partial.total
+    _store(peaks.at[program, head, tile], partial.peak)
+    _store(totals.at[program, head, tile], partial.total)
 
     def send(staged: Any) -> None:
         kept = min(LINES, outputs.shape[2])
@@ -211,7 +212,7 @@ def _merge(begins: Any, ends: Any, *refs: Any, slots: int, splits: int) -> None:
     zeros = _in_registers(jnp.zeros(result.shape[3], jnp.float32))
     empty = (jnp.float32(tiles.FLOOR), jnp.float32(0), zeros)
     _, total, output = lax.fori_loop(0, pl.cdiv(busy, jnp.int32(at_once)), absorb, empty)
-    result[row, query, head] = tiles.normalise(output, total).astype(result.dtype)
+    _store(result.at[row, query, head], tiles.normalise(output, total).astype(result.dtype))
 
 
 def _shared(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
@@ -265,6 +266,14 @@ def _filled(value: float, *columns: int) -> Float[Array, "lines *columns"]:
 
 def _load(ref: Any) -> Shaped[Array, "lines *columns"]:
     return _in_registers(plgpu.load(ref, optimized=False))
+
+
+def _store(ref: Any, x: Shaped[Array, " lines"]) -> None:
+    """Writes a vector to global memory. From jax 0.12, narrow stores must be asked for."""
+    if hasattr(plgpu, "store"):
+        plgpu.store(ref, x, optimized=False)
+    else:
+        ref[...] = x
 
 
 def _in_registers(x: Shaped[Array, "lines *columns"]) -> Shaped[Array, "lines *columns"]:
