@@ -56,7 +56,7 @@ def train_and_decode(setup: Setup, turn: Turn) -> Iterator[Record]:
         step = functools.partial(training.train_step, optimizer=optimizer)
         before = float(step(state, teacher, held_out)[1].loss)  # its update is dropped
         for batch in batches:
-            state, _ = step(state, teacher, batch)
+            state, _ = jax.block_until_ready(step(state, teacher, batch))
         after = float(step(state, teacher, held_out)[1].loss)
         record = {"name": f"training the {role}", "held_out_loss": [before, after]}
         yield record | {"status": "passed" if after < before else "failed"}

@@ -106,7 +106,7 @@ def _peers(setup: Setup) -> Iterator[Job]:
 
 
 def _pair(setup: Setup) -> Iterator[Job]:
-    yield Job("pair/python-sources", "accelerator.pair:train_and_decode", seconds=360)
+    yield Job("pair/python-sources", "accelerator.pair:train_and_decode", seconds=420)
 
 
 def _tuning(setup: Setup) -> Iterator[Job]:
