@@ -8,6 +8,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -61,9 +62,11 @@ def time_loop(
 
     began, decoder = time.perf_counter(), decoder_of(*shapes)
     start = jax.jit(first_state).trace(decoder)
-    lowered = loop.lower(decoder, start.out_info, AcceptanceLog(), np.int32(0), np.int32(0))
-    program = lowered.compile(compiler_options(decoder.backend))
-    compile_seconds, prefill = time.perf_counter() - began, start.lower().compile()
+    with ThreadPoolExecutor(1) as beside:
+        prefill = beside.submit(start.lower().compile)
+        lowered = loop.lower(decoder, start.out_info, AcceptanceLog(), np.int32(0), np.int32(0))
+        program = lowered.compile(compiler_options(decoder.backend))
+    compile_seconds = time.perf_counter() - began
     name = "plain" if k == 0 else "drafted"
     if keep:
         text = gzip.compress(program.as_text().encode(), compresslevel=6)
@@ -71,7 +74,7 @@ def time_loop(
     turn()
 
     decoder = decoder_of(*(drawn(each, seed) for seed, each in enumerate(shapes)))
-    state = jax.block_until_ready(prefill(decoder))
+    state = jax.block_until_ready(prefill.result()(decoder))
 
     def advance(count: int) -> float:
         nonlocal state
