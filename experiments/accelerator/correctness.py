@@ -29,7 +29,8 @@ def kernels(setup: Setup, turn: Turn, *, backend: str) -> Iterator[Record]:
     if reason := specjax_kernels.obstacle(backend):
         yield {"name": backend, "status": "not run", "reason": reason}
         return
-    chain = cases.TINY_CASES["tiny attention"] if setup.tiny else cases.Attention(3, ragged=True)
+    toy = {"context": 200, "heads": 2, "kv_heads": 1, "dim": 64} if setup.tiny else {}
+    chain = cases.Attention(batch=2 if setup.tiny else 3, ragged=True, **toy)
     shapes = {"four drafts": {}}
     if not setup.tiny:
         shapes |= {"one token": {"width": 1}, "heads of 64": {"width": 2, "dim": 64}}
