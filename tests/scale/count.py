@@ -123,16 +123,15 @@ class Loop:
             and any(_squeezed(a.shape) in self._caches for a in each.outputs)
         ]
 
-    def product_rows(self, launches, matrix=None):
-        """Returns how many rows the products multiply by any weights, or by one size of them."""
-        rows = set()
-        for each in launches:
-            weights = [a for a in each.inputs if self.is_matrix(a)]
-            if each.is_product and weights and matrix in (None, weights[0].size):
-                width = weights[0].shape[-1]
-                operands = (a.size for a in each.inputs if not self.is_matrix(a))
-                rows.add(max(size // width for size in operands if size % width == 0))
-        return sorted(rows)
+
+def product_rows(launches, config):
+    """Returns how many rows a model's products have, as read from its MLPs' first matrices."""
+    width, rows = config["hidden_size"], set()
+    for each in launches:
+        sizes = sorted(array.size for array in each.inputs)
+        if each.is_product and (weights := 2 * config["intermediate_size"] * width) in sizes:
+            rows.add(max(size for size in sizes if size != weights and size % width == 0) // width)
+    return sorted(rows)
 
 
 def _squeezed(shape):
@@ -157,7 +156,8 @@ def main():
     print(f"jax {jax.__version__}, compiled in {time.process_time() - began:.0f} s of CPU")
     print(f"launches {len(found.round.launches)}, syncs {found.round.syncs}")
     print(f"temporaries {found.memory.temp_size_in_bytes / 1e6:.0f} MB")
-    print("rows of the products:", found.product_rows(found.program.everything()))
+    for name, config in ("target", LLAMA_8B), ("draft", LLAMA_1B):
+        print(f"rows of the {name}'s products:", product_rows(found.program.everything(), config))
     print("copies of weights:", [each.name for each in found.weight_copies()])
     print("copies of caches:", [each.name for each in found.cache_copies()])
 
