@@ -24,12 +24,16 @@ from specjax.decoder.narrowing import (
     cut_draft,
     cut_scores,
     padded,
-    takes_any_width,
 )
-from specjax.decoder.plug_ins import advance_processors, context_for, observe, target_policy
-from specjax.decoder.pricing import never_drafts, widths_for
+from specjax.decoder.plug_ins import (
+    advance_processors,
+    context_for,
+    drafter_for,
+    observe,
+    target_policy,
+)
+from specjax.decoder.pricing import widths_for, widths_to_decide
 from specjax.decoder.stopping import stop
-from specjax.drafters.base import NoDrafter
 from specjax.log import RoundInfo, record
 from specjax.rules import Decision
 from specjax_models import Cache
@@ -40,8 +44,7 @@ def propose(decoder: Decoder, state: State) -> tuple[State, Draft]:
     """Asks the drafter for a draft, and returns the updated state and the draft."""
     state = halt_stale(decoder, state)
     context, stream = context_for(decoder, state), decoder.stream(state, decoder.rule.proposals)
-    drafter = NoDrafter() if never_drafts(decoder, state.tariff) else decoder.drafter
-    draft, drafter_state = drafter.propose(state.drafter, context, stream)
+    draft, drafter_state = drafter_for(decoder, state).propose(state.drafter, context, stream)
     cache = state.cache if draft.cache is None else draft.cache
     return state.replace(drafter=drafter_state, cache=cache), draft.conformed(context)
 
@@ -85,10 +88,7 @@ def decide(
         info, missing = record(outcome, drafts, own, decision, uniforms), decoder.k + 1 - width
         return padded(decision, missing, None), _padded_info(info, missing)
 
-    widths = widths_for(decoder, state) if takes_any_width(decoder.rule) else (decoder.k + 1,)
-    if len(widths) > 1:  # every branch must have a draft to index, if only padding
-        widths = (2, *(width for width in widths if width > 2))
-    return at_narrowest(widths, draft, judge)
+    return at_narrowest(widths_to_decide(decoder, state), draft, judge)
 
 
 def _padded_info(info: RoundInfo, columns: int) -> RoundInfo:

@@ -10,7 +10,7 @@ from specjax.controllers import Outlook, Price
 from specjax.core import Context, Feedback, Hidden, State
 from specjax.decoder.decoder import Decoder
 from specjax.decoder.pricing import depth_under, never_drafts
-from specjax.drafters import Drafter
+from specjax.drafters.base import Drafter, NoDrafter
 from specjax.rules import GumbelRule
 from specjax.sampling.policy import Policy
 from specjax.support.pytrees import where_rows
@@ -58,6 +58,11 @@ def context_for(decoder: Decoder, state: State) -> Context:
         go_on=Partial(go_on),
         draw=Partial(type(decoder.rule).draw, decoder.rule),
     )
+
+
+def drafter_for(decoder: Decoder, state: State) -> Drafter:
+    """Returns the drafter to ask for a draft, which is none if it is priced out of the call."""
+    return NoDrafter() if never_drafts(decoder, state.tariff) else decoder.drafter
 
 
 def observe(decoder: Decoder, state: State, feedback: Feedback, states: States) -> State:

@@ -57,6 +57,15 @@ def widths_for(decoder: Decoder, state: State) -> tuple[int, ...]:
     return _widths(decoder, len(state.length), depth_under(decoder, state.tariff))
 
 
+def widths_to_decide(decoder: Decoder, state: State) -> tuple[int, ...]:
+    """Returns the widths among which the rule and the log switch, narrowest first."""
+    if not takes_any_width(decoder.rule):
+        return (decoder.k + 1,)
+    widths = widths_for(decoder, state)
+    # Each branch of a switch must have a draft to index, even if that is only padding.
+    return widths if len(widths) == 1 else (2, *(width for width in widths if width > 2))
+
+
 def _widths(decoder: Decoder, rows: int, depth: int) -> tuple[int, ...]:
     """Returns up to four widths for drafts of up to `depth`. Each compiles the target once more."""
     top, target = 1 + (decoder.k if depth and decoder.extent.branches else depth), decoder.target

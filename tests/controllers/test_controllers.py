@@ -138,7 +138,7 @@ def test_a_round_stops_short_of_a_cliff_in_the_price_unless_the_row_cost_is_give
 
 @pytest.mark.thorough
 def test_a_modest_drafter_that_keeps_being_right_is_believed():
-    found = lengths(constant([0.51, 0.49]), CostAware(draft_cost=0.06), budget=30)
+    found = lengths(constant([0.51, 0.49]), CostAware(draft_cost=0.06, row_cost=0.04), budget=30)
     assert found[0] == 4 and found[1] < 4 < max(found[2:])
 
 

@@ -49,6 +49,8 @@ def main(axes, compilations):
             return [r.tokens for r in results], rollouts.output()
 
         assert decode(target) == (expected, expected)
+        switching = sj.generate(target, PROMPTS, draft="lookup", k=2, max_new_tokens=8)
+        assert [result.tokens for result in switching] == expected  # at more than one width
         with compilations() as events:
             assert decode(target.with_params(new, version=1)) == (later, later)
         assert events == []

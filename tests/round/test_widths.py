@@ -79,7 +79,8 @@ def test_a_round_takes_the_narrowest_pass_and_equals_the_widest(monkeypatch, met
     narrow = list(rounds(decoder, sj.step, len(expected)))
     assert [widths for *_, widths in narrow] == expected
 
-    monkeypatch.setattr(stages, "widths_for", lambda *_: (5,))
+    for name in "widths_for", "widths_to_decide":
+        monkeypatch.setattr(stages, name, lambda *_: (5,))
     wide = rounds(decoder, jax.jit(lambda *both: sj.step.__wrapped__(*both)), len(expected))
     for (state, info, _), (wide_state, wide_info, widths) in zip(narrow, wide, strict=True):
         assert max(widths) >= 4
