@@ -15,7 +15,7 @@ from specjax.decoder.decoder import Decoder
 from specjax.decoder.plug_ins import advance_processors, start_processors
 from specjax.sampling.settings import Request
 from specjax_models.contract import cache as caches
-from specjax_models.nn.per_device import per_device, pinned
+from specjax_models.nn.per_device import per_device, pinned, specs_of
 
 _SAMPLES = 2**31  # sample j > 0 folds this plus j into its prompt's key, far from the streams
 
@@ -60,9 +60,16 @@ place_in_copy, place = jax.jit(place_rows), jax.jit(place_rows, donate_argnames=
 @jax.jit
 def first_rows(decoder: Decoder, fresh: State, places: Places) -> State:
     """Returns a new state with one row for each place. The rows that only pad are finished."""
+    placement = decoder.backend.placement
+    if placement.replicas > 1:
+        # With all the prompts at hand, a replica makes only its own rows, and not the whole batch.
+        leaves, structure = jax.tree.flatten(fresh)
+        whole = [placement.sharding(*spec) for spec in specs_of(fresh, None)]
+        fresh = structure.unflatten(jax.lax.with_sharding_constraint(leaves, whole))
+        places = pinned(places, placement)
     state = _samples(fresh, places)
     status = jnp.where(places.row < len(places.row), state.status, jnp.int32(Status.LENGTH))
-    return pinned(state.replace(status=status), decoder.backend.placement)
+    return pinned(state.replace(status=status), placement)
 
 
 def grow(decoder: Decoder, state: State, capacity: int) -> State:

@@ -10,9 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 import psutil
-from jax.experimental import multihost_utils
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 
 from specjax.decoder.decoder import Decoder
+from specjax_models import to_host
 
 MEMORY_VARIABLE = "SPECJAX_MEMORY"
 
@@ -34,9 +36,10 @@ def available_bytes(decoder: Decoder) -> int | None:
     else:
         devices = _devices_of(decoder) if placement.mesh is None else placement.mesh.local_devices
         found = _USABLE * _free_bytes(devices) + weight_bytes_a_device(decoder)
-    if placement.spans_processes:
-        with jax.set_mesh(None):
-            found = float(multihost_utils.process_allgather(np.float32(found)).min())
+    if (mesh := placement.mesh) is not None and placement.spans_processes:
+        own, spread = np.array([found], np.float32), NamedSharding(mesh, P(mesh.axis_names))
+        with placement.entered():
+            found = to_host(jax.make_array_from_callback((mesh.size,), spread, lambda _: own)).min()
     return int(found) if math.isfinite(found) else None
 
 
@@ -48,8 +51,10 @@ def weight_bytes_a_device(decoder: Decoder) -> int:
         shape = leaf.shape if sharding is None else sharding.shard_shape(leaf.shape)
         return int(math.prod(shape) * leaf.dtype.itemsize)
 
-    arrays = {id(leaf): leaf for leaf in jax.tree.leaves(decoder) if hasattr(leaf, "dtype")}
-    return sum(map(share, arrays.values()))
+    leaves = jax.tree.leaves(decoder)
+    arrays = {id(leaf): leaf for leaf in leaves if isinstance(leaf, jax.Array | np.ndarray)}
+    abstract = [leaf for leaf in leaves if isinstance(leaf, jax.ShapeDtypeStruct)]
+    return sum(map(share, [*arrays.values(), *abstract]))
 
 
 def _parsed(setting: str) -> float:
@@ -62,8 +67,7 @@ def _parsed(setting: str) -> float:
 def _devices_of(decoder: Decoder) -> list[Any]:
     """Returns the devices that hold the weights, or else the one that new arrays go to."""
     arrays = [leaf for leaf in jax.tree.leaves(decoder) if isinstance(leaf, jax.Array)]
-    with jax.ensure_compile_time_eval():
-        largest = max(arrays, key=np.size) if arrays else jax.device_put(np.int32(0))
+    largest = max(arrays, key=np.size) if arrays else jax.device_put(np.int32(0))
     return list(largest.sharding.addressable_devices)
 
 

@@ -27,7 +27,7 @@ from specjax_models.nn.per_device import specs_of
 
 # How many arrays are alive at once, in sizes of a round's logits and of its largest product. With
 # these the estimate stays above what XLA reports: see tests/generation/test_memory.py.
-_LOGITS_ALIVE, _PRODUCTS_ALIVE, _OPERANDS_ALIVE = 5, 4, 3
+_LOGITS_ALIVE, _PRODUCTS_ALIVE, _OPERANDS_ALIVE = 6, 4, 3
 
 # The results of these operations are written out. Most others are fused into their readers.
 _XLA_PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")

@@ -21,6 +21,8 @@ from specjax_models.nn.per_device import pinned
 LOG_ROUNDS = 256
 
 CAPTURE_VARIABLE = "SPECJAX_CAPTURE_LOOPS"
+# The option replaces XLA's own list, so this is that list with WHILE added.
+_CAPTURED = "CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,FUSION,WHILE"
 
 
 class Record(Part):
@@ -97,5 +99,5 @@ def compiler_options(backend: Backend) -> dict[str, str]:
     if (setting := os.environ.get(CAPTURE_VARIABLE) or "0") not in ("0", "1"):
         raise ValueError(f"{CAPTURE_VARIABLE} must be 0 or 1, not {setting!r:.60}")
     if setting == "1" and backend.platform == "cuda":
-        return {"xla_gpu_enable_command_buffer": "+WHILE,+CONDITIONAL"}
+        return {"xla_gpu_enable_command_buffer": _CAPTURED}
     return {}

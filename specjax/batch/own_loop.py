@@ -111,7 +111,8 @@ def _require_memory(
     decoder: Decoder, shapes: Shapes, tariff: Tariff | None, shape: BatchShape, key: Keys
 ) -> None:
     """Raises `OutOfMemory` if a new state of this shape would not fit, unless under `jit`."""
-    if is_traced((decoder, key)) or (memory := available_bytes(decoder)) is None:
+    probe = jax.device_put(0)  # a tracer under `jit`, even if the decoder and the key are not
+    if is_traced((decoder, key, probe)) or (memory := available_bytes(decoder)) is None:
         return
     if (found := footprint(decoder, shapes, shape, tariff=tariff, with_loop=False)).peak > memory:
         what = f"a state of {shape.rows:,} x {shape.capacity:,} slots"

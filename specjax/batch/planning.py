@@ -79,9 +79,8 @@ class Planner:
         self._on_cpu = decoder.backend.platform == "cpu"
         self._reserves = width is not None or not self._on_cpu
         self.first_samples = np.cumsum([0, *(request.n for request in requests)])
-        self.tariff = tariff_for(
-            decoder, max(1, min(self._batch_size, int(self.first_samples[-1])))
-        )
+        asked = min(self._batch_size, int(self.first_samples[-1]))
+        self.tariff = tariff_for(decoder, max(1, asked))
         self.most_samples = max((request.n for request in requests), default=1)
         self._lengths = np.array([len(request.tokens) for request in requests], int)
         budgets = np.array([request.max_new_tokens for request in requests], int)

@@ -161,10 +161,13 @@ class Scheduler:
         if needed + decoder.extent.spare <= old:
             return True
         self.state, new = None, capacity_for(decoder, needed)
-        if self._planner.allows_growth(self._batch.shape, old, new):
-            self.state = grow(decoder, s, new)
-        else:
-            self._start_again(new)
+        try:
+            if self._planner.allows_growth(self._batch.shape, old, new):
+                self.state = grow(decoder, s, new)
+            else:
+                self._start_again(new)
+        finally:
+            del s  # or an error's traceback would keep the caches alive
         return self.state is not None
 
     def run(self, record: Record, limit: int) -> tuple[Any, int]:

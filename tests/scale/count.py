@@ -63,7 +63,7 @@ class Case:
         return prefill.lay_out(decoder, requests, self.capacity, shapes_for(requests), tariff)
 
 
-def compile_for_h100(function, *arguments):
+def compile_for_h100(function, *arguments, options=None):
     """Returns a jitted function compiled for arguments of these shapes."""
     device = devices_of("H100")[0]
     sharding = jax.NamedSharding(jax.sharding.Mesh([device], ("chip",)), jax.P())
@@ -72,7 +72,7 @@ def compile_for_h100(function, *arguments):
         lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), shapes
     )
     with jax.default_device(device):
-        return function.lower(*placed).compile()
+        return function.lower(*placed).compile(options)
 
 
 class Loop:

@@ -45,12 +45,18 @@ TPUS = [
 
 
 @functools.cache
-def devices_of(chip):
-    """Returns the devices of a TPU slice such as "v5e:4x4", of "H100", or of a host: "H100:8"."""
+def devices_of(chip, cuda=0):
+    """Returns the devices of a TPU slice such as "v5e:4x4", of "H100", or of a host: "H100:8".
+
+    `cuda` is the major version of a card's driver and runtime, which is otherwise unstated.
+    """
     model, _, count = chip.partition(":")
     if model == "H100":
         info = " ".join(f"{field}: {value}" for field, value in H100.items())
         name = f'device_description_str: "{ABSTRACT[model].device_kind}"'
+        if cuda:
+            info += f' driver_version: "{cuda}.0.0" runtime_version: "{cuda}.0.0"'
+            name += f" runtime_version {{ major: {cuda} }}"
         config = f'platform_name: "CUDA" {name} gpu_device_info {{ {info} }}'
         return topologies.get_topology_desc(
             platform="cuda", target_config=config, topology=f"1x1x{count or 1}"

@@ -1,0 +1,45 @@
+"""The estimate of a batch's memory, against what XLA reports for the real programs."""
+
+import jax
+import pytest
+
+import specjax as sj
+from specjax.batch.loop import AcceptanceLog, TokenLogprobs
+from specjax.batch.planning import Planner
+from specjax.sampling.settings import Request
+from tests.mesh.meshes import mesh_of
+from tests.support.checkpoints import llama
+from tests.support.memory import compiled_peaks
+
+pytestmark = pytest.mark.optimised  # or XLA would report the memory of unfused programs
+
+
+@pytest.mark.thorough
+@pytest.mark.long(keep=2)
+@pytest.mark.parametrize(
+    ("backend", "mesh", "length", "fields", "width"),
+    [
+        pytest.param(
+            "native", None, 9, {"k": 4, "top_p": 0.9}, None, marks=pytest.mark.native, id="logits"
+        ),
+        pytest.param("xla", None, 1500, {}, None, id="attention"),
+        pytest.param("xla", "2x2", 1500, {"n": 4}, 1536, id="mesh"),
+    ],
+)
+def test_the_estimate_is_a_little_above_what_xla_reports(backend, mesh, length, fields, width):
+    config = llama(vocab_size=20_000 if "k" in fields else 2000, max_position_embeddings=4096)
+    config |= {"hidden_size": 128, "num_attention_heads": 4, "num_hidden_layers": 4}
+    with jax.default_device(jax.devices("cpu")[0]):
+        model = sj.random_model(config, backend=backend, mesh=mesh and mesh_of(mesh))
+        decoder = sj.Decoder(model, draft=model if "k" in fields else None, k=fields.get("k"))
+        requests = [Request([1] * length, max_new_tokens=20, temperature=1.0, **fields)] * 16
+        planner = Planner(decoder, requests, 32, None, width=width)
+        found = planner.footprint(shape := planner.plan()[0].shape)
+        with decoder.backend.placement.entered():
+            record = TokenLogprobs() if width else AcceptanceLog()
+            state, peaks = compiled_peaks(decoder, planner, shape, record)
+    assert found.caches == pytest.approx(state, rel=0.01)
+    assert 1 <= (found.peak - found.weights) / max(peaks.values()) < 1.5
+    assert peaks["first_rows"] <= found.caches + found.waiting + found.placing
+    weights = (x.addressable_shards[0].data.nbytes for x in model.params.values())
+    assert found.weights == pytest.approx(sum(weights), rel=0.01)
