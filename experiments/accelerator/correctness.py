@@ -1,15 +1,13 @@
-"""These jobs check the kernels, the engine and whole models on the device. They time nothing."""
+"""These jobs check the engine and whole models on the device. They time nothing."""
 
-import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
-from support import kernel_cases as cases
 
 import specjax as sj
 import specjax_kernels
@@ -20,39 +18,6 @@ from specjax.benchmark.model_shapes import model_shapes
 # Rounding to bfloat16 may lift the second token over the first, if they are within this share of
 # the top logit. After a wrong cache or mask, tokens lie below it by about the whole logit.
 NEAR_TIE = 2**-5
-
-Cache = Float[Array, "batch layers kv_heads capacity dim"]
-
-
-def kernels(setup: Setup, turn: Turn, *, backend: str) -> Iterator[Record]:
-    """Yields a record of each comparison of one back end's kernels with plain JAX."""
-    if reason := specjax_kernels.obstacle(backend):
-        yield {"name": backend, "status": "not run", "reason": reason}
-        return
-    toy = {"context": 200, "heads": 2, "kv_heads": 1, "dim": 64} if setup.tiny else {}
-    chain = cases.Attention(batch=2 if setup.tiny else 3, ragged=True, **toy)
-    shapes = {"four drafts": {}}
-    if not setup.tiny:
-        shapes |= {"one token": {"width": 1}, "heads of 64": {"width": 2, "dim": 64}}
-        shapes |= {"a tree": {"width": 32, "tree": True}, "a prefill": {"width": 256}}
-
-    def checked(name: str, case: cases.Case, error: Callable[..., float], *rest: object) -> Record:
-        try:
-            found = error(case, backend, *rest)
-        except Exception as refusal:  # each compiler has errors of its own
-            return {"name": name, "status": "failed", "reason": cases.summary(refusal)}
-        status = "passed" if found <= case.tolerance else "wrong"
-        return {"name": name, "status": status, "error": found, "tolerance": case.tolerance}
-
-    for name, changes in shapes.items():
-        case = dataclasses.replace(chain, **changes)
-        yield checked(f"attention with NaN tails, {name}", case, _attention_error)
-        yield checked(f"attention over a ring, {name}", case, _ring_error)
-    for vocab in (300,) if setup.tiny else (128_256, 50_257):
-        yield checked(f"sampling from {vocab:,} tokens", cases.Residual(8, vocab), _sampling_error)
-    turn()
-    size = 2**16 if setup.tiny else 2**32
-    yield checked(f"attention past byte {size:,} of a cache", chain, _attention_error, size)
 
 
 def checker(setup: Setup, turn: Turn, *, layout: str) -> Iterator[Record]:
@@ -123,55 +88,3 @@ def _gaps(model: sj.Model, text: Array) -> Float[Array, " positions"]:
     logits = model.forward(text[None])[0, :-1]
     top, own = logits.max(axis=1), jnp.take_along_axis(logits, text[1:, None], axis=1)[:, 0]
     return (top - own) / jnp.maximum(1, jnp.abs(top))
-
-
-def _attention(backend: str, **options: bool) -> Callable[..., Array]:
-    attend = specjax_kernels.verification_attention
-    return jax.jit(functools.partial(attend, backend=backend, **options))
-
-
-def _with_nan(cache: Cache, is_kept: Array) -> Cache:
-    return jnp.where(is_kept[:, None, None, :, None], cache, jnp.nan)
-
-
-def _attention_error(case: cases.Attention, backend: str, offset: int = 0) -> float:
-    """Returns the kernel's error with NaN after each row, and `offset` bytes of NaN before all."""
-    queries, keys, values, lengths, visible = case.inputs()
-    expected = _attention("xla")(queries, keys, values, lengths, visible)
-    is_written = jnp.arange(case.capacity)[None, :] < lengths[:, None] + case.width
-    rows = -(-offset // keys[0].nbytes)
-
-    @functools.partial(jax.jit, static_argnums=1)
-    def after(x: Array, fill: float) -> Array:
-        return jnp.pad(x, [(rows, 0), *[(0, 0)] * (x.ndim - 1)], constant_values=fill)
-
-    caches = (after(_with_nan(cache, is_written), np.nan) for cache in (keys, values))
-    found = _attention(backend)(after(queries, 0), *caches, after(lengths, 0), after(visible, 0))
-    return case.error(found[rows:], expected)
-
-
-def _ring_error(case: cases.Attention, backend: str) -> float:
-    """Returns the kernel's error on a ring that holds a window, against the whole text's cache."""
-    queries, keys, values, lengths, visible = case.inputs()
-    size = min(1024, case.capacity // 2)
-    starts = jnp.maximum(0, lengths[:, None] + visible.sum(axis=2) - size // 2)
-    expected = _attention("xla")(queries, keys, values, lengths, visible, starts=starts)
-    first, places = starts.min(axis=1, keepdims=True), jnp.arange(size)[None, :]
-    slots = first + (places - first) % size
-    rings = (
-        _with_nan(
-            jnp.take_along_axis(cache, slots[:, None, None, :, None], axis=3),
-            slots < lengths[:, None] + case.width,
-        )
-        for cache in (keys, values)
-    )
-    found = _attention(backend, ring=True)(queries, *rings, lengths, visible, starts=starts)
-    return case.error(found, expected)
-
-
-def _sampling_error(case: cases.Residual, backend: str) -> float:
-    """Returns the share of tokens that differ: with q dense, a point or absent, and with p cut."""
-    (sample, (keys, p, q)), (reference, _) = case.call(backend), case.call("xla")
-    pairs = [(p, q), (p, p.argmax(axis=1)), (p, None), (jnp.where(p > 2, p, -jnp.inf), q)]
-    sample, reference = jax.jit(sample), jax.jit(reference)
-    return max(case.error(sample(keys, *pair), reference(keys, *pair)) for pair in pairs)

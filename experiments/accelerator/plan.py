@@ -50,15 +50,15 @@ def waves(jobs: list[Job], most: int) -> Iterator[list[Job]]:
 
 def _correctness(setup: Setup) -> Iterator[Job]:
     def job(name: str, function: str, **keywords: Any) -> Job:
-        return Job(f"correctness/{name}", f"accelerator.correctness:{function}", keywords, 240)
+        return Job(f"correctness/{name}", f"accelerator.{function}", keywords, 240)
 
     for backend in setup.kernels:
-        yield job(f"kernels-{backend}", "kernels", backend=backend)
-        yield job(f"greedy-{backend}", "greedy", backend=backend)
-    yield job("greedy-window", "greedy", has_window=True)
-    yield job("greedy-int8", "greedy", quantize="int8")
+        yield job(f"kernels-{backend}", "kernel_checks:compare", backend=backend)
+        yield job(f"greedy-{backend}", "correctness:greedy", backend=backend)
+    yield job("greedy-window", "correctness:greedy", has_window=True)
+    yield job("greedy-int8", "correctness:greedy", quantize="int8")
     for layout in "replay_frontier", "retained_frontier":
-        yield job(f"checker-{layout}", "checker", layout=layout)
+        yield job(f"checker-{layout}", "correctness:checker", layout=layout)
 
 
 def _models(setup: Setup) -> Iterator[Job]:

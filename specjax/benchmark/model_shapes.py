@@ -4,8 +4,8 @@ Its programs can be compiled while it takes no memory, and its weights then draw
 """
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -43,6 +43,7 @@ class _Shapes:
     parsed: ParsedConfig
     backend: Backend
     quantize: bool
+    layers: tuple[int, ...] | None = None
 
     def linear(self, role: str, inputs: int, *outputs: int, bias: bool = False) -> Linear:
         is_int8, rows = self.quantize and role != "positions", sum(outputs)
@@ -52,17 +53,27 @@ class _Shapes:
         cut = Cut.of(
             role, inputs, outputs, self.backend.placement, self.parsed.architecture.head_dim
         )
-        return Linear(*arrays, role=role, cut=cut, backend=self.backend)
+        return Linear(*arrays, role=role, cut=cut, backend=self.backend, layers=self.layers)
 
     def norm(self, role: str, width: int) -> Norm:
         a, vector = self.parsed.architecture, self._stack(role, jnp.float32, width)
         bias = vector if a.layer_norm else None
-        return Norm(vector, bias, role=role, epsilon=a.norm_epsilon, backend=self.backend)
+        return Norm(
+            vector,
+            bias,
+            role=role,
+            epsilon=a.norm_epsilon,
+            backend=self.backend,
+            layers=self.layers,
+        )
+
+    def only(self, layers: Sequence[int]) -> Self:
+        return dataclasses.replace(self, layers=tuple(layers))
 
     def has_own_head(self) -> bool:
         return not self.parsed.architecture.tied_head
 
     def _stack(self, role: str, dtype: Any, *shape: int) -> Any:
         is_layered = "{}" in self.parsed.family.modules[role][0]
-        layers = self.parsed.architecture.layers if is_layered else 1
+        layers = len(self.layers or range(self.parsed.architecture.layers)) if is_layered else 1
         return jax.ShapeDtypeStruct((layers, *shape), dtype)

@@ -20,7 +20,7 @@ def scripts(monkeypatch):
     names = {
         "jobs": "accelerator.jobs",
         "kernels": "accelerator.kernels",
-        "correctness": "accelerator.correctness",
+        "checks": "accelerator.kernel_checks",
         "tuner": "tune_kernels",
         "cases": "support.kernel_cases",
         "baselines": "support.attention_baselines",
@@ -71,17 +71,21 @@ def test_the_benchmark_does_not_time_a_wrong_kernel(scripts, spoil):
 
 @pytest.mark.thorough
 def test_the_checks_of_a_kernel_see_each_fault(scripts, spoil, monkeypatch):
-    attend = specjax_kernels.verification_attention
+    attend, store = specjax_kernels.verification_attention, specjax_kernels.store
 
     def faulty(queries, keys, values, *rest, backend, ring=False, **options):
         """Takes a ring for a plain cache, and lets the slots after the text reach the result."""
         found = attend(queries, keys, values, *rest, **options)
         return found if backend == "xla" or ring else found + 0 * values.sum()
 
+    def stores_padding(*arrays, backend, ring):
+        return store(*arrays[:-1], arrays[-1] | (backend != "xla"), ring=ring)
+
     spoil(lambda sizes: True)
+    monkeypatch.setattr(specjax_kernels, "store", stores_padding)
     monkeypatch.setattr(specjax_kernels, "verification_attention", faulty)
-    found = records_of(scripts, scripts.correctness.kernels, backend=TRITON)
-    assert [record["status"] for record in found.values()] == ["wrong"] * 4
+    found = records_of(scripts, scripts.checks.compare, backend=TRITON)
+    assert [record["status"] for record in found.values()] == ["wrong"] * 7
 
 
 def test_the_check_of_attention_sees_a_missing_slot_and_a_nan(scripts):
