@@ -119,3 +119,14 @@ def test_the_rows_asked_for_are_the_lesser_of_the_batch_size_and_the_results():
     assert [each[0].manifest.rows for each in (four, more, one)] == [4, 4, 1]
     assert [r.tokens for r in four] == [r.tokens for r in more]
     assert run(k=2)[0].manifest.rows is None
+
+
+@pytest.mark.thorough
+def test_rows_that_pool_their_evidence_keep_the_text_of_plain_decoding():
+    options = {"temperature": [0, 1, 1, 1], "max_new_tokens": [30, 9, 30, 30], "batch_size": 3}
+    plain, drafted = (
+        sj.generate(toy(), [[1], [2], [3], [4]], rule="gumbel", **options, **more)
+        for more in ({}, {"draft": Says(1)})
+    )
+    assert [r.tokens for r in drafted] == [r.tokens for r in plain]
+    assert sum(r.stats.accepted for r in drafted) > 0

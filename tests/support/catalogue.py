@@ -55,7 +55,7 @@ TREES = {"[2, 2]": [2, 2], "planned": plan([0.6, 0.25], 5), "dynamic": Dynamic(5
 CONTROLLERS = {
     "heuristic": Heuristic(4, start=2),
     "confidence": Confidence(4, threshold=0.5),
-    "cost-aware": CostAware(4, start=2, draft_cost=0.45, memory=0.3, patience=1),
+    "cost-aware": CostAware(4, start=2, draft_cost=0.45, row_cost=0.04, memory=0.3, patience=1),
 }
 
 
