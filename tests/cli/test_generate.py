@@ -55,7 +55,7 @@ def test_json_has_the_results_of_generate_and_nothing_else(cli, tiny, folder, tm
         *("--quantize-draft", "none"),
     )
     options = {"temperature": 0.9, "seed": 5, "max_new_tokens": 9, "chat": False}
-    expected = sj.generate(tiny(), prompts, draft=tiny(noise=0.05), **options)
+    expected = sj.generate(tiny(), prompts, draft=tiny(noise=0.05), batch_size=3, **options)
     assert status == 0
     for index, (line, result) in enumerate(zip(out.splitlines(), expected, strict=True)):
         record = json.loads(line)
