@@ -166,8 +166,12 @@ class CostAware(Controller):
         )
 
     def _goes_by(self, price: Price) -> bool:
-        """Returns whether all costs are the back end's. They are then known when compiling."""
-        return bool(price.verify) and self.draft_cost is None and self.row_cost is None
+        """Returns whether all costs are the back end's, and are known when compiling.
+
+        A drafter's own `cost` is not known then if it comes from one of its fields.
+        """
+        is_known = bool(price.verify) and not isinstance(price.draft, Array)
+        return is_known and self.draft_cost is None and self.row_cost is None
 
     def _own(self, price: Price) -> Price:
         """Returns the price with `draft_cost` and `row_cost` in it, if they are given."""

@@ -1,5 +1,6 @@
 """This module asks the back end what the passes of a target and its drafter cost at some rows."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -19,7 +20,8 @@ def tariff_of(drafter: Drafter, target: Model, depth: int, rows: int = 1) -> Tar
     backend, width = target.backend, drafter.extent(depth).width
     abreast = math.ceil(rows / backend.placement.replicas)
     verify = [cost - 1 for cost in pass_costs(target, abreast, width + 1)[1:]]
-    edge, extra = cliff = backend.rates.cliff if abreast == 1 else Tariff.cliff
+    has_cliff = abreast == 1 and not _work(target, 1).fixed_width
+    edge, extra = cliff = backend.rates.cliff if has_cliff else Tariff.cliff
 
     def drafting(tokens: int) -> float:
         """Returns what a byte of the drafter costs in a pass of so many tokens in each row."""
@@ -51,7 +53,7 @@ def pass_costs(model: Model, rows: int, widest: int) -> list[float]:
 
 def _work(part: Any, tokens: int) -> Work:
     work = Work.of(part, tokens)
-    return work if work.size else _UNSHOWN
+    return work if work.size else dataclasses.replace(_UNSHOWN, fixed_width=work.fixed_width)
 
 
 def _rounded(cost: float) -> float:

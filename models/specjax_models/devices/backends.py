@@ -86,7 +86,7 @@ class Backend:
 
         It is the number of bytes that the device could read in the same time.
         """
-        return self.rates.cost(work, rows * width)
+        return self.rates.cost(work, rows * (work.fixed_width or width))
 
     def operand_dtype(self, weights: DTypeLike) -> DTypeLike:
         """Returns the dtype of the cache and of matmul operands, for weights of this dtype.

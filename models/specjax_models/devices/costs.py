@@ -24,11 +24,14 @@ class Work:
         size: The bytes of weights that the pass reads.
         weights: The number of weights that each token is multiplied by.
         layers: The number of layers, or 0 if that is unknown.
+        fixed_width: The positions that a pass computes in each row, however few tokens it is given,
+            as a function without a cache does. At 0 it computes only those tokens.
     """
 
     size: float
     weights: float
     layers: int = 0
+    fixed_width: int = 0
 
     @classmethod
     def of(cls, model: Any, tokens: int) -> Self:
@@ -37,8 +40,12 @@ class Work:
         By default every token uses every weight. A model for which that is untrue, such as a
         mixture of experts, has a method `work(tokens)` that returns its own `Work`.
         """
-        if callable(own := getattr(model, "work", None)):
-            return own(tokens)
+        own = getattr(model, "work", None)
+        return own(tokens) if callable(own) else cls.dense(model)
+
+    @classmethod
+    def dense(cls, model: Any) -> Self:
+        """Returns the work of a pass in which every token uses every weight."""
         leaves = jax.tree.leaves(model)
         arrays = [leaf for leaf in leaves if getattr(leaf, "shape", ())]
         is_whole = hasattr(model, "backend") and not is_per_device()

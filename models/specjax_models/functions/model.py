@@ -22,6 +22,7 @@ from specjax_models.contract.versions import (
     version_of,
 )
 from specjax_models.devices.backends import Backend
+from specjax_models.devices.costs import Work
 from specjax_models.devices.forking import require_unforked
 from specjax_models.functions.explicit_axes import replicated
 from specjax_models.functions.rescoring import recompute, score_with_retries
@@ -30,6 +31,8 @@ from specjax_models.functions.slots import SlotCache, Slots
 Apply = Callable[[Any, Array], Array]
 MakeCache = Callable[[int, int], Any]
 Extend = Callable[[Any, Any, Array, Slots], tuple[Array, Any]]
+
+_SHORTEST_TEXT = 256  # the fewest positions that `generate` pads a text to
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,6 +123,13 @@ class FunctionModel(struct.PyTreeNode):
     ) -> SlotCache:
         """Returns the cache with `length` committed slots, as `Model.commit` describes."""
         return cache.commit(length, path)
+
+    def work(self, tokens: int) -> Work:
+        """Returns the work of a pass. Without a cache it runs the whole text, at any width."""
+        if self.functions.extend is not None:
+            return Work.dense(self)
+        whole = min(_SHORTEST_TEXT, self.card.context_length)
+        return dataclasses.replace(Work.dense(self), fixed_width=whole)
 
     def _score(
         self, cache: SlotCache, block: Block
