@@ -65,7 +65,7 @@ def first_rows(decoder: Decoder, fresh: State, places: Places) -> State:
         # With all the prompts at hand, a replica makes only its own rows, and not the whole batch.
         leaves, structure = jax.tree.flatten(fresh)
         whole = [placement.sharding(*spec) for spec in specs_of(fresh, None)]
-        fresh = structure.unflatten(jax.lax.with_sharding_constraint(leaves, whole))
+        fresh = jax.tree.unflatten(structure, jax.lax.with_sharding_constraint(leaves, whole))
         places = pinned(places, placement)
     state = _samples(fresh, places)
     status = jnp.where(places.row < len(places.row), state.status, jnp.int32(Status.LENGTH))

@@ -46,8 +46,9 @@ def init(
     No token is emitted yet.
 
     The prompts and keywords are those of `generate`. With `jax.random.key(s)` for an s under
-    2**32, stepping the state gives the tokens of `generate(..., seed=s)`. `key` may also hold one
-    key per prompt. Outside `jit`, it raises `OutOfMemory` if the state would not fit.
+    2**32, stepping the state gives the tokens of `generate(..., seed=s)` with a row for each
+    prompt. `key` may also hold one key per prompt. Outside `jit`, it raises `OutOfMemory` if the
+    state would not fit.
     """
     arguments, card = locals(), checked_decoder(decoder).target.card
     if not (requests := requests_of_call("init", card, prompts, arguments)):
@@ -93,10 +94,10 @@ def admit(
     rows, old = state.tokens.shape
     new = max(old, _whole_capacity(decoder, requests))
     # `state` stays, so a grown one is a whole copy more on the way to the result.
-    shape = BatchShape(
+    batch = BatchShape(
         rows=rows, capacity=new, prefill_rows=1, group=1, grown_from=new if new > old else 0
     )
-    _require_memory(decoder, shapes, state.tariff, shape, key)
+    _require_memory(decoder, shapes, state.tariff, batch, key)
     fresh = _keyed_start(decoder, requests, key, shapes, state.tariff, new)
     state = grow(decoder, state, new)
     return place_in_copy(decoder, state, fresh, Places.padded([row], [0], [0], 1, 0))

@@ -103,7 +103,7 @@ def rollout(
     """Samples as `generate` does, and returns padded arrays that stay on the device.
 
     Only each row's status and length are read on the host. The keywords and the errors are those of
-    `generate`, but for these two.
+    `generate`, but for these two. At the same `batch_size`, so are the tokens.
 
     Args:
         batch_size: The most rows in flight, by default one for each sample. Fewer run if these do
