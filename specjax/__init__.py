@@ -61,7 +61,7 @@ from specjax_models import (
     visibility,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 __all__ = [
     "AcceptanceRule",
