@@ -18,6 +18,7 @@ from specjax.decoder.plug_ins import context_for, start_processors
 from specjax.decoder.pricing import never_drafts
 from specjax.sampling.settings import Request, Settings, Shapes
 from specjax.support.validation import check_rows
+from specjax_models.contract.cache import Cache
 from specjax_models.contract.model import States, first_cache, read_in_chunks
 from specjax_models.nn.per_device import per_device, pinned
 
@@ -84,7 +85,7 @@ def start(decoder: Decoder, rows: Rows) -> State:
         tokens=rows.tokens,
         length=rows.length,
         prompt_length=rows.length,
-        cache=first_cache(decoder.target, rows.tokens, rows.length - 1, drafts=decoder.k),
+        cache=_target_cache(decoder, rows.tokens, rows.length),
         frontier_logits=None,
         frontier_hidden={},
         drafter=None,
@@ -125,10 +126,18 @@ def with_fingerprint(decoder: Decoder, state: State) -> State:
 @per_device
 def _refresh(decoder: Decoder, state: State) -> State:
     state = state.replace(
-        cache=first_cache(decoder.target, state.tokens, state.prompt_length - 1, drafts=decoder.k),
+        cache=_target_cache(decoder, state.tokens, state.prompt_length),
         status=jnp.where(state.status == Status.STALE, jnp.int32(Status.RUNNING), state.status),
     )
     return _read(decoder, state)
+
+
+def _target_cache(
+    decoder: Decoder, tokens: Int[Array, "batch capacity"], prompt_length: Int[Array, " batch"]
+) -> Cache:
+    """Returns the cache that the target starts from, as small as the drafter allows."""
+    drafts = None if decoder.drafter.needs_whole_cache else decoder.k
+    return first_cache(decoder.target, tokens, prompt_length - 1, drafts=drafts)
 
 
 def _read(decoder: Decoder, state: State) -> State:

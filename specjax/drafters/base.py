@@ -34,6 +34,15 @@ class Drafter(Part):
     #: round began. `ledger.estimate` is exact for such a drafter.
     depends_on_text_alone: ClassVar[bool] = False
 
+    @property
+    def needs_whole_cache(self) -> bool:
+        """Returns whether the target's cache must keep what has left its sliding windows.
+
+        The built-in drafters do not need that, and any other is taken to. To save the memory, set
+        this to False in a class that ignores `context.cache`, or that only writes its drafts there.
+        """
+        return not type(self).__module__.startswith("specjax.")
+
     def init(self, context: Context) -> Any:
         """Returns the first state, from the prompts. The target has not read them yet."""
         return ()

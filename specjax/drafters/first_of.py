@@ -30,6 +30,11 @@ class FirstOf(Drafter):
 
     drafters: Sequence[Drafter]
 
+    @property
+    def needs_whole_cache(self) -> bool:
+        """Returns whether any of the drafters needs the target's whole cache."""
+        return super().needs_whole_cache or any(each.needs_whole_cache for each in self.drafters)
+
     def init(self, context: Context) -> tuple[Any, ...]:
         """Returns a tuple of the drafters' states after the prompts."""
         return tuple(drafter.init(_for_member(drafter, context)) for drafter in self.drafters)

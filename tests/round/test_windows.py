@@ -1,13 +1,15 @@
 """Decoding far past a sliding window, where the caches of target and draft have wrapped round."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import specjax as sj
+from specjax.batch.prefill import lay_out, start
 from specjax.checker.harness import Harness
 from specjax.checker.invariants import check_state
-from specjax.drafters import CrossTokenizer, Lookahead
+from specjax.drafters import CrossTokenizer, FirstOf, Lookahead, Lookup
 from specjax.sampling.settings import Request
 from tests import golden
 from tests.mesh.meshes import mesh_of
@@ -60,6 +62,39 @@ def test_a_drafter_that_goes_back_past_its_ring_reads_the_text_again(tiny):
     )
     # Two layers with a window of 5 see 9 tokens, so the dropped start changes nothing.
     assert result.stats.acceptance == 1 and result.stats.rounds == 16
+
+
+class Rereader(sj.Drafter):
+    """It goes 150 tokens back in the target's cache, reads them as one block, and drafts one."""
+
+    def propose(self, state, context, stream):
+        target, start = context.target, jnp.maximum(context.length - 150, 0)
+        block = sj.Block.window(context.tokens, start, context.length, 150)
+        features, cache = target.extend(target.commit(context.cache, start), block)
+        last = features[jnp.arange(len(start)), context.length - start - 1]
+        best = target.logits(last, context.limit > 0).argmax(axis=1).astype(jnp.int32)
+        cache = target.commit(cache, context.cache.length)
+        return sj.Draft(best[:, None], context.limit, cache=cache), state
+
+
+@pytest.mark.thorough
+def test_a_users_drafter_may_go_anywhere_in_the_targets_cache(tiny):
+    (result,) = sj.generate(tiny("gemma3"), PROMPTS[0], draft=Rereader(), k=1, max_new_tokens=20)
+    assert result.tokens == GOLDEN["greedy"]["gemma3"][0][:20]
+    assert result.stats.acceptance == 1
+
+
+def test_the_target_has_rings_unless_a_drafter_needs_its_whole_cache(tiny):
+    class Modest(Lookup):
+        needs_whole_cache = False
+
+    def has_rings(draft):
+        decoder = sj.Decoder(tiny("gemma3"), draft=draft, k=1)
+        rows = lay_out(decoder, [Request([0])], 256, {})
+        return bool(jax.eval_shape(start, decoder, rows).cache.rings)
+
+    assert has_rings(FirstOf([Lookup(), Modest()]))
+    assert not has_rings(FirstOf([Lookup(), Rereader()]))
 
 
 @pytest.mark.thorough
