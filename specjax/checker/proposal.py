@@ -25,7 +25,7 @@ from specjax.core import Draft, State
 from specjax.core.randomness import Chance, Purpose, Stream
 from specjax.decoder.decoder import Decoder
 from specjax.round import propose
-from specjax_models.contract.cache import take_rows
+from specjax_models.contract.cache import bytes_of, take_rows
 from specjax_models.nn.per_device import per_device
 
 #: The orders in which the tokens are laid out, as a report words them. The third finds any set of
@@ -148,7 +148,7 @@ def _fixed_states(
 def _sample(decoder: Decoder, state: State, keys: int, rng: np.random.Generator) -> _Drafts:
     """Returns the drafts from a one-row state under at least `keys` random keys, on the host."""
     shape = (decoder.k, decoder.target.card.vocab_size)
-    row_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(state)) + 4 * math.prod(shape)
+    row_bytes = bytes_of(state) + 4 * math.prod(shape)
     batch = 2 ** int(math.log2(max(1, min(_MAX_BATCH, keys, _MAX_BYTES // row_bytes))))
     state, batches = jax.device_put(state), []
     totals = _Totals(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.float32))

@@ -86,7 +86,7 @@ class FeatureLevel(Learned):
         block = Block.window(context.tokens, hidden.start + 1, end + 1, hidden.width)
         seeds = self._seed(context.target, hidden.states, block.live)
         outputs, cache = self._extend(context.target, state.cache, seeds, block)
-        return Memory(cache.replace(length=end), hidden.newest(outputs, state.last))
+        return Memory(cache.commit(self.spec.backend, end), hidden.newest(outputs, state.last))
 
     def propose(self, state: Memory, context: Context, stream: Stream) -> tuple[Draft, Memory]:
         """Returns a draft, and the state with the drafted slots rolled back."""
@@ -95,7 +95,8 @@ class FeatureLevel(Learned):
             outputs = jnp.zeros((*shape, state.last.shape[1]), jnp.float32)
             growing = state.replace(paths=jnp.zeros(shape, jnp.uint32), outputs=outputs)
         draft, grown = super().propose(growing, context, stream)
-        return draft, state.replace(cache=grown.cache.replace(length=state.cache.length))
+        cache = grown.cache.commit(self.spec.backend, state.cache.length)
+        return draft, state.replace(cache=cache)
 
     def read(
         self, context: Context, state: Memory, history: History, live: Bool[Array, " batch"]
@@ -111,7 +112,8 @@ class FeatureLevel(Learned):
             carried = self.carry(state.last[:, None])
             output, cache = self._extend(context.target, state.cache, carried, block)
             last = jnp.where(behind[:, None], output[:, 0], state.last)
-            return state.replace(cache=cache.replace(length=cache.length + behind), last=last)
+            cache = cache.commit(self.spec.backend, cache.length + behind)
+            return state.replace(cache=cache, last=last)
 
         state = lax.cond(behind.any(), advance, lambda same: same, state)
         return self._logits(context, state.last, live), state

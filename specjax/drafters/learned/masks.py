@@ -73,7 +73,7 @@ class Masks(AtOnce):
         block = Block.window(context.tokens, hidden.start, end, hidden.width)
         attend = CachedAttention(self.spec.backend, state, block)
         self.remember(context.target, block.tokens, hidden.states, attend)
-        return attend.cache.replace(length=end)
+        return attend.cache.commit(self.spec.backend, end)
 
     def ahead(self, state: KVCache, context: Context, live: Array) -> tuple[Array, KVCache]:
         """Runs one block after the text, and returns the logits of its masks and the cache."""
