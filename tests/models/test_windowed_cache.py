@@ -13,6 +13,7 @@ from specjax_models.contract.versions import named_leaves, with_leaves
 from specjax_models.devices.backends import choose
 from specjax_models.nn.kv_cache import KVCache
 from specjax_models.nn.windowed_cache import WindowedCache
+from tests.kernels.backends import KERNELS
 from tests.support.tiers import thorough
 from tests.support.trees import ancestry, random_parents
 
@@ -21,8 +22,8 @@ WINDOWS, WIDTH = (104, None, 5, 104, 130), 24
 ROWS, DIM = 3, 64
 
 
-def empty(capacity, width=WIDTH):
-    cache = KVCache.empty((ROWS, len(WINDOWS), 1, capacity, DIM), jnp.float32)
+def empty(capacity, width=WIDTH, dtype=jnp.float32):
+    cache = KVCache.empty((ROWS, len(WINDOWS), 1, capacity, DIM), dtype)
     return WindowedCache(**vars(cache), windows=WINDOWS).limited(width)
 
 
@@ -101,6 +102,33 @@ def test_any_run_of_trees_retreats_growth_and_moves_attends_to_the_window(backen
         texts = [text[:end] for text, end in zip(texts, reached, strict=True)]
         cache = commit(cache, backend, reached)
     assert restarts == 1 and len(texts[2]) > 300
+
+
+@pytest.mark.long(keep=1)
+@pytest.mark.thorough
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_every_kernel_serves_a_tree_that_wraps_round_a_ring(kernels):
+    """Row 0's tree crosses the end of its ring, row 1's lies past it, and row 2 starts again."""
+    rng, cache = np.random.default_rng(0), empty(512, dtype=jnp.bfloat16)
+    heads = 0.4 * rng.standard_normal((3, ROWS, 14, WIDTH, len(WINDOWS), DIM), "f4")
+    heads, tokens = heads.astype(jnp.bfloat16).astype("f4"), np.zeros((ROWS, WIDTH), np.int32)
+    for turn in range(12):
+        count = ends(WIDTH * (turn < 5), WIDTH, WIDTH)
+        cache = attend(choose("xla"), cache, Block.chain(tokens, count), heads[:, :, turn])[1]
+        cache = commit(cache, choose("xla"), cache.length + count)
+    cache = commit(cache, choose("xla"), length := ends(120, 288, 0))
+    whole = heads.reshape(3, ROWS, -1, len(WINDOWS), DIM)
+    texts = [whole[:, row, :end].swapaxes(0, 1) for row, end in enumerate(length)]
+
+    path = np.arange(0, WIDTH, 2, dtype=np.int32)  # each odd node is a leaf beside that path
+    visible = np.stack([ancestry([-1, *((np.arange(1, WIDTH) - 1) // 2 * 2)])] * ROWS)
+    tree, backend = Block(tokens, visible.sum(axis=2, dtype=np.int32) - 1, visible), choose(kernels)
+    for turn in 12, 13:
+        found, cache = attend(backend, cache, tree, heads[:, :, turn])
+        cache = commit(cache, backend, cache.length + len(path), np.stack([path] * ROWS))
+        for row in range(ROWS):
+            texts[row] = np.concatenate([texts[row], heads[:, row, turn][:, path].swapaxes(0, 1)])
+            np.testing.assert_allclose(found[row, path[-1]], expected(texts[row]), atol=5e-3)
 
 
 TEXT = np.random.default_rng(0).integers(258, size=(2, 512), dtype=np.int32)
