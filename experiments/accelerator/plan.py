@@ -63,7 +63,7 @@ def _correctness(setup: Setup) -> Iterator[Job]:
 
 def _models(setup: Setup) -> Iterator[Job]:
     def job(name: str, **keywords: Any) -> Job:
-        return Job(f"models/{name}", "accelerator.loops:time_loop", keywords, 300)
+        return Job(f"models/{name}", "accelerator.loops:time_loop", keywords, 360)
 
     yield job("plain", keep=True)
     yield job("drafted", k=K)
