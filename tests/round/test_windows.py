@@ -9,8 +9,9 @@ import specjax as sj
 from specjax.batch.prefill import lay_out, start
 from specjax.checker.harness import Harness
 from specjax.checker.invariants import check_state
-from specjax.drafters import CrossTokenizer, FirstOf, Lookahead, Lookup
+from specjax.drafters import KINDS, CrossTokenizer, FirstOf, Lookahead, Lookup
 from specjax.sampling.settings import Request
+from specjax.trees import Dynamic
 from tests import golden
 from tests.mesh.meshes import mesh_of
 from tests.support.tiers import thorough
@@ -121,3 +122,21 @@ def test_a_refreshed_state_goes_on_to_the_same_tokens(tiny):
     while state.running.any():
         state = sj.refresh(decoder, sj.step(decoder, state)[0])
     assert state.output() == [tokens[:20] for tokens in GOLDEN["greedy"]["gemma3"]]
+
+
+@pytest.mark.long(keep=0)
+@pytest.mark.thorough
+def test_admitting_a_row_begins_a_ring_under_transactions_and_a_learned_tree(tiny):
+    """The window is 66, so a ring has 256 slots, and begins when the capacity goes past that."""
+    target, key = tiny("mistral-alternating"), jax.random.key(0)
+    expected = GOLDEN["greedy"]["mistral-alternating"]
+    draft = KINDS["eagle3"].create(target)
+    decoder = sj.Decoder(target, draft=draft, tree=Dynamic(6, depth=3), layout="retained_frontier")
+    state = sj.init(decoder, [PROMPTS[1], [1]], key, max_new_tokens=[40, 0])
+    assert not state.cache.rings
+    state = sj.admit(decoder, state, 1, PROMPTS[0], key, max_new_tokens=40)
+    assert state.cache.rings
+    journal = sj.Journal(decoder, state)
+    for turn in range(40):
+        journal.run(str(turn))
+    assert journal.state.output() == [expected[1][:40], expected[0][:40]]
