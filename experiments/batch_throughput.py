@@ -28,7 +28,7 @@ CASES = {
     "native-1": ("native", False, 1, 4, 64),
     "native-8": ("native", False, 8, 8, 64),
     "native-32": ("native", False, 32, 32, 32),
-    "xla-useless": ("xla", True, 1, 1, 128),
+    "xla-useless": ("xla", True, 1, 4, 64),
 }
 
 
