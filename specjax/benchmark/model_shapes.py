@@ -32,13 +32,13 @@ def model_shapes(
     if chosen.native or parsed.architecture.encoder:
         raise ValueError("shapes are made for a decoder-only model on XLA or Pallas kernels")
     card = dataclasses.replace(parsed.card, dtype=quantize or "bfloat16")
-    weights = _Shapes(parsed, chosen, quantize is not None)
+    weights = WeightShapes(parsed, chosen, quantize is not None)
     return Transformer(parsed.architecture, weights, card=card, backend=chosen)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Shapes:
-    """`_Shapes` implements `layers.Weights` for one device, with no arrays."""
+class WeightShapes:
+    """`WeightShapes` implements `layers.Weights` in bfloat16 or int8, with no arrays."""
 
     parsed: ParsedConfig
     backend: Backend
@@ -46,13 +46,12 @@ class _Shapes:
     layers: tuple[int, ...] | None = None
 
     def linear(self, role: str, inputs: int, *outputs: int, bias: bool = False) -> Linear:
-        is_int8, rows = self.quantize and role != "positions", sum(outputs)
+        head_dim = self.parsed.architecture.head_dim
+        cut = Cut.of(role, inputs, outputs, self.backend.placement, head_dim)
+        is_int8, rows = self.quantize and role != "positions", cut.row_shards * sum(cut.shares)
         weight = self._stack(role, jnp.int8 if is_int8 else jnp.bfloat16, rows, inputs)
         vector = self._stack(role, jnp.float32, rows)
         arrays = (weight, vector if is_int8 else None, vector if bias else None)
-        cut = Cut.of(
-            role, inputs, outputs, self.backend.placement, self.parsed.architecture.head_dim
-        )
         return Linear(*arrays, role=role, cut=cut, backend=self.backend, layers=self.layers)
 
     def norm(self, role: str, width: int) -> Norm:
@@ -74,6 +73,7 @@ class _Shapes:
         return not self.parsed.architecture.tied_head
 
     def _stack(self, role: str, dtype: Any, *shape: int) -> Any:
-        is_layered = "{}" in self.parsed.family.modules[role][0]
-        layers = len(self.layers or range(self.parsed.architecture.layers)) if is_layered else 1
+        a, is_layered = self.parsed.architecture, "{}" in self.parsed.family.modules[role][0]
+        depth = a.encoder.layers if a.encoder and role.startswith("encoder.") else a.layers
+        layers = len(self.layers or range(depth)) if is_layered else 1
         return jax.ShapeDtypeStruct((layers, *shape), dtype)

@@ -42,7 +42,7 @@ def test_a_rollout_holds_its_cache_once(prompts, n):
 def test_4000_new_tokens_need_one_loop():
     """A program is compiled for each shape. tests/generation/test_memory.py counts a real run's."""
     requests = [*requests_of(20, 30, 4000, k=8), *requests_of(1, 3000, 4000, k=8)]
-    planner = Planner(Case(layers=2, draft=True).decoder, requests, 8, H100_BYTES)
+    planner = Planner(Case(draft=True).decoder, requests, 8, H100_BYTES)
     (batch,) = planner.plan()
     assert batch.is_reserved and (batch.shape.rows, batch.shape.grown_from) == (8, 0)
     assert batch.shape.capacity >= 7000

@@ -93,7 +93,8 @@ class Rates:
 _GPU = Rates(120, 0.001, layer=75e6, float32=12)
 _TPU = Rates(120, 0.001, float32=6)
 
-#: The rates by native variant, and for all other kernels by platform. The CPUs' were measured.
+#: The rates by native variant, and for all other kernels by platform. The CPUs' are fitted to
+#: timings, but for the portable variant's, which are assumed.
 RATES = {
     "avx512bf16": Rates(6, 0.04),
     "avx512": Rates(4.5, 0.04),
