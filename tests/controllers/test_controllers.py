@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import struct
 
 import specjax as sj
 from specjax import ledger
@@ -170,8 +171,10 @@ def test_a_target_without_weights_has_a_price():
 
 
 class WhileCheap(sj.Controller):
+    cost: float = struct.field(pytree_node=False, kw_only=True)
+
     def go_on(self, state, price, outlook):
-        return outlook.greedy & (price.draft == 1)
+        return outlook.greedy & (price.draft == self.cost)
 
 
 @pytest.mark.thorough
@@ -180,7 +183,9 @@ class WhileCheap(sj.Controller):
 def test_a_member_of_a_list_goes_on_at_its_own_price(is_nested):
     model = constant([0.7, 0.3])
     nested = sj.drafters.FirstOf([sj.drafters.FirstOf([sj.drafters.ModelDrafter(model)] * 2)])
-    assert lengths(nested if is_nested else [model, model], WhileCheap(5))[0] == 5
+    alone = Price.of(sj.drafters.ModelDrafter(model), model, 5).draft
+    assert alone < Price.of(nested, model, 5).draft
+    assert lengths(nested if is_nested else [model, model], WhileCheap(5, cost=alone))[0] == 5
 
 
 def test_default_prices_come_from_the_weights_and_the_shape(tiny):

@@ -127,7 +127,8 @@ def test_the_loop_copies_neither_the_cache_nor_the_weights(method):
 
 
 @pytest.mark.thorough
-def test_a_function_that_may_be_scored_again_keeps_its_cache_in_place():
+@pytest.mark.parametrize("k", [0, 4])
+def test_a_function_that_may_be_scored_again_keeps_its_cache_in_place(k):
     """The loop of `rescoring` must cost no second copy of a buffer."""
 
     def extend(params, cache, tokens, slots):
@@ -141,7 +142,7 @@ def test_a_function_that_may_be_scored_again_keeps_its_cache_in_place():
         cache=lambda batch, capacity: jax.numpy.zeros((batch, capacity, 256)),
         extend=extend,
     )
-    decoder = sj.Decoder(model, draft="lookup", k=4)
+    decoder = sj.Decoder(model, draft="lookup", k=k)
     start = functools.partial(sj.init, decoder, [1], max_new_tokens=4000)
     state = jax.eval_shape(start, jax.random.key(0))
     program = scheduler.loop.lower(

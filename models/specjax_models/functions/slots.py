@@ -129,7 +129,12 @@ def _slot_index(index: Int[Array, "batch n"], axis: int) -> tuple[Any, ...]:
 
 @keeping_sharding
 def _put(buffer: Array, index: Int[Array, "batch n"], new: Array, *, axis: int) -> Array:
-    return buffer.at[_slot_index(index, axis)].set(jnp.moveaxis(new, axis, 1), mode="drop")
+    new = jnp.moveaxis(new, axis, 1)
+    if index.size == 1:
+        # XLA turns a scatter of one entry into an update that it may repeat for each reader, each
+        # on a copy of the buffer. A second entry, which is dropped, keeps it a scatter.
+        index = jnp.pad(index, ((0, 0), (0, 1)), constant_values=buffer.shape[axis])
+    return buffer.at[_slot_index(index, axis)].set(new, mode="drop")
 
 
 @keeping_sharding
