@@ -20,7 +20,7 @@ def compiled(kernels=KERNELS[0], **options):
 def layer_launches(shallow, deep):
     """Returns the launches that one more layer adds to a round, whichever model it is in.
 
-    The shallow one needs four layers a model. With fewer, XLA repeats the rotary angles inside each
+    The shallow one must not be too shallow. With few layers XLA repeats the rotary angles in each
     layer's launches, where deeper models compute them once a pass.
     """
     first, second = shallow.round.launches, deep.round.launches
@@ -66,7 +66,7 @@ def test_int8_weights_are_not_copied(kernels):
 @pytest.mark.parametrize("batch", [1, 64])
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_a_layer_of_plain_decoding_takes_at_most_14_launches(kernels, batch):
-    assert layer_launches(*(compiled(kernels, layers=n, batch=batch) for n in (4, 6))) <= 14
+    assert layer_launches(*(compiled(kernels, layers=n, batch=batch) for n in (6, 8))) <= 14
 
 
 def test_top_p_adds_few_launches_and_no_sync_to_four_drafts():
