@@ -85,7 +85,8 @@ def grow(decoder: Decoder, state: State, capacity: int) -> State:
     empty = lay_out(decoder, blank, capacity, state.settings.shapes, state.tariff)
     like = jax.eval_shape(start, decoder, empty)
     grown = caches.grow_like(state.replace(drafter=None), like.replace(drafter=None))
-    grown = grown.replace(drafter=decoder.drafter.grow(state.drafter, like.drafter))
+    grow_drafter = decoder.drafter.grow if jax.tree.leaves(state.drafter) else lambda own, _: own
+    grown = grown.replace(drafter=grow_drafter(state.drafter, like.drafter))
     grown = pinned(grown, decoder.backend.placement)
     old, new = (jax.tree.map(np.shape, (s.processors, s.draft_processors)) for s in (state, grown))
     if jax.tree.leaves(old) == jax.tree.leaves(new):

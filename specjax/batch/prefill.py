@@ -153,6 +153,8 @@ def _read(decoder: Decoder, state: State) -> State:
         )
 
     check_rows("the drafter", own := drafter.init(context), len(state.length))
+    if is_unused and not drafter.counts(own):
+        own = ()  # nothing would read it, and its cache would cost memory and time at each refill
     text = (state.tokens, state.length - 1)
     cache, own = read_in_chunks(target, state.cache, *text, decoder.reads, absorb, own)
     return decoder.layout.prepare(target, state.replace(cache=cache, drafter=own), decoder.reads)

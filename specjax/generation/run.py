@@ -131,7 +131,10 @@ class Run:
             self._builders.clear()
             return
         state, status = self._scheduler.state, self._scheduler.release().tolist()
-        tally, counts = to_host((state.tally, self.decoder.drafter.counts(state.drafter)))
+        counts = (
+            self.decoder.drafter.counts(state.drafter) if jax.tree.leaves(state.drafter) else {}
+        )
+        tally, counts = to_host((state.tally, counts))
         logs = [None] * len(status) if infos is None else logs_by_row(infos)
         for row, (index, builder) in list(self._builders.items()):
             if status[row] >= Status.BAD_LOGITS:

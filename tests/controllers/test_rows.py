@@ -61,7 +61,16 @@ def test_a_drafter_that_is_priced_out_of_a_batch_reads_nothing(tiny):
     decoder = sj.Decoder(tiny(), draft=tiny(noise=0.05))
     state = sj.init(decoder, [[1, 2, 3]] * 32, jax.random.key(0))
     state, info = sj.step(decoder, state)
-    assert (info.count == 1).all() and not info.proposed.any() and not state.drafter.length.any()
+    assert (info.count == 1).all() and not info.proposed.any() and state.drafter == ()
+
+
+@pytest.mark.thorough
+def test_drafters_that_are_priced_out_let_the_batch_grow_and_refill(tiny):
+    prompts, draft = [[1, 2, 3]] * 33 + [[4, 5] * 100], [tiny(noise=0.05), tiny(noise=0.1)]
+    options = {"batch_size": 32, "max_new_tokens": 5}
+    plain, own = (sj.generate(tiny(), prompts, draft=each, **options) for each in (None, draft))
+    assert [r.tokens for r in own] == [r.tokens for r in plain]
+    assert not any(r.stats.proposed for r in own)
 
 
 class Says(sj.Drafter):
