@@ -19,7 +19,6 @@ from accelerator.correctness import judge
 from accelerator.jobs import K, Record, Setup, Turn
 from specjax import training
 from specjax.benchmark.model_shapes import model_shapes
-from specjax_models.contract.stacks import laid_out
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,11 +69,11 @@ def train_and_decode(setup: Setup, turn: Turn) -> Iterator[Record]:
 
 def _for_decoding(model: sj.Model, backend: str) -> sj.Model:
     """Returns a trained model in bfloat16 on a back end, with no checkpoint in between."""
-    shapes = model_shapes(model.card.config, backend=backend)
-    like, trained = shapes.params, model.params
-    if trained.keys() != like.keys():  # one back end stacks the layers, and the other does not
-        trained = laid_out(trained, like)
-    params = {name: trained[name].astype(shape.dtype) for name, shape in like.items()}
+    shapes, trained, params = model_shapes(model.card.config, backend=backend), model.params, {}
+    for name, like in shapes.params.items():
+        stack, _, layer = name.rstrip("]").partition("[")  # a back end may unstack the layers
+        weight = trained[name] if name in trained else trained[stack][int(layer)][None]
+        params[name] = weight.astype(like.dtype)
     return shapes.with_params(params, version=0)
 
 
