@@ -134,15 +134,18 @@ class ParsedConfig:
         if (kind := fields.get("model_type")) == DRAFTER_TYPE:
             raise CheckpointError("it is a drafter, and can only be a draft")
         if not isinstance(kind, str) or kind not in FAMILIES:
-            supported = ", ".join(FAMILIES)
-            raise CheckpointError(f"unsupported architecture {kind!r}; {supported} are supported")
+            raise CheckpointError(
+                f"unsupported architecture {kind!r}; {', '.join(FAMILIES)} are supported, and "
+                "docs/adding-a-model-family.md shows how to add one"
+            )
         family = FAMILIES[kind]
-        config = Config({**family.defaults, **fields})
-        config.refuse("quantization_config", "per_layer_config", "transformers_weights")
+        config, outer = family.config(fields), Config(fields)
+        outer.refuse("quantization_config", "transformers_weights")
+        config.refuse(*{"per_layer_config"}.difference(family.reads))
         config.choice("is_causal", True, [True])
         a = family.architecture(config)
         # For token ids, a later source overrides an earlier one, unless its value is null.
-        sources = (config.table("text_config"), fields, generation)
+        sources = (outer.table("text_config"), fields, generation)
         given = {k: v for source in sources for k, v in source.items() if v is not None}
         ids = Config({**config.fields, **given})
         start_id = _start_id(ids, a.vocab_size) if a.encoder else None
@@ -198,10 +201,11 @@ class Checkpoint:
         """Reads the weights and returns the model. `progress` reports on standard error."""
         backends.choose(how.backend, Placement.on(how.mesh))  # any error comes before a download
         with errors_naming(self.card.name):
-            tensors = Tensors(self._files, self._parsed.family.prefixes)
+            family = self._parsed.family
+            tensors = Tensors(self._files, family.prefixes, renames=family.renames)
             with _progress_bar(self.card.name, tensors.total_bytes, progress) as advance:
                 model = self._parsed.build(tensors, how, advance)
-            require_all_read(tensors, self._parsed.family, self._parsed.card.config or {})
+            require_all_read(tensors, family, self._parsed.card.config or {})
             _require_whole_tokenizer(self.card)
         return model
 

@@ -19,6 +19,7 @@ _HARMLESS = (
     r"h\.\d+\.attn\.(masked_)?bias",  # GPT-2's causal mask
     r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight",  # early T5s
     r"(vision_tower|vision_model|visual|multi_modal_projector)\..*",
+    r"(audio_tower|embed_audio|embed_vision|vision_embedder)\..*",
     r"(v_head|value_head|multiple_choice_head)\..*",
     r"(mtp|mtp_layers)\..*",
 )
@@ -26,7 +27,9 @@ _HARMLESS = (
 
 def require_all_read(tensors: Tensors, family: Family, config: Mapping[str, Any]) -> None:
     """Raises `CheckpointError` for a tensor that no layer read, unless it is known as harmless."""
-    harmless = re.compile("|".join([*_HARMLESS, *_mtp_layers(Config(config))]))
+    harmless = re.compile(
+        "|".join([*_HARMLESS, *family.ignored, *_mtp_layers(family.config(config))])
+    )
     spare = [name for name in tensors if name not in tensors.required]
     spare = [n for n in spare if not (harmless.fullmatch(n) or _is_embedding(n, tensors, family))]
     if spare:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, Self
 
 from specjax_models.files import CheckpointError
 from specjax_models.nn.architecture import Architecture
@@ -75,6 +75,12 @@ class Family:
         prefixes: What a tensor's name may begin with. Each is removed in turn if it is there.
         embedding_copies: Other modules under whose names the embedding may be saved.
         transposed: Whether the layers' matrices are stored as [inputs, outputs].
+        renames: Regular expressions and their replacements, for tensors that have another name in
+            some checkpoints. They apply once the prefixes are removed.
+        ignored: Regular expressions for whole names of tensors that have no effect on the logits.
+        reads: The fields that `architecture` reads, among those that are otherwise refused, such as
+            "per_layer_config".
+        nested: Whether the text model's fields are under `text_config`. See `multimodal`.
     """
 
     architecture: Callable[[Config], Architecture]
@@ -83,3 +89,19 @@ class Family:
     prefixes: tuple[str, ...] = ()
     embedding_copies: tuple[str, ...] = ()  # other names under which it may be saved
     transposed: bool = False
+    renames: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    ignored: tuple[str, ...] = ()
+    reads: tuple[str, ...] = ()
+    nested: bool = False
+
+    def multimodal(self) -> Self:
+        """Returns the family of checkpoints that hold this text model beside vision or audio."""
+        prefixes = ("model.", "language_model.", *self.prefixes)
+        return dataclasses.replace(self, prefixes=prefixes, nested=True)
+
+    def config(self, fields: Mapping[str, Any]) -> Config:
+        """Returns what `architecture` reads of a config.json: its text model, with the defaults."""
+        if self.nested:  # the head belongs to the whole model, so the outer level ties it
+            tie = {key: fields[key] for key in ["tie_word_embeddings"] if key in fields}
+            fields = {**Config(fields).table("text_config"), **tie}
+        return Config({**self.defaults, **fields})
