@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from specjax_models import Backend
 from specjax_models.checkpoints.loading import Options, ParsedConfig, errors_naming
-from specjax_models.nn.layers import Linear, Norm
+from specjax_models.nn.layers import Linear, Norm, PlainArray
 from specjax_models.nn.tensor_parallel import Cut
 from specjax_models.text.tokenizer import NoTokenizer
 from specjax_models.transformer import Transformer
@@ -65,6 +65,10 @@ class WeightShapes:
             backend=self.backend,
             layers=self.layers,
         )
+
+    def array(self, role: str, shape: tuple[int, ...], fill: float | None = None) -> PlainArray:
+        stack = self._stack(role, jnp.float32, *shape)
+        return PlainArray(stack, role=role, backend=self.backend, layers=self.layers)
 
     def only(self, layers: Sequence[int]) -> Self:
         return dataclasses.replace(self, layers=tuple(layers))

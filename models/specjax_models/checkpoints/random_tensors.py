@@ -35,6 +35,11 @@ class RandomTensors:
         windows = np.lib.stride_tricks.sliding_window_view(span, shape[1])
         self._tensors[name] = windows[::_ROW_STEP]
 
+    def invent(self, name: str, shape: tuple[int, ...], fill: float | None) -> None:
+        """Creates a small tensor whose values all equal `fill`, or else are normal."""
+        values = _STDDEV * self._rng.standard_normal(shape) if fill is None else fill
+        self._tensors[name] = np.full(shape, values).astype(self._dtype)
+
     def describe(self, name: str) -> tuple[tuple[int, ...], np.dtype]:
         """Returns the shape and the dtype of a tensor that has been required."""
         return self._tensors[name].shape, self._dtype

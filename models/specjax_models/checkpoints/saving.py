@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from specjax_models.checkpoints.trainable_weights import unpacked
 from specjax_models.families import FAMILIES
 from specjax_models.families.base import Family
 from specjax_models.files import CheckpointError
-from specjax_models.nn.layers import Norm, is_linear_or_norm
+from specjax_models.nn.layers import Norm, PlainArray, holds_weights
 from specjax_models.transformer import Transformer
 
 FORMAT_VERSION = 1
@@ -58,23 +58,31 @@ def stored_tensors(
 ) -> Iterator[tuple[str, np.ndarray]]:
     """Yields the name and the float32 values of each tensor that a checkpoint of `tree` holds.
 
-    Every `Linear` and `Norm` in the tree is split into the family's tensors, layer by layer.
+    Every module in the tree is split into the family's tensors, layer by layer.
     `norm_offset`, which loading adds to the scale of each norm, is subtracted again.
     """
-    nodes = jax.tree.leaves(unpacked(tree), is_leaf=is_linear_or_norm)
-    for module in filter(is_linear_or_norm, nodes):
+    nodes = jax.tree.leaves(unpacked(tree), is_leaf=holds_weights)
+    for module in filter(holds_weights, nodes):
         names, is_norm = family.modules[module.role], isinstance(module, Norm)
+        if isinstance(module, PlainArray):
+            for layer, values in _by_layer(module.values, module.layers):
+                yield names[0].format(layer), values
+            continue
         stacks = {"weight": module.scale if is_norm else module.weight}
         stacks |= {} if module.bias is None else {"bias": module.bias}
         cuts: Any = [] if len(names) == 1 else np.cumsum(module.cut.parts)[:-1]
         for kind, stack in stacks.items():
-            arrays = map(np.asarray, jax.tree.leaves(stack))
-            by_layer = itertools.chain.from_iterable(arrays)
-            for layer, values in zip(module.layers or range(len(stack)), by_layer, strict=True):
+            for layer, values in _by_layer(stack, module.layers):
                 values = values - norm_offset if is_norm and kind == "weight" else values
                 for name, part in zip(names, np.split(values, cuts), strict=True):
                     part = part.T if family.transposed and "{}" in name else part
                     yield f"{name.format(layer)}.{kind}", np.ascontiguousarray(part)
+
+
+def _by_layer(stack: Any, layers: Sequence[int] | None) -> Iterator[tuple[int, np.ndarray]]:
+    """Returns the index and the values of each layer of a stack. By default it has them all."""
+    values = itertools.chain.from_iterable(map(np.asarray, jax.tree.leaves(stack)))
+    return zip(layers or range(len(stack)), map(np.asarray, values), strict=True)
 
 
 def write_checkpoint(

@@ -1,4 +1,4 @@
-"""This module turns a checkpoint's tensors into the model's `Linear` and `Norm` modules.
+"""This module turns a checkpoint's tensors into the model's modules, such as `Linear`.
 
 The tensors of all layers are stacked into one array, and converted, quantized and packed a few rows
 at a time. Each stack is filled in place and handed to JAX without a copy, so that loading needs
@@ -18,13 +18,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int8
 
+from specjax_models.checkpoints.random_tensors import RandomTensors
 from specjax_models.contract.digests import array_digest, to_device
 from specjax_models.contract.stacks import unstack
 from specjax_models.devices.backends import Backend
 from specjax_models.devices.native import ops
 from specjax_models.families.base import Family
 from specjax_models.nn.architecture import Architecture
-from specjax_models.nn.layers import Linear, Norm
+from specjax_models.nn.layers import Linear, Norm, PlainArray
 from specjax_models.nn.tensor_parallel import Cut
 
 _PIECE_ROWS = 256  # rows converted at once: whole native panels, and few enough for the CPU's cache
@@ -112,6 +113,20 @@ class StoredWeights:
         return Norm(
             *arrays, role=role, epsilon=a.norm_epsilon, backend=self.backend, layers=self.layers
         )
+
+    def array(self, role: str, shape: tuple[int, ...], fill: float | None = None) -> PlainArray:
+        """Reads the tensor of a role for all layers, and returns them as one `PlainArray`."""
+        names, placement = [name for (name,) in self._modules(role)], self.backend.placement
+        for name in names:
+            if isinstance(self.tensors, RandomTensors):
+                self.tensors.invent(name, shape, fill)
+            else:
+                self.tensors.require(name, shape)
+        stack = np.stack([self._view(name) for name in names])
+        stack = stack.astype(self.dtype or stack.dtype).astype(np.float32)
+        put = placement.put if placement.mesh else jax.device_put
+        arrays = put(self._laid_out([stack]))
+        return PlainArray(*arrays, role=role, backend=self.backend, layers=self.layers)
 
     def has_own_head(self) -> bool:
         """Returns whether the output head is a matrix of its own, and not tied to the embedding.
@@ -206,13 +221,16 @@ class StoredWeights:
             self.tensors.require(f"{module}.{kind}", shape)
 
     def _read(self, modules: Sequence[str], kind: str) -> list[np.ndarray]:
-        """Returns each module's tensor. The first read records digests and reports progress."""
-        names = [f"{module}.{kind}" for module in modules]
-        parts = [self.tensors.view(name) for name in names]
-        if names[0] not in self.digests:  # on a mesh, a tensor is read again for each shard
-            self.digests.update(zip(names, map(array_digest, parts), strict=True))
-            self.on_read(sum(part.nbytes for part in parts))
-        return parts
+        """Returns each module's tensor."""
+        return [self._view(f"{module}.{kind}") for module in modules]
+
+    def _view(self, name: str) -> np.ndarray:
+        """Returns a tensor. The first read records its digest and reports progress."""
+        values = self.tensors.view(name)
+        if name not in self.digests:  # on a mesh, a tensor is read again for each shard
+            self.digests[name] = array_digest(values)
+            self.on_read(values.nbytes)
+        return values
 
 
 def quantize_rows(

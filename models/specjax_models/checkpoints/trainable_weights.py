@@ -13,7 +13,7 @@ from specjax_models.devices import backends
 from specjax_models.families import llama
 from specjax_models.families.base import Config, Family
 from specjax_models.nn.architecture import Architecture
-from specjax_models.nn.layers import Linear, Norm, is_linear_or_norm
+from specjax_models.nn.layers import Linear, Norm, PlainArray, holds_weights
 from specjax_models.nn.tensor_parallel import Cut
 from specjax_models.text.tokenizer import Tokenizer
 from specjax_models.transformer import Transformer
@@ -59,6 +59,13 @@ class FreshWeights:
         epsilon, backend = self.architecture.norm_epsilon, backends.choose("xla")
         return Norm(scale, None, role=role, epsilon=epsilon, backend=backend, layers=self.layers)
 
+    def array(self, role: str, shape: tuple[int, ...], fill: float | None = None) -> PlainArray:
+        """Returns arrays whose values all equal `fill`, or else are small and normal."""
+        shape = (self._layers(role), *shape)
+        values = 0.02 * self.rng.standard_normal(shape) if fill is None else fill
+        stack = jnp.full(shape, values, jnp.float32)
+        return PlainArray(stack, role=role, backend=backends.choose("xla"), layers=self.layers)
+
     def only(self, layers: Sequence[int]) -> Self:
         """Returns the weights of these layers alone."""
         return dataclasses.replace(self, layers=tuple(layers))
@@ -98,12 +105,12 @@ def fresh_llama(
 
 
 def unpacked(tree: _Tree) -> _Tree:
-    """Returns `tree` with every `Linear` and `Norm` in plain float32 on XLA, as training needs."""
+    """Returns `tree` with all of its weights in plain float32 on XLA, as training needs."""
     xla = backends.choose("xla")
     return jax.tree.map(
-        lambda node: node.plain(xla) if is_linear_or_norm(node) else node,
+        lambda node: node.plain(xla) if holds_weights(node) else node,
         tree,
-        is_leaf=is_linear_or_norm,
+        is_leaf=holds_weights,
     )
 
 

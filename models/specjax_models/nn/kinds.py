@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specjax_models.contract.model import Block
 from specjax_models.devices.backends import Backend
-from specjax_models.nn.layers import Layer, Linear, Norm, Weights
+from specjax_models.nn.layers import Layer, Linear, Norm, PlainArray, Weights
 
 Features = Float[Array, "batch width features"]
 Live = Bool[Array, "batch width"]
@@ -48,6 +48,21 @@ class Scale:
     def read(self, weights: Weights, role: str) -> Norm:
         """Returns the norm of a role."""
         return weights.norm(role, self.width)
+
+
+@dataclasses.dataclass(frozen=True)
+class Values:
+    """`Values` is the `Shape` of a `PlainArray`, for which a family names a tensor, not a module.
+
+    In a model with made-up weights, each value is `fill`, or else small and random.
+    """
+
+    shape: tuple[int, ...]
+    fill: float | None = None
+
+    def read(self, weights: Weights, role: str) -> PlainArray:
+        """Returns the arrays of a role."""
+        return weights.array(role, self.shape, self.fill)
 
 
 @dataclasses.dataclass(frozen=True)

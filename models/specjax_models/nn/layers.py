@@ -1,7 +1,7 @@
-"""This module holds activations, linear maps and norms.
+"""This module holds activations, linear maps, norms and plain arrays.
 
-A `Linear` or a `Norm` holds the parameters of several layers, and takes a layer's place among them.
-They are stacked or `Unstacked`, as the back end wants. In the latter case the place is not traced.
+Each module holds the parameters of several layers, and takes a layer's place among them. They are
+stacked or `Unstacked`, as the back end wants. In the latter case the place is not traced.
 """
 
 import functools
@@ -175,6 +175,33 @@ class Norm(nnx.Module):
         return _affine(x, self.scale[layer], None if self.bias is None else self.bias[layer])
 
 
+class PlainArray(nnx.Module):
+    """A `PlainArray` holds a float32 array for each layer, such as a convolution's taps.
+
+    On a mesh every device holds it whole.
+    """
+
+    def __init__(
+        self,
+        values: Float[Array, "layers ..."] | Unstacked,
+        *,
+        role: str,
+        backend: Backend,
+        layers: tuple[int, ...] | None = None,
+    ) -> None:
+        (self.values,) = _parameters(backend, values)
+        self.role, self.backend, self.layers = role, backend, layers
+
+    def __call__(self, layer: Layer = 0) -> Array:
+        """Returns one layer's array."""
+        return self.values[layer]
+
+    def plain(self, backend: Backend) -> "PlainArray":
+        """Returns the same arrays for another back end."""
+        values = self.values.get_value()
+        return PlainArray(values, role=self.role, backend=backend, layers=self.layers)
+
+
 class Weights(Protocol):
     """`Weights` supplies a model's parameters, from a checkpoint or at random, as it is built.
 
@@ -187,6 +214,9 @@ class Weights(Protocol):
     def norm(self, role: str, width: int) -> Norm:
         """Returns the norm of a role, for vectors of size `width`."""
 
+    def array(self, role: str, shape: tuple[int, ...], fill: float | None = None) -> PlainArray:
+        """Returns the arrays of a role. Made-up weights all equal `fill`, or else are random."""
+
     def only(self, layers: Sequence[int]) -> "Weights":
         """Returns the weights of these layers alone, for a role that other layers lack."""
 
@@ -194,9 +224,9 @@ class Weights(Protocol):
         """Returns whether the output head is a matrix of its own, and not tied to the embedding."""
 
 
-def is_linear_or_norm(node: Any) -> bool:
-    """Returns whether a node of a pytree is a `Linear` or a `Norm`."""
-    return isinstance(node, Linear | Norm)
+def holds_weights(node: Any) -> bool:
+    """Returns whether a node of a pytree is a `Linear`, a `Norm` or a `PlainArray`."""
+    return isinstance(node, Linear | Norm | PlainArray)
 
 
 def activate(
