@@ -13,16 +13,14 @@ from specjax_models.contract.model import Block, States
 from specjax_models.contract.versions import UNVERSIONED, Versioned
 from specjax_models.devices.backends import Backend
 from specjax_models.nn.architecture import Architecture
-from specjax_models.nn.attention import Attention
+from specjax_models.nn.cache_layout import CacheLayout, ModelCache
 from specjax_models.nn.decoder_layer import DecoderLayer, Layers, layers_of
-from specjax_models.nn.kinds import Features, Mixer, Parts, Site
-from specjax_models.nn.kv_cache import KVCache
+from specjax_models.nn.kinds import Borrowed, Features, Mixer, Parts, Site
 from specjax_models.nn.layer_loop import run_layers
 from specjax_models.nn.layers import Layer, Linear, Weights
 from specjax_models.nn.per_device import per_device, pinned
-from specjax_models.nn.windowed_cache import WindowedCache
 
-_Carry = tuple[Features, States, KVCache]
+_Carry = tuple[Features, States, ModelCache]
 
 
 class CheckpointModel(Versioned):
@@ -50,10 +48,10 @@ class CheckpointModel(Versioned):
     @per_device
     def commit(
         self,
-        cache: KVCache,
+        cache: ModelCache,
         length: Int[Array, " batch"],
         path: Int[Array, "batch _"] | None = None,
-    ) -> KVCache:
+    ) -> ModelCache:
         """Returns the cache with `length` committed slots, as `Model.commit` describes."""
         return cache.commit(self.backend, length, path)
 
@@ -65,7 +63,7 @@ class Transformer(Layers, CheckpointModel):
     float32 on every device.
     """
 
-    qkv: Linear
+    qkv: Linear  # if any layer has attention
 
     def __init__(
         self, architecture: Architecture, weights: Weights, *, card: Card, backend: Backend
@@ -82,16 +80,9 @@ class Transformer(Layers, CheckpointModel):
             weights.linear("head", a.width, a.vocab_size) if weights.has_own_head() else None
         )
 
-    def empty_cache(self, batch: int, capacity: int) -> KVCache:
-        """Returns an empty K/V cache of `batch` rows with `capacity` slots each."""
-        a, shards = self.architecture, self.qkv.cut.row_shards
-        shape = (batch, a.layers, a.kv_heads, capacity, a.head_dim)
-        dtype = self.backend.operand_dtype(self.qkv.weight.dtype)
-        cache = KVCache.empty(shape, dtype, shards)
-        mixers = [kind.mixer for kind in self.kinds]
-        windows = tuple(mixer.window if isinstance(mixer, Attention) else None for mixer in mixers)
-        if any(windows):
-            cache = WindowedCache(**vars(cache), windows=windows)
+    def empty_cache(self, batch: int, capacity: int) -> ModelCache:
+        """Returns an empty cache of `batch` rows with `capacity` slots each."""
+        cache = CacheLayout(self.kinds).empty(self, self.backend, batch, capacity)
         return pinned(cache, self.backend.placement)
 
     @per_device
@@ -100,8 +91,8 @@ class Transformer(Layers, CheckpointModel):
         return self.embedding.lookup(tokens) * self.architecture.embedding_scale
 
     def extend(
-        self, cache: KVCache, block: Block, *, layers: int | None = None
-    ) -> tuple[Features, KVCache]:
+        self, cache: ModelCache, block: Block, *, layers: int | None = None
+    ) -> tuple[Features, ModelCache]:
         """Runs a block through the model, and returns its final features and the new cache.
 
         The block is written to the cache's provisional slots. With `layers`, only so many layers
@@ -112,21 +103,23 @@ class Transformer(Layers, CheckpointModel):
 
     @per_device
     def tap(
-        self, cache: KVCache, block: Block, wanted: Sequence[int], *, layers: int | None = None
+        self, cache: ModelCache, block: Block, wanted: Sequence[int], *, layers: int | None = None
     ) -> _Carry:
         """Runs `extend`, and returns the features, the `wanted` layers' inputs and the cache."""
         positions = cache.length[:, None] + block.depth
         x, prepared = self._inputs(block.tokens, positions), self._prepared(positions)
-        live = block.live
+        live, layout = block.live, CacheLayout(self.kinds)
 
         def layer(kind: DecoderLayer, parts: Parts, index: Layer, carry: _Carry) -> _Carry:
             x, states, cache = carry
             states = {i: jnp.where(index == i, x, kept) for i, kept in states.items()}
-            site = Site(self.backend, block, live, index, prepared[kind.mixer])
-            x, cache = kind(parts, x, site, cache)
-            return x, states, cache
+            place = layout.place(kind.mixer, index)
+            site = Site(self.backend, block, live, index, prepared[kind.mixer], place)
+            x, own, experts = kind(parts, x, site, layout.handed_to(kind.mixer, cache))
+            return x, states, layout.updated(cache, kind.mixer, own, experts)
 
-        x, states, cache = run_layers(layer, self, layers, (x, dict.fromkeys(wanted, x), cache))
+        start = (x, dict.fromkeys(wanted, x), cache.opened(block))
+        x, states, cache = run_layers(layer, self, layers, start)
         return self.final_norm(x), states, cache
 
     @per_device
@@ -135,9 +128,12 @@ class Transformer(Layers, CheckpointModel):
         positions, live = jnp.arange(tokens.shape[1])[None, :], jnp.ones(tokens.shape, bool)
         block = Block.chain(jnp.asarray(tokens), live.sum(axis=1)).replace(is_text=True)
         x, prepared = self._inputs(tokens, positions), self._prepared(positions)
+        lent: dict[int, Any] = {}
         for index, kind in enumerate(self.kinds):
-            site = Site(self.backend, block, live, index, prepared[kind.mixer])
-            x, _ = kind(self.parts(index), x, site, None)
+            site = Site(self.backend, block, live, index, prepared[kind.mixer], place=0)
+            store = kind.mixer.store
+            borrowed = lent[store.layer] if isinstance(store, Borrowed) else None
+            x, lent[index], _ = kind(self.parts(index), x, site, borrowed)
         return self.logits(self.final_norm(x), live)
 
     def _prepared(self, positions: Int[Array, "#batch width"]) -> dict[Mixer, Any]:

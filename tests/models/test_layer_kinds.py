@@ -31,6 +31,7 @@ class OwnValue:
     """A token takes its own value, as attention with a window of 1 does."""
 
     role: str = "value"
+    store = None
 
     def parts(self, width):
         return {self.role: Matrix(width, (width,)), "out": Matrix(width, (width,))}

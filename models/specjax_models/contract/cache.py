@@ -55,7 +55,7 @@ class BaseCache(struct.PyTreeNode):
 
     A subclass declares its arrays as fields, `length` among them, and overrides the methods whose
     defaults do not suit it. By default a cache nested in its fields answers for its own arrays,
-    except in the four methods from `limited` to `contents`, which describe the cache as a whole.
+    except in the methods from `limited` to `contents`, which describe the cache as a whole.
     """
 
     #: Whether `commit` can take back a round's drafts once they were committed. If not, as for a
@@ -90,6 +90,14 @@ class BaseCache(struct.PyTreeNode):
 
         The result must be able to go back as far as `width` tokens before the last one written.
         """
+        return self
+
+    def reserved(self, width: int) -> Self:
+        """Returns this empty cache with room to keep its shapes for blocks of `width` tokens."""
+        return self
+
+    def opened(self, block: Any) -> Self:
+        """Returns the cache ready for a `Block`. `Transformer` calls it before its first layer."""
         return self
 
     def widest_block(self) -> int | None:
@@ -151,6 +159,14 @@ def split_axes(tree: Any) -> list[int | None]:
 def can_rewind(cache: Cache) -> bool:
     """Returns whether `commit` can take drafts back out of a cache once they were committed."""
     return not isinstance(cache, BaseCache) or cache.rewinds
+
+
+def experts_read(cache: Cache) -> Int[Array, " batch"] | None:
+    """Returns how many distinct experts each row read in the last pass, summed over the layers.
+
+    A cache tells that in a field of this name. It is None for a model without experts.
+    """
+    return getattr(cache, "experts_read", None)
 
 
 def to_saved(tree: Any, arrays: Saved) -> dict[str, np.ndarray]:

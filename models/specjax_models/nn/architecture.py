@@ -46,6 +46,7 @@ class Architecture:
     norm_offset: float = 0.0  # added to the stored scale of each norm
     head_norms: bool = False  # whether each head of the queries and the keys is normalised
     post_norms: bool = False  # whether the outputs of attention and the MLP are normalised
+    parallel_residual: bool = False  # whether both halves of a layer read its input
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from specjax_models.nn.kinds import Features, Live, Matrix, Parts, Scale, Shape, Site, normed
 from specjax_models.nn.kv_cache import KVCache
 from specjax_models.nn.layers import Layer
+from specjax_models.nn.windowed_cache import KVStore
 
 Heads = Float[Array, "batch width heads dim"]
 KVHeads = Float[Array, "batch width kv_heads dim"]
@@ -45,6 +46,11 @@ class Attention:
     out_bias: bool = False
     inputs: int | None = None
 
+    @property
+    def store(self) -> KVStore:
+        """Returns the shape of the keys and the values that it keeps."""
+        return KVStore(self.kv_heads, self.head_dim)
+
     def parts(self, width: int) -> dict[str, Shape]:
         """Returns the shapes of "qkv", "out" and any norms of the heads."""
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
@@ -72,7 +78,7 @@ class Attention:
             back = jnp.arange(x.shape[1])[:, None] - jnp.arange(x.shape[1])[None, :]
             mixed = attend_densely(*heads, (back >= 0) & (back < (self.window or x.shape[1])))
         else:
-            mixed, cache = cache.attend(site.backend, site.block, site.layer, self.window, *heads)
+            mixed, cache = cache.attend(site.backend, site.block, site.place, self.window, *heads)
         return self.output(parts, mixed, site.live), cache
 
     def project(

@@ -18,13 +18,18 @@ from specjax_models.nn.kinds import (
     Mixer,
     Part,
     Parts,
+    Routed,
     Scale,
     Shape,
     Site,
     normed,
+    place_among,
 )
 from specjax_models.nn.layers import Layer, Weights
 from specjax_models.nn.mlp import MLP
+
+#: How many distinct experts each row chose in a layer, or None if the layer has none.
+ExpertCount = Int[Array, " batch"] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,12 +41,14 @@ class DecoderLayer:
         feed_forward: The kind of its second half.
         post_norms: Whether each half's output is normalised.
         input_norm: Whether the mixer's input is. A learned drafter does that itself.
+        parallel: Whether the feed-forward reads the layer's input, and not the mixer's result.
     """
 
     mixer: Mixer
     feed_forward: FeedForward
     post_norms: bool = False
     input_norm: bool = True
+    parallel: bool = False
 
     def parts(self, width: int) -> dict[str, Shape]:
         """Returns the weights that it needs by role, or raises ValueError if a role is repeated."""
@@ -54,16 +61,27 @@ class DecoderLayer:
             shapes |= own
         return shapes
 
-    def __call__(self, parts: Parts, x: Features, site: Site, cache: Any) -> tuple[Features, Any]:
-        """Returns the residual stream after this layer, and the new cache."""
+    def __call__(
+        self, parts: Parts, x: Features, site: Site, cache: Any
+    ) -> tuple[Features, Any, ExpertCount]:
+        """Returns the residual stream after this layer, the new cache and the experts it read."""
         x, inputs = _branch(parts["attention_norm"], x) if self.input_norm else (x, x)
         update, cache = self.mixer(parts, inputs, site, cache)
-        return self.finish(parts, x, update, site.live), cache
+        x, experts = self.finish(parts, x, update, site.live)
+        return x, cache, experts
 
-    def finish(self, parts: Parts, x: Features, update: Features, live: Live) -> Features:
-        """Returns the residual stream after the mixer's `update` and the feed-forward."""
-        x, inputs = _branch(parts["mlp_norm"], x + normed(parts, "out_norm", update))
-        return x + normed(parts, "down_norm", self.feed_forward(parts, inputs, live))
+    def finish(
+        self, parts: Parts, x: Features, update: Features, live: Live
+    ) -> tuple[Features, ExpertCount]:
+        """Returns the stream after the mixer's `update` and the feed-forward, and the experts."""
+        update = normed(parts, "out_norm", update)
+        x, inputs = _branch(parts["mlp_norm"], x if self.parallel else x + update)
+        x = x + update if self.parallel else x
+        if isinstance(self.feed_forward, Routed):
+            update, experts = self.feed_forward.routed(parts, inputs, live)
+        else:
+            update, experts = self.feed_forward(parts, inputs, live), None
+        return x + normed(parts, "down_norm", update), experts
 
 
 def _branch(norm: Part, x: Features) -> tuple[Features, Features]:
@@ -85,7 +103,12 @@ def layers_of(a: Architecture) -> tuple[DecoderLayer, ...]:
     mixers, feed_forwards = a.mixers or usual, a.feed_forwards or usual
     mlp = MLP(a.mlp_width, a.activation, a.gated_mlp, a.mlp_bias)
     return tuple(
-        DecoderLayer(mixers[i] or _attention(a, i), feed_forwards[i] or mlp, a.post_norms)
+        DecoderLayer(
+            mixers[i] or _attention(a, i),
+            feed_forwards[i] or mlp,
+            a.post_norms,
+            parallel=a.parallel_residual,
+        )
         for i in range(a.layers)
     )
 
@@ -114,11 +137,7 @@ class _Holder:
 
     def place(self, layer: Layer) -> Layer:
         """Returns a layer's place among those held."""
-        if isinstance(layer, int):
-            return self.layers.index(layer)
-        if self.layers[-1] == len(self.layers) - 1:
-            return layer
-        return jnp.sum(jnp.array(self.layers, jnp.int32) < layer, dtype=jnp.int32)
+        return place_among(self.layers, layer)
 
 
 class Layers(nnx.Module):
@@ -182,4 +201,5 @@ class Stack(Layers):
         `mixed` is the result of attention, before the output projection.
         """
         parts = self.parts(layer)
-        return self.kinds[layer].finish(parts, x, self.attention.output(parts, mixed, live), live)
+        update = self.attention.output(parts, mixed, live)
+        return self.kinds[layer].finish(parts, x, update, live)[0]

@@ -6,9 +6,10 @@ the weights are stored, or whether the layers are looped over or unrolled.
 """
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax_models.contract.model import Block
@@ -91,6 +92,7 @@ class Site:
         live: Which of them are not padding.
         layer: The layer's index in the model, which may be traced.
         prepared: What the mixer's `prepare` returned for this pass.
+        place: The layer's index among those in its cache, which may be traced.
     """
 
     backend: Backend
@@ -98,10 +100,38 @@ class Site:
     live: Live
     layer: Layer
     prepared: Any
+    place: Layer
+
+
+class Store(Protocol):
+    """A `Store` says what a mixer keeps between passes. Layers with equal ones share a cache."""
+
+    #: What that cache is called in a `CompositeCache`, and so in the names of its leaves.
+    name: ClassVar[str]
+
+    def empty(
+        self, mixers: Sequence[Any], parts: Parts, backend: Backend, batch: int, capacity: int
+    ) -> Any:
+        """Returns an empty `BaseCache` with a place for each of the layers that have `mixers`.
+
+        The cache has a field `length`, and a method `commit(backend, length, path)`. `parts` are
+        the first of those layers' weights, which show how its heads are split over a mesh.
+        """
+
+
+@dataclasses.dataclass(frozen=True)
+class Borrowed:
+    """A mixer whose store is `Borrowed` gets the cache and the place of an earlier `layer`."""
+
+    layer: int
 
 
 class Mixer(Protocol):
     """A `Mixer` is the kind of a layer's first half, in which tokens read those before them."""
+
+    @property
+    def store(self) -> Store | Borrowed | None:
+        """Returns what it keeps between passes, or None if it keeps nothing."""
 
     def parts(self, width: int) -> Mapping[str, Shape]:
         """Returns the weights that it needs by role, given the width of the residual stream."""
@@ -112,7 +142,8 @@ class Mixer(Protocol):
     def __call__(self, parts: Parts, x: Features, site: Site, cache: Any) -> tuple[Features, Any]:
         """Returns the update of the residual stream for its normed input `x`, and the new cache.
 
-        In `Transformer.forward` the cache is None, and the block is the whole text.
+        The cache is that of its `store`. In `Transformer.forward` the block is the whole text and
+        the cache is None, except that a borrower gets what its lender returned in place of one.
         """
 
 
@@ -124,6 +155,25 @@ class FeedForward(Protocol):
 
     def __call__(self, parts: Parts, x: Features, live: Live) -> Features:
         """Returns the update of the residual stream for its normed input `x`."""
+
+
+@runtime_checkable
+class Routed(Protocol):
+    """A `Routed` feed-forward reads only some of its experts, and counts them."""
+
+    def routed(
+        self, parts: Parts, x: Features, live: Live
+    ) -> tuple[Features, Int[Array, " batch"]]:
+        """Returns its update, and how many distinct experts each row's live tokens chose."""
+
+
+def place_among(layers: Sequence[int], layer: Layer) -> Layer:
+    """Returns the place of a layer, whose index may be traced, among some layers in order."""
+    if isinstance(layer, int):
+        return layers.index(layer)
+    if layers[-1] == len(layers) - 1:
+        return layer
+    return jnp.sum(jnp.array(layers, jnp.int32) < layer, dtype=jnp.int32)
 
 
 def normed(parts: Parts, role: str, x: Array) -> Array:

@@ -1,6 +1,8 @@
 """This module defines the K/V cache of a model in which some layers have a sliding window."""
 
-from typing import Any, Self, cast
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +14,7 @@ from specjax_models.contract.cache import Contents, Saved
 from specjax_models.contract.model import Block
 from specjax_models.contract.versions import named_leaves
 from specjax_models.devices.backends import Backend
+from specjax_models.nn.kinds import Parts
 from specjax_models.nn.kv_cache import KVCache, within_window
 
 
@@ -217,6 +220,26 @@ class WindowedCache(KVCache):
             rings[window] = Ring(*(gather(n, window, ring.keys.shape) for n in ("keys", "values")))
             floor = _raised(floor, self.length, ring.size, window)
         return self.replace(keys=keys, values=values, rings=rings, floor=floor)
+
+
+@dataclasses.dataclass(frozen=True)
+class KVStore:
+    """A `KVStore` is the `Store` of attention layers whose K/V heads agree in number and size."""
+
+    name: ClassVar[str] = "kv"
+
+    kv_heads: int
+    head_dim: int
+
+    def empty(
+        self, mixers: Sequence[Any], parts: Parts, backend: Backend, batch: int, capacity: int
+    ) -> KVCache:
+        """Returns an empty `KVCache`, which is a `WindowedCache` if any mixer has a `window`."""
+        qkv, shape = parts["qkv"].module, (len(mixers), self.kv_heads, capacity, self.head_dim)
+        dtype = backend.operand_dtype(qkv.weight.dtype)
+        cache = KVCache.empty((batch, *shape), dtype, qkv.cut.row_shards)
+        windows = tuple(mixer.window for mixer in mixers)
+        return WindowedCache(**vars(cache), windows=windows) if any(windows) else cache
 
 
 def _raised(floor: Any, end: Int[Array, " batch"], size: int, window: int) -> Int[Array, " batch"]:
