@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 import specjax_kernels
 from specjax_kernels import self_test
 from specjax_kernels.writing import Buffer
+from specjax_models.devices import delta_rule
 from specjax_models.devices.costs import RATES, Rates, Work
 from specjax_models.devices.forking import require_unforked
 from specjax_models.devices.mesh import Placement
@@ -158,6 +159,32 @@ class Backend:
         """Returns `specjax_kernels.compact`, computed by this back end's kernel."""
         backend = self._kernels_for(keys, ring)
         return specjax_kernels.compact(keys, values, lengths, path, ring=ring, backend=backend)
+
+    def read_state(
+        self,
+        tokens: delta_rule.Tokens,
+        constants: delta_rule.Constants,
+        visible: delta_rule.Visible,
+        state: delta_rule.State,
+        tail: delta_rule.Tail,
+        layer: Int[Array, ""] | int,
+        *,
+        epsilon: float,
+        is_text: bool = False,
+    ) -> tuple[Float[Array, "batch width outputs"], delta_rule.Factors]:
+        """Returns `delta_rule.read`, computed by this back end's kernel."""
+        arguments = (tokens, constants, visible, state, tail, layer)
+        return delta_rule.read(*arguments, epsilon=epsilon, is_text=is_text)
+
+    def advance_state(
+        self,
+        state: delta_rule.State,
+        factors: delta_rule.Factors,
+        path: Int[Array, "batch depth"],
+        count: Int[Array, " batch"],
+    ) -> delta_rule.State:
+        """Returns `delta_rule.advance`, computed by this back end's kernel."""
+        return delta_rule.advance(state, factors, path, count)
 
     def _kernels_for(self, cache: Buffer, ring: bool) -> str:
         """Returns `kernels`, or the `fallback` if they cannot serve this cache."""
