@@ -136,8 +136,8 @@ def _target_cache(
     decoder: Decoder, tokens: Int[Array, "batch capacity"], prompt_length: Int[Array, " batch"]
 ) -> Cache:
     """Returns the cache that the target starts from, as small as the drafter allows."""
-    drafts = None if decoder.drafter.needs_whole_cache else decoder.k
-    return first_cache(decoder.target, tokens, prompt_length - 1, drafts=drafts)
+    whole = decoder.drafter.needs_whole_cache
+    return first_cache(decoder.target, tokens, prompt_length - 1, drafts=decoder.k, whole=whole)
 
 
 def _read(decoder: Decoder, state: State) -> State:

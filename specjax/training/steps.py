@@ -102,7 +102,7 @@ def annotate(drafter: Trainee, target: Model | None, texts: Any) -> Texts:
 def _run_target(target: Model, texts: Texts, layers: Sequence[int]) -> Texts:
     """Returns the texts with the target's states at `layers`, and the version of its weights."""
     cache, block = target.empty_cache(*texts.tokens.shape), Block.chain(texts.tokens, texts.length)
-    states = tap(target, cache, block, layers)[1]
+    states = tap(target, cache, block.replace(is_text=True), layers)[1]
     return texts.replace(
         states={i: jnp.where(block.live[..., None], x, 0) for i, x in states.items()},
         stamp=jnp.full(len(texts), stamp_of(target)),

@@ -218,13 +218,15 @@ def first_cache(
     source: Int[Array, " batch"],
     *,
     drafts: int | None = None,
+    whole: bool = False,
 ) -> Cache:
     """Returns the cache that a prefill starts from, with as many slots as `text` has columns.
 
     It is empty for a decoder-only model. An encoder-decoder's holds `text[:source]`, encoded.
 
     With `drafts`, the cache need serve only a prefill and rounds of up to so many drafts. A layer
-    with a sliding window then forgets what has left it, so go back with `rewind`.
+    with a sliding window then forgets what has left it, so go back with `rewind`. With `whole` it
+    forgets nothing, and `drafts` only says how much room a round needs.
     """
     if model.card.is_encoder_decoder:
         return cast(Encoding, model).encode(text, source.astype(jnp.int32))
@@ -232,7 +234,9 @@ def first_cache(
     if drafts is None or not isinstance(cache, BaseCache):
         return cache
     # A round writes the frontier and the drafts, and a drafter may read one token before them.
-    return cast(Cache, cache.limited(max(model.backend.prefill_width, drafts + 2)))
+    cache = cache.reserved(drafts + 2)
+    widest = max(model.backend.prefill_width, drafts + 2)
+    return cast(Cache, cache if whole else cache.limited(widest))
 
 
 def rewind(model: Model, cache: Cache, length: Int[Array, " batch"]) -> Cache:

@@ -20,6 +20,7 @@ from specjax_models.devices.mesh import MODEL, Placement
 
 _ShardRows = Float[Array, "rows ..."]
 
+_RECURRENT = ("delta_qkv", "delta_gates", "delta_out")  # split by key heads, the last by its inputs
 _ATTENTION = ("qkv", "q", "kv", "out", "relative")
 _BY_OUTPUTS = ("qkv", "q", "kv", "up", "gated_up", "embedding", "head")
 _BY_INPUTS = ("out", "down", "relative")  # T5's position biases have one column per head
@@ -36,19 +37,28 @@ class HeadCounts(Protocol):
     def kv_heads(self) -> int:
         """Returns the number of K/V heads."""
 
+    @property
+    def mixers(self) -> Sequence[Any] | None:
+        """Returns the layers' own mixers. A recurrent one has `key_heads`."""
+
 
 def fitted(placement: Placement, a: HeadCounts, name: str) -> Placement:
     """Returns the placement with attention split by heads, if this architecture allows that.
 
     The number of shards must divide the query heads, and either divide the K/V heads or be a
-    multiple of them. Otherwise attention stays whole, with a warning that gives the model's `name`.
+    multiple of them. It must divide the key heads of any recurrent layers, which are split too.
+    Otherwise all of them stay whole, with a warning that gives the model's `name`.
     """
     shards = placement.shards
     fits = a.heads % shards == 0 and max(a.kv_heads, shards) % min(a.kv_heads, shards) == 0
+    counts = f"{a.heads} heads and {a.kv_heads} K/V heads"
+    for heads in (getattr(mixer, "key_heads", shards) for mixer in a.mixers or ()):
+        if heads % shards:
+            fits, counts = False, f"{heads} recurrent key heads"
     if not fits:
         warnings.warn(
-            f"a model axis of {shards} does not divide the {a.heads} heads and {a.kv_heads} K/V "
-            f"heads of {name!r}, so every device holds its attention and its cache whole",
+            f"a model axis of {shards} does not divide the {counts} of {name!r}, so every device "
+            "holds its attention and its cache whole",
             stacklevel=6,
         )
     return dataclasses.replace(placement, splits_heads=fits and shards > 1)
@@ -81,6 +91,9 @@ class Cut:
     ) -> "Cut":
         """Returns the split of a role's matrix, which stays whole if it cannot be divided."""
         role, shards = role.replace(".positions", ".relative").rpartition(".")[2], placement.shards
+        if role in _RECURRENT:
+            shards = shards if placement.splits_heads else 1
+            return cls(inputs, parts, 1, *((1, shards) if role == "delta_out" else (shards, 1)))
         is_attention = role in _ATTENTION
         size = inputs if role in _BY_INPUTS else parts[0]
         if not (placement.splits_heads if is_attention else size % shards == 0):
