@@ -23,22 +23,11 @@ from tests.support.attention_cases import (
     narrow,
     one_query_at_a_time,
 )
-from tests.support.hardware import COUPLED, WIDE
-from tests.support.tiers import grid
+from tests.support.hardware import COUPLED
 
 pytestmark = pytest.mark.native
 
-FASTEST = build.fastest_variant()  # each of the others takes seconds to compile
-VARIANTS = [WIDE, COUPLED, *(variant for variant in build.VARIANTS if variant.runs_here)]
-
-
-@pytest.fixture(
-    params=grid(VARIANTS, quick=lambda variant: variant == FASTEST),
-    ids=lambda variant: variant.name,
-)
-def variant(request):
-    build.register(request.param)
-    return request.param
+FASTEST = build.fastest_variant()
 
 
 def problem(variant, dtype, outputs, inputs=66):
@@ -137,6 +126,19 @@ def test_windows_and_biases_match_a_float64_loop(variant, case, window, bias_row
     np.testing.assert_allclose(actual, live * one_query_at_a_time(*inputs, **options), atol=5e-6)
 
 
+def test_a_sink_is_one_more_key_whose_value_is_zero(variant):
+    inputs = make_case(lengths=[37], width=21, heads=6, kv_heads=2, dim=20, capacity=64, tree=True)
+    queries, keys, values, lengths, visible = inputs
+    sinks = np.float32([-np.inf, -3, 0, 2, 6, 500])
+    actual = ops.attention(*inputs, layer=LAYER, sinks=sinks, variant=variant)
+    # Slot 0 becomes the sink: its key and value are zero, and a bias gives its score.
+    keys, values = (np.insert(cache, 0, 0, axis=3) for cache in (keys, values))
+    bias = np.zeros((1, 21, 6, 65), np.float32)
+    bias[..., 0] = sinks
+    expected = one_query_at_a_time(queries, keys, values, lengths + 1, visible, bias=bias)
+    np.testing.assert_allclose(actual, expected, atol=5e-6)
+
+
 @pytest.mark.parametrize("capacity", [37, 256])
 def test_attention_has_the_same_bits_in_a_ring(variant, capacity):
     inputs = make_case(**RING)
@@ -182,6 +184,16 @@ def test_swiglu_matches_float64_over_the_whole_range(variant):
     both, live = np.hstack([np.tile(gate, (3, 1)), up]), np.array([True, False, True])
     expected = np.where(live[:, None], gate * scipy.special.expit(np.float64(gate)) * up, 0)
     np.testing.assert_allclose(ops.swiglu(both, live, variant=variant), expected, 4e-7, 1e-37)
+
+
+def test_a_clamped_swiglu_matches_float64(variant):
+    gate, up = np.float32(6 * np.random.default_rng(0).normal(size=(2, 3, 101)))
+    gate[0, 0] = up[0, 1] = np.nan
+    options = {"limit": 7.0, "alpha": 1.702, "offset": 1.0}
+    actual = ops.swiglu(np.hstack([gate, up]), np.ones(3, bool), variant=variant, **options)
+    gate = np.minimum(np.float64(gate), 7)
+    expected = gate * scipy.special.expit(1.702 * gate) * (np.clip(np.float64(up), -7, 7) + 1)
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
 def test_calls_from_several_threads_do_not_mix():

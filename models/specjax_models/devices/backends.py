@@ -16,7 +16,7 @@ from specjax_models.devices import delta_rule
 from specjax_models.devices.costs import RATES, Rates, Work
 from specjax_models.devices.forking import require_unforked
 from specjax_models.devices.mesh import Placement
-from specjax_models.devices.native import build, machine, ops
+from specjax_models.devices.native import build, machine, ops, recurrent
 
 _VARIANTS = {f"native-{variant.name}": variant for variant in build.VARIANTS}
 _TRITON, _MOSAIC = "pallas-triton", "pallas-mosaic-gpu"
@@ -174,7 +174,11 @@ class Backend:
     ) -> tuple[Float[Array, "batch width outputs"], delta_rule.Factors]:
         """Returns `delta_rule.read`, computed by this back end's kernel."""
         arguments = (tokens, constants, visible, state, tail, layer)
-        return delta_rule.read(*arguments, epsilon=epsilon, is_text=is_text)
+        formula = functools.partial(delta_rule.read, epsilon=epsilon, is_text=is_text)
+        if self.native:
+            kernel = functools.partial(recurrent.read, epsilon=epsilon, variant=self.native)
+            return ops.differentiable(kernel, formula, *arguments)
+        return formula(*arguments)
 
     def advance_state(
         self,
@@ -184,6 +188,8 @@ class Backend:
         count: Int[Array, " batch"],
     ) -> delta_rule.State:
         """Returns `delta_rule.advance`, computed by this back end's kernel."""
+        if self.native:
+            return recurrent.advance(state, factors, path, count, variant=self.native)
         return delta_rule.advance(state, factors, path, count)
 
     def _kernels_for(self, cache: Buffer, ring: bool) -> str:

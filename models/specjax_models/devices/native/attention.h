@@ -21,6 +21,7 @@ struct Query {
   const float *vector, *bias;  // the bias has a number for every slot, or is null
   const bool* visible;
   int64_t start;
+  float sink;  // one more score in the softmax, which has no value: -INFINITY for none
   float* output;
 };
 
@@ -70,12 +71,12 @@ template <bool Skip, int Sums = kSums>
   }
 }
 
-// Replaces scores by their unnormalised softmax weights, and returns the sum of the weights.
-inline Floats Weigh(Floats* scores, int64_t count) {
-  Floats peak = Splat(-INFINITY), total = {};
+// Replaces scores by their unnormalised softmax weights, and returns their sum with the sinks'.
+inline Floats Weigh(Floats* scores, int64_t count, Floats sinks) {
+  Floats peak = sinks, total = {};
   for (int64_t s = 0; s < count; ++s) peak = scores[s] > peak ? scores[s] : peak;
   for (int64_t s = 0; s < count; ++s) total += scores[s] = Exp(scores[s] - peak);
-  return total;
+  return total + Exp(sinks - peak);
 }
 
 // Writes the attention outputs of `count` queries over one head. `count` is at most kLanes.
@@ -96,15 +97,17 @@ inline void Attend(const Query* queries, int count, const Head& head) {
   head.EachRun(begin, kSums, [&](int64_t s, int64_t at, int64_t slots) {
     Accumulate<false>(scores + (s - begin), slots, lanes, dim, head.keys + at, dim, 1);
   });
+  Floats sinks = Splat(-INFINITY);
   for (int q = 0; q < count; ++q) {
     const Query& query = queries[q];
+    sinks[q] = query.sink;
     for (int64_t s = begin; query.bias && s < head.end; ++s) scores[s - begin][q] += query.bias[s];
     for (int64_t s = begin; s < query.start; ++s) scores[s - begin][q] = -INFINITY;
     for (int64_t s = head.length; s < head.end; ++s) {
       if (!query.visible[s - head.length]) scores[s - begin][q] = -INFINITY;
     }
   }
-  const Floats total = Weigh(scores, head.end - begin);
+  const Floats total = Weigh(scores, head.end - begin, sinks);
 
   head.EachRun(begin, kSlots, [&](int64_t s, int64_t at, int64_t slots) {
     if (s < shared || s + slots > head.length) {

@@ -1,77 +1,37 @@
 // This file exposes the CPU kernels as XLA FFI handlers. `ops.py` documents their arguments.
 #include "attention.h"
-#include "matmul.h"
+#include "bindings.h"
+#include "experts_bindings.h"
+#include "recurrent_bindings.h"
 #include "rowwise.h"
-#include "xla/ffi/api/ffi.h"
-
-namespace ffi = xla::ffi;
-using CacheBuffer = ffi::Buffer<ffi::F32, 5>;
 
 namespace specjax {
 namespace {
-
-Pool* pool;
-
-ffi::Error CheckLayer(int64_t layer, int64_t layers) {
-  if (0 <= layer && layer < layers) return ffi::Error::Success();
-  return ffi::Error::InvalidArgument("layer " + std::to_string(layer) + " does not exist");
-}
 
 ffi::Error MatmulHandler(ffi::BufferR2<ffi::F32> x, ffi::BufferR1<ffi::PRED> live,
                          ffi::AnyBuffer weights, ffi::BufferR2<ffi::F32> scale,
                          ffi::BufferR2<ffi::F32> bias, ffi::BufferR0<ffi::S32> layer,
                          ffi::ResultBufferR2<ffi::F32> y) {
   const int64_t inputs = x.dimensions()[1], outputs = y->dimensions()[1];
-  const auto shape = weights.dimensions();
-  const ffi::DataType type = weights.element_type();
-  const auto fits = [&](ffi::BufferR2<ffi::F32> vectors) {
-    const int64_t count = vectors.element_count();
-    return count == 0 || count == shape[0] * outputs;
-  };
-  if (shape.size() != 4 || shape[1] * kPanel < outputs || shape[2] != inputs ||
-      shape[3] != (type == ffi::U32 ? kLanes : kPanel) || !fits(scale) || !fits(bias) ||
-      (type == ffi::U16 && inputs % 2) || live.dimensions()[0] != x.dimensions()[0]) {
-    return ffi::Error::InvalidArgument("the packed weights do not fit this product");
-  }
-  if (auto error = CheckLayer(*layer.typed_data(), shape[0]); error.failure()) return error;
-
-  std::vector<Row> rows;
+  if (!HasShape(live, {x.dimensions()[0]})) return Misfit("the rows and their mask");
+  std::vector<std::vector<Row>> rows(1);
   for (int64_t r = 0; r < x.dimensions()[0]; ++r) {
     const Row row = {x.typed_data() + r * inputs, y->typed_data() + r * outputs};
     if (live.typed_data()[r]) {
-      rows.push_back(row);
+      rows[0].push_back(row);
     } else {
       std::fill_n(row.y, outputs, 0.0f);
     }
   }
-  const int64_t index = *layer.typed_data();
-  const auto vector = [&](ffi::BufferR2<ffi::F32> vectors) {
-    return vectors.element_count() ? vectors.typed_data() + index * outputs : nullptr;
-  };
-  const auto multiply = [&](const auto* stack) {
-    using Weight = std::decay_t<decltype(*stack)>;
-    const int64_t steps = kCoupled<Weight> ? inputs / 2 : inputs;
-    const Weight* packed = stack + index * shape[1] * steps * kPanel;
-    Matmul(*pool, rows, Matrix<Weight>{packed, vector(scale), vector(bias), steps, outputs});
-    return ffi::Error::Success();
-  };
-  const void* data = weights.untyped_data();
-  switch (type) {
-    case ffi::U32: return multiply(static_cast<const uint16_t*>(data));
-#if SPECJAX_COUPLES
-    case ffi::U16: return multiply(static_cast<const Couple*>(data));
-#endif
-    case ffi::F32: return multiply(static_cast<const float*>(data));
-    case ffi::S8: return multiply(static_cast<const int8_t*>(data));
-    default: return ffi::Error::InvalidArgument("weights must be bfloat16 pairs, float32 or int8");
-  }
+  return MultiplyPacked(rows, weights, scale, bias, *layer.typed_data(), inputs, outputs);
 }
 
 ffi::Error AttentionHandler(ffi::BufferR4<ffi::F32> queries, CacheBuffer keys,
                             CacheBuffer values, ffi::BufferR1<ffi::S32> lengths,
                             ffi::BufferR3<ffi::PRED> visible, ffi::BufferR0<ffi::S32> layer,
                             ffi::BufferR2<ffi::S32> starts, ffi::BufferR4<ffi::F32> bias,
-                            bool ring, ffi::ResultBufferR4<ffi::F32> output) {
+                            ffi::BufferR1<ffi::F32> sinks, bool ring,
+                            ffi::ResultBufferR4<ffi::F32> output) {
   const auto q = queries.dimensions(), cache = keys.dimensions();
   const int64_t batch = q[0], width = q[1], heads = q[2], dim = q[3];
   const int64_t layers = cache[1], kv_heads = cache[2], capacity = cache[3];
@@ -81,8 +41,9 @@ ffi::Error AttentionHandler(ffi::BufferR4<ffi::F32> queries, CacheBuffer keys,
   if (cache[0] != batch || cache[4] != dim || values.element_count() != keys.element_count() ||
       lengths.dimensions()[0] != batch || visible.dimensions()[0] != batch ||
       visible.dimensions()[1] != width || (start_count && start_count != batch * width) ||
+      (sinks.element_count() && !HasShape(sinks, {heads})) ||
       (bias_count && bias_count != row_biases && bias_count != batch * row_biases)) {
-    return ffi::Error::InvalidArgument("the queries, the cache and the mask do not fit together");
+    return Misfit("the queries, the cache and the mask");
   }
   if (ring && bias_count) return ffi::Error::InvalidArgument("attention over a ring takes no bias");
   if (auto error = CheckLayer(*layer.typed_data(), layers); error.failure()) return error;
@@ -115,8 +76,9 @@ ffi::Error AttentionHandler(ffi::BufferR4<ffi::F32> queries, CacheBuffer keys,
           if (taken++ % kLanes == 0) tasks.push_back({head, {}});
           // The modulo broadcasts a bias that was given for one row to all rows.
           const float* added = bias_count ? bias.typed_data() + line * capacity % bias_count : nullptr;
+          const float sink = sinks.element_count() ? sinks.typed_data()[line % heads] : -INFINITY;
           tasks.back().queries.push_back({queries.typed_data() + line * dim, added, sees,
-                                          std::clamp<int64_t>(start, 0, length), result});
+                                          std::clamp<int64_t>(start, 0, length), sink, result});
           tasks.back().head.end = std::max(tasks.back().head.end, end);
         }
       }
@@ -124,17 +86,6 @@ ffi::Error AttentionHandler(ffi::BufferR4<ffi::F32> queries, CacheBuffer keys,
   }
   pool->Run(tasks.size(), [&](int64_t i) {
     Attend(tasks[i].queries.data(), tasks[i].queries.size(), tasks[i].head);
-  });
-  return ffi::Error::Success();
-}
-
-// Calls task(row) for each row of `y`, on several threads if `y` is large enough.
-template <typename Task>
-ffi::Error EachRow(ffi::ResultBufferR2<ffi::F32>& y, const Task& task) {
-  const int64_t rows = y->dimensions()[0];
-  const int64_t tasks = std::min<int64_t>(rows, 1 + y->element_count() / 16384);
-  pool->Run(tasks, [&](int64_t i) {
-    for (int64_t row = rows * i / tasks; row < rows * (i + 1) / tasks; ++row) task(row);
   });
   return ffi::Error::Success();
 }
@@ -157,13 +108,14 @@ ffi::Error NormHandler(ffi::BufferR2<ffi::F32> x, ffi::BufferR2<ffi::F32> scale,
   });
 }
 
-ffi::Error SwigluHandler(ffi::BufferR2<ffi::F32> up, ffi::BufferR1<ffi::PRED> live,
-                         ffi::ResultBufferR2<ffi::F32> y) {
+ffi::Error SwigluHandler(ffi::BufferR2<ffi::F32> up, ffi::BufferR1<ffi::PRED> live, float limit,
+                         float slope, float offset, ffi::ResultBufferR2<ffi::F32> y) {
   const int64_t size = y->dimensions()[1];
   return EachRow(y, [&](int64_t row) {
     const float* gate = up.typed_data() + 2 * row * size;
-    if (live.typed_data()[row]) return Swiglu(gate, gate + size, size, y->typed_data() + row * size);
-    std::fill_n(y->typed_data() + row * size, size, 0.0f);
+    float* own = y->typed_data() + row * size;
+    if (live.typed_data()[row]) return Swiglu(gate, gate + size, size, {limit, slope, offset}, own);
+    std::fill_n(own, size, 0.0f);
   });
 }
 
@@ -195,6 +147,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_attention, specjax::AttentionHandler,
                                   .Arg<ffi::BufferR0<ffi::S32>>()
                                   .Arg<ffi::BufferR2<ffi::S32>>()
                                   .Arg<ffi::BufferR4<ffi::F32>>()
+                                  .Arg<ffi::BufferR1<ffi::F32>>()
                                   .Attr<bool>("ring")
                                   .Ret<ffi::BufferR4<ffi::F32>>());
 
@@ -211,6 +164,23 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_swiglu, specjax::SwigluHandler,
                               ffi::Ffi::Bind()
                                   .Arg<ffi::BufferR2<ffi::F32>>()
                                   .Arg<ffi::BufferR1<ffi::PRED>>()
+                                  .Attr<float>("limit")
+                                  .Attr<float>("slope")
+                                  .Attr<float>("offset")
                                   .Ret<ffi::BufferR2<ffi::F32>>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_route, specjax::RouteHandler,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::BufferR2<ffi::F32>>()
+                                  .Arg<ffi::BufferR1<ffi::PRED>>()
+                                  .Attr<bool>("renormalise")
+                                  .Ret<ffi::BufferR2<ffi::S32>>()
+                                  .Ret<ffi::BufferR2<ffi::F32>>());
+
+// These handlers have no attributes, so their signatures say how to bind them.
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_expert_matmul, specjax::ExpertMatmulHandler);
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_combine, specjax::CombineHandler);
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_delta_read, specjax::DeltaReadHandler);
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_delta_advance, specjax::DeltaAdvanceHandler);
 
 #pragma GCC visibility pop

@@ -21,6 +21,11 @@ from specjax_models.devices.native import machine
 
 _SOURCE = Path(__file__).with_name("bindings.cc")
 _FLAGS = ("-O3", "-std=c++17", "-ffp-contract=off", "-fvisibility=hidden", "-fPIC", "-pthread")
+_KERNELS = (
+    *("matmul", "attention", "norm", "swiglu"),
+    *("route", "expert_matmul", "combine"),
+    *("delta_read", "delta_advance"),
+)
 
 
 class BuildError(RuntimeError):
@@ -92,7 +97,7 @@ def register(variant: Variant) -> None:
     except OSError as error:
         raise BuildError(str(error)) from error
     library.specjax_start(threads)
-    for handler in ("specjax_matmul", "specjax_attention", "specjax_norm", "specjax_swiglu"):
+    for handler in (f"specjax_{name}" for name in _KERNELS):
         capsule = jax.ffi.pycapsule(getattr(library, handler))
         jax.ffi.register_ffi_target(f"{handler}_{variant.name}", capsule, platform="cpu")
 

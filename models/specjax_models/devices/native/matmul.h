@@ -125,48 +125,84 @@ void Finish(const Pair& sums, const Matrix<Weight>& matrix, int64_t column, floa
   for (int64_t j = column; matrix.bias && j < column + count; ++j) y[j] += matrix.bias[j];
 }
 
-// Multiplies all rows by the matrix. The threads divide the panels among them.
+// A Product is a matrix with the rows that it multiplies. They are taken in tiles of even sizes.
 template <typename Weight>
-void Matmul(Pool& pool, const std::vector<Row>& rows, const Matrix<Weight>& matrix) {
-  const int64_t count = rows.size(), inputs = matrix.inputs, steps = inputs / kStreams;
-  if (count == 0) return;
-  const int64_t tiles = (count + kMaxRows - 1) / kMaxRows;
-  const auto row_of = [&](int64_t tile) { return count * tile / tiles; };
-  float* x = Scratch<float>(count * inputs);
-  pool.Run(tiles, [&](int64_t tile) {
-    const int64_t row = row_of(tile);
-    Interleave<Weight>(&rows[row], row_of(tile + 1) - row, inputs, x + row * inputs);
-  });
+struct Product {
+  Matrix<Weight> matrix;
+  const Row* rows;
+  int64_t count;
 
-  const int64_t panels = (matrix.outputs + kPanel - 1) / kPanel;
-  const int64_t worthwhile = 1 + count * inputs * matrix.outputs / 32768;
-  const int64_t tasks = std::min({panels, worthwhile, int64_t{4} * pool.threads()});
+  int64_t tiles() const { return (count + kMaxRows - 1) / kMaxRows; }
+  int64_t row_of(int64_t tile) const { return count * tile / tiles(); }
+};
+
+// Computes `size` panels of a product from panel `begin` on. `x` holds its interleaved rows.
+template <typename Weight>
+void MultiplyPanels(const Product<Weight>& product, const float* x, int64_t begin, int64_t size) {
+  const int64_t count = product.count, tiles = product.tiles();
+  const int64_t inputs = product.matrix.inputs, steps = inputs / kStreams;
   const int64_t stride = std::max<int64_t>(64, kCachedInputs / (count * kStreams));
-  pool.Run(tasks, [&](int64_t task) {
-    const int64_t begin = panels * task / tasks, size = panels * (task + 1) / tasks - begin;
-    Pair* sums = Scratch<Pair>(size * count);
-    std::fill_n(sums, size * count, Pair{});
-    for (int64_t first = 0; first < std::max<int64_t>(steps, 1); first += stride) {
-      const int64_t last = std::min(first + stride, steps);
-      const Weight* w = matrix.weights + begin * inputs * kPanel;
-      int64_t p = 0;
-      // With few rows, take two panels at once: one has too few independent sums to hide latency.
-      for (; count <= 2 && p + 2 <= size; p += 2) {
-        const auto tile = count == 1 ? Tile<1, 2, Weight> : Tile<2, 2, Weight>;
-        tile(x, w + p * inputs * kPanel, inputs, first, last, sums + p * count);
-      }
-      for (; p < size; ++p) {
-        for (int64_t tile = 0, row = 0; tile < tiles; row = row_of(++tile)) {
-          Panel(row_of(tile + 1) - row, x + row * inputs, w + p * inputs * kPanel, inputs, first,
-                last, sums + p * count + row);
-        }
+  Pair* sums = Scratch<Pair>(size * count);
+  std::fill_n(sums, size * count, Pair{});
+  for (int64_t first = 0; first < std::max<int64_t>(steps, 1); first += stride) {
+    const int64_t last = std::min(first + stride, steps);
+    const Weight* w = product.matrix.weights + begin * inputs * kPanel;
+    int64_t p = 0;
+    // With few rows, take two panels at once: one has too few independent sums to hide latency.
+    for (; count <= 2 && p + 2 <= size; p += 2) {
+      const auto tile = count == 1 ? Tile<1, 2, Weight> : Tile<2, 2, Weight>;
+      tile(x, w + p * inputs * kPanel, inputs, first, last, sums + p * count);
+    }
+    for (; p < size; ++p) {
+      for (int64_t tile = 0, row = 0; tile < tiles; row = product.row_of(++tile)) {
+        Panel(product.row_of(tile + 1) - row, x + row * inputs, w + p * inputs * kPanel, inputs,
+              first, last, sums + p * count + row);
       }
     }
-    for (int64_t r = 0; r < count; ++r) {
-      for (int64_t p = 0; p < size; ++p) {
-        Finish(sums[p * count + r], matrix, (begin + p) * kPanel, rows[r].y);
-      }
+  }
+  for (int64_t r = 0; r < count; ++r) {
+    for (int64_t p = 0; p < size; ++p) {
+      Finish(sums[p * count + r], product.matrix, (begin + p) * kPanel, product.rows[r].y);
     }
+  }
+}
+
+// Computes products whose matrices have one shape: a dense layer's one, or those of some experts.
+// The threads divide the panels of all of them, so each matrix is read once.
+template <typename Weight>
+void Matmul(Pool& pool, const std::vector<Product<Weight>>& products) {
+  if (products.empty()) return;
+  const int64_t inputs = products[0].matrix.inputs, outputs = products[0].matrix.outputs;
+  const int64_t panels = (outputs + kPanel - 1) / kPanel;
+  int64_t all_rows = 0, all_tiles = 0;
+  for (const auto& product : products) all_rows += product.count, all_tiles += product.tiles();
+
+  struct Task {
+    const Product<Weight>* product;
+    float* x;
+    int64_t begin, end;  // of rows to interleave, or of panels to multiply
+  };
+  std::vector<Task> tiles, shares;
+  float* x = Scratch<float>(all_rows * inputs);
+  for (const auto& product : products) {
+    for (int64_t tile = 0; tile < product.tiles(); ++tile) {
+      tiles.push_back({&product, x, product.row_of(tile), product.row_of(tile + 1)});
+    }
+    const int64_t worthwhile = 1 + product.count * inputs * outputs / 32768;
+    const int64_t fair = (4 * pool.threads() * product.tiles() + all_tiles - 1) / all_tiles;
+    const int64_t count = std::min({panels, worthwhile, fair});
+    for (int64_t i = 0; i < count; ++i) {
+      shares.push_back({&product, x, panels * i / count, panels * (i + 1) / count});
+    }
+    x += product.count * inputs;
+  }
+  pool.Run(tiles.size(), [&](int64_t i) {
+    const auto [product, x, begin, end] = tiles[i];
+    Interleave<Weight>(product->rows + begin, end - begin, inputs, x + begin * inputs);
+  });
+  pool.Run(shares.size(), [&](int64_t i) {
+    const auto [product, x, begin, end] = shares[i];
+    MultiplyPanels(*product, x, begin, end - begin);
   });
 }
 

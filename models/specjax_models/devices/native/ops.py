@@ -4,7 +4,9 @@ A packed matrix is a sequence of *panels*. A panel holds the weights of `variant
 outputs, input by input, so that the kernel reads memory in order.
 """
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -87,7 +89,7 @@ def matmul(
 
     Rows that are not `live` cost nothing, and give zeros.
     """
-    call = _kernel("matmul", variant, live.size, outputs)
+    call = kernel("matmul", variant, floats(live.size, outputs))
     vectors = [jnp.zeros((0, 0), jnp.float32) if v is None else v for v in (scale, bias)]
     y = call(x.reshape(live.size, -1), live.reshape(-1), packed, *vectors, jnp.int32(layer))
     return y.reshape(*live.shape, outputs)
@@ -103,6 +105,7 @@ def attention(
     layer: Int[Array, ""] | int,
     starts: Int[Array, "batch width"] | None = None,
     bias: Float[Array, "#batch width heads capacity"] | None = None,
+    sinks: Float[Array, " heads"] | None = None,
     ring: bool = False,
     variant: Variant,
 ) -> Float[Array, "batch width heads dim"]:
@@ -110,10 +113,12 @@ def attention(
 
     A query that sees no provisional slot is padding: it costs nothing and gives zeros.
     """
-    call = _kernel("attention", variant, *queries.shape)
+    call = kernel("attention", variant, floats(*queries.shape))
     starts = jnp.zeros((0, 0), jnp.int32) if starts is None else starts.astype(jnp.int32)
     bias = jnp.zeros((0, 0, 0, 0), jnp.float32) if bias is None else bias
-    return call(queries, keys, values, lengths, visible, jnp.int32(layer), starts, bias, ring=ring)
+    sinks = jnp.zeros(0, jnp.float32) if sinks is None else sinks
+    slots = (keys, values, lengths, visible)
+    return call(queries, *slots, jnp.int32(layer), starts, bias, sinks, ring=ring)
 
 
 def norm(
@@ -128,25 +133,53 @@ def norm(
     """Returns the RMS norm of `x` with one layer's scale, or the layer norm if there is a bias."""
     rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
     bias = jnp.zeros((0, 0), jnp.float32) if bias is None else bias
-    call = _kernel("norm", variant, *rows.shape)
+    call = kernel("norm", variant, floats(*rows.shape))
     return call(rows, scale, bias, jnp.int32(layer), epsilon=np.float32(epsilon)).reshape(x.shape)
 
 
 def swiglu(
-    up: Float[Array, "*rows 2*width"], live: Bool[Array, "*rows"], *, variant: Variant
+    up: Float[Array, "*rows 2*width"],
+    live: Bool[Array, "*rows"],
+    *,
+    limit: float = np.inf,
+    alpha: float = 1.0,
+    offset: float = 0.0,
+    variant: Variant,
 ) -> Float[Array, "*rows width"]:
-    """Returns the SiLU of each row's first half times its second half, or zeros if not `live`."""
+    """Returns `gate * sigmoid(alpha * gate) * (value + offset)`, or zeros if not `live`.
+
+    The gate is each row's first half, capped at `limit`. The value is its second half, clamped to
+    that limit on both sides.
+    """
     width = up.shape[-1] // 2
-    call = _kernel("swiglu", variant, live.size, width)
-    return call(up.reshape(live.size, 2 * width), live.reshape(-1)).reshape(*live.shape, width)
+    call = kernel("swiglu", variant, floats(live.size, width))
+    gating = {"limit": np.float32(limit), "slope": np.float32(alpha), "offset": np.float32(offset)}
+    y = call(up.reshape(live.size, 2 * width), live.reshape(-1), **gating)
+    return y.reshape(*live.shape, width)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def differentiable(native: Callable[..., Any], formula: Callable[..., Any], *operands: Any) -> Any:
+    """Returns `native(*operands)`, with the derivative of `formula`, its equal in plain JAX."""
+    return native(*operands)
+
+
+@differentiable.defjvp
+def _derivative(native: Any, formula: Any, operands: Any, tangents: Any) -> tuple[Any, Any]:
+    return differentiable(native, formula, *operands), jax.jvp(formula, operands, tangents)[1]
+
+
+def kernel(name: str, variant: Variant, results: Any, **options: Any) -> Callable[..., Any]:
+    """Returns a function that calls a registered kernel, whose results are like `results`."""
+    target = f"specjax_{name}_{variant.name}"
+    return jax.ffi.ffi_call(target, results, vmap_method="sequential", **options)
+
+
+def floats(*shape: int) -> jax.ShapeDtypeStruct:
+    """Returns the description of a kernel's float32 result."""
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
 def _widen(bits: UInt16[Array, "*shape"]) -> Float[Array, "*shape"]:
     """Returns the float32 values of bfloat16 numbers that are given as their bits."""
     return (bits.astype(jnp.uint32) << 16).view(jnp.float32)
-
-
-def _kernel(name: str, variant: Variant, *shape: int) -> Callable[..., Array]:
-    """Returns a function that calls a registered kernel, whose result is float32 of `shape`."""
-    result = jax.ShapeDtypeStruct(shape, jnp.float32)
-    return jax.ffi.ffi_call(f"specjax_{name}_{variant.name}", result, vmap_method="sequential")

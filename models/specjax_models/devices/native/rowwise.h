@@ -34,18 +34,26 @@ inline void Normalize(const float* x, const float* scale, const float* bias, int
   for (int64_t i = 0; bias && i < size; ++i) y[i] += bias[i];
 }
 
-// Writes silu(gate) * up to y.
-inline void Swiglu(const float* gate, const float* up, int64_t size, float* y) {
-  const auto part = [&](int64_t i, int64_t count) {
-    Floats g = {}, u = {};
-    std::memcpy(&g, gate + i, count * sizeof(float));
-    std::memcpy(&u, up + i, count * sizeof(float));
-    const Floats e = Exp(g < 0 ? g : -g), gated = (g < 0 ? g * e : g) / (1 + e) * u;
-    std::memcpy(y + i, &gated, count * sizeof(float));
-  };
-  const int64_t whole = size - size % kLanes;
-  for (int64_t i = 0; i < whole; i += kLanes) part(i, kLanes);
-  if (whole < size) part(whole, size - whole);
+// Returns x * sigmoid(slope * x).
+inline Floats Swish(Floats x, float slope = 1) {
+  const Floats steep = slope * x, e = Exp(steep < 0 ? steep : -steep);
+  return (steep < 0 ? x * e : x) / (1 + e);
+}
+
+// A Gating holds the constants of a SwiGLU. The usual one has no limit, slope 1 and no offset.
+struct Gating {
+  float limit, slope, offset;
+};
+
+// Writes Swish(min(gate, limit), slope) * (clamp(up, -limit, limit) + offset) to y.
+inline void Swiglu(const float* gate, const float* up, int64_t size, Gating gating, float* y) {
+  const Floats limit = Splat(gating.limit);
+  for (int64_t i = 0; i < size; i += kLanes) {
+    Floats g = LoadSome(gate + i, size - i), u = LoadSome(up + i, size - i);
+    g = g > limit ? limit : g;
+    u = u > limit ? limit : u < -limit ? -limit : u;
+    StoreSome(Swish(g, gating.slope) * (u + gating.offset), size - i, y + i);
+  }
 }
 
 }  // namespace specjax

@@ -22,6 +22,20 @@ inline Vector Load(const void* source) {
   return vector;
 }
 
+// Returns the first `count` numbers of `source` in a vector, and zeros in its other lanes.
+inline Floats LoadSome(const float* source, int64_t count) {
+  if (count >= kLanes) return Load(source);
+  Floats vector = {};
+  for (int lane = 0; lane < count; ++lane) vector[lane] = source[lane];
+  return vector;
+}
+
+// Writes a vector's first `count` lanes, or all of them if it has no more.
+inline void StoreSome(Floats vector, int64_t count, float* target) {
+  if (count >= kLanes) return void(std::memcpy(target, &vector, sizeof vector));
+  for (int lane = 0; lane < count; ++lane) target[lane] = vector[lane];
+}
+
 // Returns a vector with `number` in every lane.
 inline Floats Splat(float number) { return number - Floats{}; }
 
