@@ -175,7 +175,7 @@ def test_a_tpu_takes_one_step_for_each_live_block_of_all_heads(capacity, monkeyp
     cache = jnp.zeros((3, 1, 8, capacity, 8), jnp.bfloat16)
     visible = jnp.array([True, False, True]).reshape(3, 1, 1)
     rows = (jnp.zeros((3, 1, 8, 8)), cache, cache, jnp.array([1030, 0, 7]), visible, jnp.int32(0))
-    tpu.attend(*rows, None, None, ring=False, dtype="float32", interpret=False)
+    tpu.attend(*rows, None, None, None, ring=False, dtype="float32", interpret=False)
     assert grids == [(1, 1, 1, 3 + 0 + 1)]  # in blocks of 512
 
 

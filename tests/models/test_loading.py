@@ -186,7 +186,7 @@ def test_llama3_scaling_slows_the_last_frequency():
     [
         ({"model_type": "mamba"}, "unsupported architecture 'mamba'"),
         ({"model_type": None}, "unsupported architecture"),
-        ({"rope_scaling": {"type": "yarn", "factor": 2}}, "rope_type = 'yarn'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type = 'dynamic'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "mish"}, "hidden_act = 'mish'"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),

@@ -108,6 +108,7 @@ class Backend:
         *,
         starts: Int[Array, "batch width"] | None = None,
         bias: Float[Array, "#batch width heads capacity"] | None = None,
+        sinks: Float[Array, " heads"] | None = None,
         ring: bool = False,
     ) -> Float[Array, "batch width heads dim"]:
         """Returns `specjax_kernels.verification_attention`, computed by this back end's kernel.
@@ -127,6 +128,8 @@ class Backend:
             lengths = jnp.where(live.any(axis=-1), lengths, 0)
             starts = None if starts is None else jnp.where(live, starts, lengths[:, None])
         slots = (keys, values, lengths, visible)
+        if sinks is not None:
+            kernel = functools.partial(kernel, sinks=sinks)
         mixed = kernel(queries, *slots, layer=layer, starts=starts, bias=bias, ring=ring)
         return mixed.astype(jnp.float32)
 

@@ -12,8 +12,11 @@ from specjax_models.nn.architecture import Architecture
 from specjax_models.nn.layers import ACTIVATIONS
 
 
-def common(config: Config) -> Architecture:
-    """Returns the architecture that Llama and its relatives share, without biases or windows."""
+def common(config: Config, *, partial_rotary: bool = False) -> Architecture:
+    """Returns the architecture that Llama and its relatives share, without biases or windows.
+
+    `partial_rotary_factor` is refused unless the family has `partial_rotary`.
+    """
     layers, width = config.size("num_hidden_layers"), config.size("hidden_size")
     heads = config.size("num_attention_heads")
     kv_heads = config.size("num_key_value_heads", heads)
@@ -21,9 +24,10 @@ def common(config: Config) -> Architecture:
     if heads % kv_heads:
         raise CheckpointError(f"config.json: {heads} heads cannot share {kv_heads} K/V heads")
     config.refuse("attention_chunk_size")
+    frequencies = positions.rotary_frequencies(config, head_dim, partial=partial_rotary, yarn=True)
     return Architecture(
         vocab_size=config.size("vocab_size"),
-        context_length=config.size("max_position_embeddings"),
+        context_length=positions.context_length(config),
         layers=layers,
         width=width,
         heads=heads,
@@ -35,7 +39,8 @@ def common(config: Config) -> Architecture:
         norm_epsilon=config.number("rms_norm_eps", 1e-6),
         tied_head=config.flag("tie_word_embeddings", False),
         query_scales=(head_dim**-0.5,) * layers,
-        rotary_frequencies=(positions.rotary_frequencies(config, head_dim),) * layers,
+        rotary_frequencies=(frequencies,) * layers,
+        rotary_scale=positions.rotary_scale(config),
     )
 
 

@@ -47,6 +47,10 @@ class Architecture:
     head_norms: bool = False  # whether each head of the queries and the keys is normalised
     post_norms: bool = False  # whether the outputs of attention and the MLP are normalised
     parallel_residual: bool = False  # whether both halves of a layer read its input
+    rotary_scale: float = 1.0  # multiplies the rotated dimensions of queries and keys
+    attention_gate: bool = False  # whether each head's output is scaled by a projected gate
+    sinks: bool = False  # whether each head has a learned logit in its softmax
+    qkv_by_head: bool = False  # whether each head's query, key and value are stored side by side
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False

@@ -122,6 +122,10 @@ def _attention(a: Architecture, layer: int) -> Attention:
         rotary_frequencies=a.rotary_frequencies[layer] if a.rotary_frequencies else None,
         window=a.sliding_windows[layer],
         head_norms=a.head_norms,
+        rotary_scale=a.rotary_scale,
+        gated=a.attention_gate,
+        sinks=a.sinks,
+        by_head=a.qkv_by_head,
         qkv_bias=a.qkv_bias,
         out_bias=a.out_bias,
     )

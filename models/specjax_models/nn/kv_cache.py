@@ -60,6 +60,7 @@ class KVCache(BaseCache):
         queries: Float[Array, "batch width heads dim"],
         keys: Float[Array, "batch width kv_heads dim"],
         values: Float[Array, "batch width kv_heads dim"],
+        sinks: Float[Array, " heads"] | None = None,
     ) -> tuple[Float[Array, "batch width heads dim"], Self]:
         """Stores one layer's keys and values, and returns its attention and the new cache.
 
@@ -68,7 +69,7 @@ class KVCache(BaseCache):
         cache = self.write(backend, layer, block, keys, values)
         visible, starts = within_window(block, self.length, window)
         slots = (cache.keys, cache.values, cache.length)
-        return backend.attend(queries, *slots, visible, layer, starts=starts), cache
+        return backend.attend(queries, *slots, visible, layer, starts=starts, sinks=sinks), cache
 
     def write(
         self,

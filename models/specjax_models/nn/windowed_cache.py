@@ -61,6 +61,7 @@ class WindowedCache(KVCache):
         queries: Float[Array, "batch width heads dim"],
         keys: Float[Array, "batch width kv_heads dim"],
         values: Float[Array, "batch width kv_heads dim"],
+        sinks: Float[Array, " heads"] | None = None,
     ) -> tuple[Float[Array, "batch width heads dim"], Self]:
         """Stores one layer's keys and values, and returns its attention and the new cache.
 
@@ -71,7 +72,7 @@ class WindowedCache(KVCache):
             values = jnp.where(self.is_lost[:, None, None, None], jnp.inf, values)  # stored as NaN
         index = self._index_in_group(layer)
         if window is None or window not in self.rings:
-            return super().attend(backend, block, index, window, queries, keys, values)
+            return super().attend(backend, block, index, window, queries, keys, values, sinks)
 
         ring, width = self.rings[window], block.tokens.shape[1]
         if width > ring.size - window:
@@ -84,7 +85,7 @@ class WindowedCache(KVCache):
         slots = backend.store(ring.keys, ring.values, self.length, *new, ring=True)
         visible, starts = within_window(block, self.length, window)
         mixed = backend.attend(
-            queries, *slots, self.length, visible, index, starts=starts, ring=True
+            queries, *slots, self.length, visible, index, starts=starts, sinks=sinks, ring=True
         )
         count = jnp.arange(1, width + 1, dtype=jnp.int32)[None, :]
         end = self.length + jnp.where(block.live, count, 0).max(axis=1)

@@ -18,6 +18,7 @@ def verification_attention(
     layer: Int[Array, ""] | int = 0,
     starts: Int[Array, "batch width"] | None = None,
     bias: Float[Array, "#batch width heads capacity"] | None = None,
+    sinks: Float[Array, " heads"] | None = None,
     ring: bool = False,
     dtype: DTypeLike = jnp.float32,
     backend: str = "xla",
@@ -32,7 +33,8 @@ def verification_attention(
 
     With `starts`, query `i` skips the committed slots before `starts[b, i]`, as under a sliding
     window, and those that all of a row's queries skip may hold anything too. `bias` is added to
-    the score of each slot.
+    the score of each slot. `sinks` gives each head one more score, of a slot that every query sees
+    and whose value is zero, so that the weights of the others sum to less than 1.
 
     In a `ring`, slot `s` lies at `s % capacity`, while `lengths` and `starts` count on past the
     capacity. A row's slots, from its earliest start to its last visible one, must then number at
@@ -51,8 +53,10 @@ def verification_attention(
         starts = jnp.clip(starts, 0, lengths[:, None]).astype(jnp.int32)
     if bias is not None:
         bias = jnp.broadcast_to(bias, (*queries.shape[:3], keys.shape[3]))
+    if sinks is not None:
+        sinks = sinks.astype(jnp.float32)
     queries = queries.astype(keys.dtype)
-    arguments = (queries, keys, values, lengths, visible, jnp.int32(layer), starts, bias)
+    arguments = (queries, keys, values, lengths, visible, jnp.int32(layer), starts, bias, sinks)
     if kernel == "xla":
         return reference.attend(*arguments, ring=ring).astype(dtype)
     attend = backends.kernel_module(__name__, kernel).attend

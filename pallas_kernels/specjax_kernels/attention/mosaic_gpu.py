@@ -48,6 +48,7 @@ def attend(
     layer: Int[Array, ""],
     starts: Int[Array, "batch width"] | None,
     bias: Float[Array, "batch width heads capacity"] | None,
+    sinks: Float[Array, " heads"] | None,
     *,
     ring: bool,
     dtype: DTypeLike,
@@ -83,7 +84,8 @@ def attend(
         kernel_name="verification_attention",
     )(lengths, *bounds, layer[None], lines[:, :, :kept], words, starts, bias, keys, values)
     if splits == 1:
-        output = tiles.normalise(output, total[..., :kept, None])
+        total = tiles.with_sinks(total[..., :kept, None], peak[..., :kept, None], sinks)
+        output = tiles.normalise(output, total)
         return tiles.from_lines(output, jnp.less(*bounds), queries.shape).astype(dtype)
     return plgpu.kernel(
         functools.partial(_merge, slots=slots, splits=splits),
@@ -92,7 +94,7 @@ def attend(
         grid_names=("row", "query", "head"),
         interpret=interpreter,
         kernel_name="merge_splits",
-    )(*bounds, peak, total, output)
+    )(*bounds, sinks, peak, total, output)
 
 
 def _kernel(plan: _Plan, *refs: Any) -> None:
@@ -189,7 +191,7 @@ def _attend_split(
     return lax.fori_loop(first, stop, absorb, empty)
 
 
-def _merge(begins: Any, ends: Any, *refs: Any, slots: int, splits: int) -> None:
+def _merge(begins: Any, ends: Any, sinks: Any, *refs: Any, slots: int, splits: int) -> None:
     """Combines one line's `Partial` from each split that had blocks, and writes its attention."""
     peaks, totals, outputs, result = refs
     row, query, head = map(lax.axis_index, ("row", "query", "head"))
@@ -211,7 +213,9 @@ def _merge(begins: Any, ends: Any, *refs: Any, slots: int, splits: int) -> None:
 
     zeros = _in_registers(jnp.zeros(result.shape[3], jnp.float32))
     empty = (jnp.float32(tiles.FLOOR), jnp.float32(0), zeros)
-    _, total, output = lax.fori_loop(0, pl.cdiv(busy, jnp.int32(at_once)), absorb, empty)
+    peak, total, output = lax.fori_loop(0, pl.cdiv(busy, jnp.int32(at_once)), absorb, empty)
+    if sinks is not None:
+        total += jnp.exp(sinks[head] - peak)
     _store(result.at[row, query, head], tiles.normalise(output, total).astype(result.dtype))
 
 

@@ -14,6 +14,7 @@ def attend(
     layer: Int[Array, ""],
     starts: Int[Array, "batch width"] | None,
     bias: Float[Array, "batch width heads capacity"] | None,
+    sinks: Float[Array, " heads"] | None,
     *,
     ring: bool,
 ) -> Float[Array, "batch width heads dim"]:
@@ -36,7 +37,11 @@ def attend(
     if bias is not None:
         scores += bias.reshape(batch, width, kv_heads, -1, capacity).transpose(0, 2, 3, 1, 4)
     mask = seen[:, None, None]  # a finite floor keeps NaN out of a query that sees nothing
-    weights = mask * jax.nn.softmax(jnp.where(mask, scores, jnp.finfo(scores.dtype).min))
+    scores = jnp.where(mask, scores, jnp.finfo(scores.dtype).min)
+    weights = mask * jax.nn.softmax(scores)
+    if sinks is not None:  # the slots keep the share of the softmax that the sink leaves
+        all_slots = jax.nn.logsumexp(scores, axis=-1, keepdims=True)
+        weights *= jax.nn.sigmoid(all_slots - sinks.reshape(1, kv_heads, -1, 1, 1))
     # A weight of zero does not silence a stale NaN.
     live_values = jnp.where(seen.any(axis=1)[:, None, :, None], values[:, layer], 0)
     output = _product("bhgwc,bhcd->bhgwd", weights.astype(values.dtype), live_values)

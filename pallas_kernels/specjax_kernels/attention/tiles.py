@@ -141,6 +141,23 @@ def normalise(output: Float[Array, "*lines dim"], total: Float[Array, "..."]) ->
     return output / jnp.where(total == 0, 1.0, total)
 
 
+def with_sinks(
+    total: Float[Array, "batch kv_heads lines 1"],
+    peak: Float[Array, "batch kv_heads lines 1"],
+    sinks: Float[Array, " heads"] | None,
+) -> Float[Array, "batch kv_heads lines 1"]:
+    """Returns the totals of a finished softmax, each with the weight of its head's sink added.
+
+    A sink far above the peak makes the total infinite, and so rightly makes the attention zero.
+    """
+    if sinks is None:
+        return total
+    _, kv_heads, lines, _ = total.shape
+    grouped = sinks.reshape(1, kv_heads, -1, 1)
+    of_lines = jnp.tile(grouped, (1, 1, pl.cdiv(lines, grouped.shape[2]), 1))[:, :, :lines]
+    return total + jnp.exp(of_lines - peak)
+
+
 def live_range(
     lengths: Int[Array, " batch"],
     visible: Bool[Array, "batch width span"],

@@ -61,6 +61,7 @@ def attend(
     layer: Int[Array, ""],
     starts: Int[Array, "batch width"] | None,
     bias: Float[Array, "batch width heads capacity"] | None,
+    sinks: Float[Array, " heads"] | None,
     *,
     ring: bool,
     dtype: DTypeLike,
@@ -104,7 +105,8 @@ def attend(
     cache_spec = spec(
         (None, None, together, slots, dim), lambda b, layer, h, place, **_: (b, layer, h, place, 0)
     )
-    parts = (1, 1, dim) if splits > 1 else (dim,)
+    is_finished = splits == 1 and sinks is None  # or else the kernel writes a whole `Partial`
+    parts = (dim,) if is_finished else (1, 1, dim)
     outputs = pl.pallas_call(
         functools.partial(_kernel, splits=splits),
         out_shape=[
@@ -136,7 +138,7 @@ def attend(
         interpret=pltpu.InterpretParams(detect_races=True) if interpret else False,
         name="verification_attention",
     )(rows, firsts, lengths, begins, ends, layer[None], lines, words, starts, bias, keys, values)
-    output = _merge(outputs, splits) if splits > 1 else outputs[0]
+    output = outputs[0] if is_finished else _merge(outputs, splits, sinks)
     return tiles.from_lines(output, begins < ends, queries.shape).astype(dtype)
 
 
@@ -179,7 +181,7 @@ def _kernel(*refs: Any, splits: int) -> None:
 
     @pl.when(step == schedule.firsts[row + 1] - 1)
     def _finish() -> None:
-        if splits > 1:
+        if len(outputs) > 1:
             for output, part in zip(outputs, scratch, strict=True):
                 output[...] = part[...]
         else:
@@ -188,9 +190,13 @@ def _kernel(*refs: Any, splits: int) -> None:
 
 
 def _merge(
-    partials: list[Float[Array, "batch*splits kv_heads lines _"]], splits: int
+    partials: list[Float[Array, "batch*splits kv_heads lines _"]],
+    splits: int,
+    sinks: Float[Array, " heads"] | None,
 ) -> Float[Array, "batch kv_heads lines dim"]:
     """Combines the `Partial` of each split into attention. One that saw nothing gets no weight."""
     peak, total, output = (x.reshape(-1, splits, *x.shape[1:]) for x in partials)
-    weight = jnp.exp(peak - peak.max(axis=1, keepdims=True))
-    return tiles.normalise((weight * output).sum(axis=1), (weight * total).sum(axis=1))
+    highest = peak.max(axis=1)
+    weight = jnp.exp(peak - highest[:, None])
+    total = tiles.with_sinks((weight * total).sum(axis=1), highest, sinks)
+    return tiles.normalise((weight * output).sum(axis=1), total)

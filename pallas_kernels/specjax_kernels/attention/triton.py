@@ -30,6 +30,7 @@ def attend(
     layer: Int[Array, ""],
     starts: Int[Array, "batch width"] | None,
     bias: Float[Array, "batch width heads capacity"] | None,
+    sinks: Float[Array, " heads"] | None,
     *,
     ring: bool,
     dtype: DTypeLike,
@@ -81,7 +82,7 @@ def attend(
         name="verification_attention",
     )(lengths, *bounds, layer[None], lines, words, starts, bias, keys, values)
     if splits == 1:
-        output = tiles.normalise(partials[2], partials[1])
+        output = tiles.normalise(partials[2], tiles.with_sinks(partials[1], partials[0], sinks))
         return tiles.from_lines(output, jnp.less(*bounds), queries.shape).astype(dtype)
     return pl.pallas_call(
         functools.partial(_merge, slots=slots, splits=splits),
@@ -90,7 +91,7 @@ def attend(
         compiler_params=pltriton.CompilerParams(num_warps=4, num_stages=1),
         interpret=interpret,
         name="merge_splits",
-    )(*bounds, *partials)
+    )(*bounds, sinks, *partials)
 
 
 def _kernel(*refs: Any, slots: int, splits: int, ring: bool) -> None:
@@ -128,7 +129,7 @@ def _kernel(*refs: Any, slots: int, splits: int, ring: bool) -> None:
         pltriton.store(ref.at[line, own], value, mask=wanted)
 
 
-def _merge(begins: Any, ends: Any, *refs: Any, slots: int, splits: int) -> None:
+def _merge(begins: Any, ends: Any, sinks: Any, *refs: Any, slots: int, splits: int) -> None:
     """Combines one line's `Partial` from each split that had blocks, and writes its attention."""
     *partials, result = refs
     row, query, head = (pl.program_id(axis) for axis in range(3))
@@ -143,8 +144,11 @@ def _merge(begins: Any, ends: Any, *refs: Any, slots: int, splits: int) -> None:
         return pltriton.load(ref.at[(*at, own[None, :])], mask=mask, other=other)
 
     peak = load(partials[0], jnp.arange(1), tiles.FLOOR)
-    weight = jnp.exp(peak - peak.max(axis=0, keepdims=True))
+    highest = peak.max(axis=0)
+    weight = jnp.exp(peak - highest[None, :])
     total = (weight * load(partials[1], jnp.arange(1), 0)).sum(axis=0)
+    if sinks is not None:
+        total += jnp.exp(sinks[head] - highest)
     output = tiles.normalise((weight * load(partials[2], column, 0)).sum(axis=0), total)
     target = result.at[row, query, head, column]
     pltriton.store(target, output.astype(result.dtype), mask=column < dim)
