@@ -10,7 +10,7 @@ import pytest
 import specjax as sj
 from specjax.support.jit_memory import make_room
 from specjax_models.devices.native import machine
-from tests.support import checkpoints
+from tests.support import checkpoints, families
 from tests.support.compiling import own_programs
 
 # A stray broadcast is an error in the tests.
@@ -90,10 +90,12 @@ def compilations():
 
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
-    """The folder of one of `checkpoints.CONFIGS`."""
+    """The folder of one of `checkpoints.CONFIGS` or `families.CONFIGS`."""
 
     @functools.cache
     def write(name, seed=0, noise=0.0):
+        if name in families.CONFIGS:
+            return families.write(tmp_path_factory.mktemp(name), name, seed, noise)
         config = checkpoints.CONFIGS[name]
         tensors = checkpoints.random_tensors(config, seed, noise)
         return checkpoints.write_chat(tmp_path_factory.mktemp(name), config, tensors)
@@ -103,7 +105,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny(folder):
-    """One of `checkpoints.CONFIGS`, loaded."""
+    """One of `checkpoints.CONFIGS` or `families.CONFIGS`, loaded."""
 
     @functools.cache
     def load(name="llama", seed=0, noise=0.0, **options):

@@ -5,4 +5,4 @@ from pathlib import Path
 
 
 def read(name):
-    return json.loads(Path(__file__).with_name(f"{name}.json").read_text())
+    return json.loads((Path(__file__).parent / f"{name}.json").read_text())

@@ -7,7 +7,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax_models.devices.mesh import MODEL
-from specjax_models.nn.kinds import Features, Live, Matrix, Parts, Scale, Shape, Site, Values, normed
+from specjax_models.nn.kinds import (
+    Features,
+    Live,
+    Matrix,
+    Parts,
+    Scale,
+    Shape,
+    Site,
+    Values,
+    normed,
+)
 from specjax_models.nn.kv_cache import KVCache
 from specjax_models.nn.layers import Layer
 from specjax_models.nn.windowed_cache import KVStore
@@ -101,7 +111,8 @@ class Attention:
             mask = (back >= 0) & (back < (self.window or x.shape[1]))
             mixed = attend_densely(*heads, mask, sinks)
         else:
-            mixed, cache = cache.attend(site.backend, site.block, site.place, self.window, *heads, sinks)
+            where = (site.backend, site.block, site.place, self.window)
+            mixed, cache = cache.attend(*where, *heads, sinks)
         if gate is not None:
             mixed *= jax.nn.sigmoid(gate)
         return self.output(parts, mixed, site.live), cache
