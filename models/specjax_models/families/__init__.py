@@ -3,7 +3,7 @@
 `FAMILIES` maps the `model_type` of a config.json to its `Family`.
 """
 
-from specjax_models.families import gemma, gpt2, llama, mistral, qwen, smollm3, t5
+from specjax_models.families import gemma, gpt2, llama, mistral, qwen, qwen_hybrid, smollm3, t5
 from specjax_models.families.base import Family
 
 FAMILIES: dict[str, Family] = {
@@ -15,6 +15,8 @@ FAMILIES: dict[str, Family] = {
     "mistral": mistral.FAMILY,
     "qwen2": qwen.QWEN2,
     "qwen3": qwen.QWEN3,
+    "qwen3_5": qwen_hybrid.QWEN3_5.multimodal(),
+    "qwen3_5_text": qwen_hybrid.QWEN3_5,
     "smollm3": smollm3.FAMILY,
     "t5": t5.FAMILY,
 }

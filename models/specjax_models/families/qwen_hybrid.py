@@ -1,0 +1,90 @@
+"""This module reads the checkpoints of Qwen3.5, whose later versions keep its `model_type`.
+
+Most layers are Gated DeltaNet. The others have Qwen3's attention, with a gate on its output and
+rotary positions on a part of each head. Norms multiply by 1 + w, except the one inside DeltaNet.
+"""
+
+import dataclasses
+
+from specjax_models.families import llama
+from specjax_models.families.base import Config
+from specjax_models.families.positions import FULL
+from specjax_models.files import CheckpointError
+from specjax_models.nn.architecture import Architecture
+from specjax_models.nn.delta_net import DeltaNet
+
+_LINEAR = "linear_attention"
+
+
+def dense(config: Config, *, interleaved: bool = False) -> Architecture:
+    """Returns the architecture for the config of a text-only Qwen3.5 without experts."""
+    config.choice("hidden_act", "silu", ["silu", "swish"])  # the convolution's activation too
+    config.choice("output_gate_type", "silu", ["silu", "swish"])
+    config.choice("attn_output_gate", True, [True])
+    a, bias = llama.common(config, partial_rotary=True), config.flag("attention_bias", False)
+    delta = DeltaNet(
+        key_heads=config.size("linear_num_key_heads", 16),
+        heads=config.size("linear_num_value_heads", 32),
+        key_dim=config.size("linear_key_head_dim", 128),
+        value_dim=config.size("linear_value_head_dim", 128),
+        taps=config.size("linear_conv_kernel_dim", 4),
+        epsilon=a.norm_epsilon,
+        interleaved=interleaved,
+    )
+    if delta.heads % delta.key_heads:
+        raise CheckpointError(
+            f"config.json: linear_num_value_heads = {delta.heads} is no multiple of "
+            f"linear_num_key_heads = {delta.key_heads}"
+        )
+    return dataclasses.replace(
+        a,
+        mixers=tuple(delta if linear else None for linear in _linear_layers(config, a.layers)),
+        attention_gate=True,
+        head_norms=True,
+        norm_offset=1.0,
+        qkv_bias=bias,
+        out_bias=bias,
+    )
+
+
+def _linear_layers(config: Config, layers: int) -> list[bool]:
+    """Returns whether each layer is recurrent: from `layer_types`, or else from the interval."""
+    kinds = config.fields.get("layer_types")
+    if kinds is None:
+        return [(i + 1) % config.size("full_attention_interval", 4) > 0 for i in range(layers)]
+    if not isinstance(kinds, list) or len(kinds) != layers:
+        raise CheckpointError(f"config.json: layer_types must list all {layers} layers")
+    entries = (Config({"layer_types": kind}) for kind in kinds)
+    return [entry.choice("layer_types", None, [FULL, _LINEAR]) == _LINEAR for entry in entries]
+
+
+def _in_mixer(*names: str) -> tuple[str, ...]:
+    return tuple(f"layers.{{}}.linear_attn.{name}" for name in names)
+
+
+QWEN3_5 = dataclasses.replace(
+    llama.FAMILY,
+    architecture=dense,
+    defaults={
+        "vocab_size": 248_320,
+        "hidden_size": 4096,
+        "intermediate_size": 12_288,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "max_position_embeddings": 32_768,
+        "partial_rotary_factor": 0.25,
+    },
+    modules={
+        **llama.FAMILY.modules,
+        "delta_qkv": _in_mixer("in_proj_qkv"),
+        "delta_gates": _in_mixer("in_proj_z", "in_proj_b", "in_proj_a"),
+        "delta_taps": _in_mixer("conv1d.weight"),
+        "delta_log_rates": _in_mixer("A_log"),
+        "delta_biases": _in_mixer("dt_bias"),
+        "delta_scale": _in_mixer("norm.weight"),
+        "delta_out": _in_mixer("out_proj"),
+    },
+    prefixes=("model.", "language_model.", "model."),
+)
