@@ -33,6 +33,7 @@ class Price:
             approximate. If it is empty, they are all that is known.
         rows: How many rows share a pass.
         upkeep: The cost of the drafter's reading one token that it did not draft.
+        target_bytes: The bytes of weights that the target reads for one token, or 0 if unknown.
     """
 
     draft: float
@@ -43,6 +44,7 @@ class Price:
     verify: tuple[float, ...] = ()
     rows: int = 1
     upkeep: float = 0.0
+    target_bytes: float = 0.0
 
     @classmethod
     def of(cls, drafter: Drafter, target: Model, depth: int, tariff: Tariff | None = None) -> Self:
@@ -60,6 +62,7 @@ class Price:
             verify=tuple(tariff.verify[width - 1] for width in widths) if tariff.verify else (),
             rows=tariff.abreast,
             upkeep=share * tariff.upkeep,
+            target_bytes=tariff.target_bytes,
         )
 
     @property

@@ -26,6 +26,8 @@ _LEAST_SAVING = 0.05
 # A batch's drafts are no longer than is best at the rate `_HOPE`. Its widest row sets the cost of
 # all, so a row goes beyond what is best at `_PRIOR` only on more evidence than `_STEADY` trials.
 _HOPE, _STEADY = 0.9, 20.0
+# A target of fewer bytes is a toy: a round takes no time to speak of, and is run to see the drafts.
+_TOY_BYTES = 32e6
 
 
 class Evidence(struct.PyTreeNode):
@@ -57,11 +59,12 @@ class CostAware(Controller):
     since the probability of a sampled draft says little about its acceptance.
 
     The more rows share a pass, the more a draft costs and the fewer it takes. Where drafting cannot
-    be expected to pay, a batch is decoded plainly from the start.
+    be expected to pay, a batch is decoded plainly from the start. So is a lone row if even a very
+    good drafter would not pay, unless the target is a toy.
 
     Attributes:
         k: The most drafts in a round.
-        start: The number of drafts in the first round. A lone row gets them whatever they cost.
+        start: The number of drafts in the first round, if there are any. A batch may get fewer.
         draft_cost: The cost of one draft, in passes of the target. None takes it from the `Price`.
         row_cost: The cost of verifying one more token. None takes it from the `Price`. A number
             also makes it draft in a batch as it would for one row.
@@ -92,9 +95,11 @@ class CostAware(Controller):
         return Evidence(trials, _PRIOR * trials, jnp.zeros(batch, jnp.int32), jnp.ones(batch, bool))
 
     def reach(self, price: Price) -> int:
-        """Returns the most drafts that could pay in a batch. A lone row has no such bound."""
-        if price.rows == 1 or not self._goes_by(price):
+        """Returns the most drafts that could pay. A lone row has no such bound, if any could."""
+        if not self._goes_by(price):
             return MAX_K
+        if price.rows == 1:
+            return MAX_K if price.target_bytes < _TOY_BYTES or _saves(_HOPE, price) else 0
         return int(_speedups(_HOPE, price).argmax()) if _is_worth_trying(price) else 0
 
     def abreast(
@@ -198,4 +203,9 @@ def _is_worth_trying(price: Price) -> bool:
     """
     if price.upkeep <= _TRYING:
         return bool(_speedups(_HOPE, price).argmax() > 0)
-    return bool(1 / _speedups(_PRIOR, price).max() + price.upkeep <= 1 - _LEAST_SAVING)
+    return _saves(_PRIOR, price)
+
+
+def _saves(alpha: float, price: Price) -> bool:
+    """Returns whether drafting at this acceptance rate saves enough time, after the upkeep."""
+    return bool(1 / _speedups(alpha, price).max() + price.upkeep <= 1 - _LEAST_SAVING)

@@ -41,6 +41,7 @@ def tariff_of(drafter: Drafter, target: Model, depth: int, rows: int = 1) -> Tar
         cliff=cliff,
         draft=_rounded(drafting(1 if backend.skips_padding else CHAIN_LAG) / plain),
         upkeep=_rounded(drafting(CATCH_UP_WIDTH) / CATCH_UP_WIDTH / plain),
+        target_bytes=_rounded(Work.of(target, 1).size),
     )
 
 

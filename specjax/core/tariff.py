@@ -24,6 +24,7 @@ class Tariff:
         cliff: A number of tokens in a row, and what a pass over at least that many adds.
         draft: The factor by which a draft's cost exceeds what `Drafter.cost` says.
         upkeep: Likewise for the drafter's reading one token of the text as it catches up.
+        target_bytes: The bytes of weights that the target reads for one token, or 0 if unknown.
     """
 
     rows: int | None
@@ -34,6 +35,7 @@ class Tariff:
     cliff: tuple[int, float] = (0, 0.0)
     draft: float = 1.0
     upkeep: float = 0.0
+    target_bytes: float = 0.0
 
     @classmethod
     def from_dict(cls, record: Mapping[str, Any]) -> Self:
@@ -42,7 +44,7 @@ class Tariff:
             own = cls(**{**record, **{name: tuple(record[name]) for name in ("verify", "cliff")}})
             edge, extra = own.cliff
             counts = own.rows or 0, own.abreast, own.depth, edge
-            costs = *own.verify, own.row, extra, own.draft, own.upkeep
+            costs = *own.verify, own.row, extra, own.draft, own.upkeep, own.target_bytes
             if all(type(n) is int and n >= 0 for n in counts) and all(map(math.isfinite, costs)):
                 return own
         except (KeyError, TypeError, ValueError):
