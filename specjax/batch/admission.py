@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from specjax.batch.prefill import lay_out, start
 from specjax.core import State, Status, randomness
 from specjax.decoder.decoder import Decoder
-from specjax.decoder.plug_ins import advance_processors, start_processors
+from specjax.decoder.plug_ins import advance_processors, keeper_of, start_processors
 from specjax.sampling.settings import Request
 from specjax_models.contract import cache as caches
 from specjax_models.nn.per_device import per_device, pinned, specs_of
@@ -85,8 +85,7 @@ def grow(decoder: Decoder, state: State, capacity: int) -> State:
     empty = lay_out(decoder, blank, capacity, state.settings.shapes, state.tariff)
     like = jax.eval_shape(start, decoder, empty)
     grown = caches.grow_like(state.replace(drafter=None), like.replace(drafter=None))
-    grow_drafter = decoder.drafter.grow if jax.tree.leaves(state.drafter) else lambda own, _: own
-    grown = grown.replace(drafter=grow_drafter(state.drafter, like.drafter))
+    grown = grown.replace(drafter=keeper_of(decoder, state).grow(state.drafter, like.drafter))
     grown = pinned(grown, decoder.backend.placement)
     old, new = (jax.tree.map(np.shape, (s.processors, s.draft_processors)) for s in (state, grown))
     if jax.tree.leaves(old) == jax.tree.leaves(new):

@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Int
@@ -63,6 +64,14 @@ def context_for(decoder: Decoder, state: State) -> Context:
 def drafter_for(decoder: Decoder, state: State) -> Drafter:
     """Returns the drafter to ask for a draft, which is none if it is priced out of the call."""
     return NoDrafter() if never_drafts(decoder, state.tariff) else decoder.drafter
+
+
+def keeper_of(decoder: Decoder, state: State) -> Drafter:
+    """Returns the drafter that answers for `state.drafter`, which is none if that is empty.
+
+    The state of a drafter that is priced out of the call is dropped, unless it has counters.
+    """
+    return decoder.drafter if jax.tree.leaves(state.drafter) else NoDrafter()
 
 
 def observe(decoder: Decoder, state: State, feedback: Feedback, states: States) -> State:

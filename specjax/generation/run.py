@@ -12,6 +12,7 @@ from specjax.batch.programs import Clock
 from specjax.batch.scheduler import Scheduler
 from specjax.core import Status
 from specjax.decoder.decoder import Decoder
+from specjax.decoder.plug_ins import keeper_of
 from specjax.generation.result_builder import ResultBuilder
 from specjax.generation.results import Result
 from specjax.log import RoundInfo
@@ -131,9 +132,7 @@ class Run:
             self._builders.clear()
             return
         state, status = self._scheduler.state, self._scheduler.release().tolist()
-        counts = (
-            self.decoder.drafter.counts(state.drafter) if jax.tree.leaves(state.drafter) else {}
-        )
+        counts = keeper_of(self.decoder, state).counts(state.drafter)
         tally, counts = to_host((state.tally, counts))
         logs = [None] * len(status) if infos is None else logs_by_row(infos)
         for row, (index, builder) in list(self._builders.items()):
