@@ -332,6 +332,47 @@ def commit_rejected_kv(decoder: sj.Decoder, state: sj.State) -> Round:
     return stages.prepare(decoder, state, scores, decision, info), info
 
 
+def with_stale_state(
+    decoder: sj.Decoder, state: sj.State, is_stale: Callable[[sj.State], Array]
+) -> Round:
+    """Runs a round after which some rows' recurrent state lacks the drafts that were accepted.
+
+    They get the state and the convolution's tail after the block's first token, with the right
+    length. `is_stale` picks them from the next state. Keys and values are not affected.
+    """
+    state, draft = stages.propose(decoder, state)
+    state, scores = stages.verify(decoder, state, draft)
+    after, info = finish(decoder, state, draft, scores)
+    if getattr(state.cache, "rewinds", True):
+        return after, info
+    right = after.cache.length
+    length = jnp.where(is_stale(after), jnp.minimum(state.cache.length + 1, right), right)
+    return after.replace(
+        cache=decoder.target.commit(state.cache, length).replace(length=right)
+    ), info
+
+
+def stale_without_drafts(decoder: sj.Decoder, state: sj.State) -> Round:
+    """Runs a round that leaves a stale recurrent state if the next round has no drafts.
+
+    An engine that keeps a state for each draft does this if only its speculative path looks up
+    which one was accepted, and its plain path reads the first.
+    """
+
+    def rests(after: sj.State) -> Array:
+        return after.running & (stages.context_for(decoder, after).limit == 0)
+
+    return with_stale_state(decoder, state, rests)
+
+
+def stale_in_every_round(decoder: sj.Decoder, state: sj.State) -> Round:
+    """Runs a round that never applies the accepted drafts to the recurrent state.
+
+    A drafter that reads the target's own state is as wrong as the target, so acceptance looks fine.
+    """
+    return with_stale_state(decoder, state, lambda after: after.running)
+
+
 class FrequencyPenalty(sj.LogitsProcessor):
     """This processor is correct: it lowers a token's logit each time that it is generated."""
 
@@ -380,6 +421,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "duplicated-frontier": {"step": duplicate_frontier},
     "attention-across-requests": {"step": attend_across_requests},
     "rejected-kv-committed": {"step": commit_rejected_kv},
+    "stale-state-without-drafts": {"step": stale_without_drafts},
+    "stale-state-in-every-round": {"step": stale_in_every_round, "draft": "early-exit:1"},
     "processor-advanced-on-rejected": {
         "step": advance_on_rejected,
         "processors": [FrequencyPenalty()],

@@ -27,6 +27,7 @@ from specjax.decoder.narrowing import (
 )
 from specjax.decoder.plug_ins import (
     advance_processors,
+    cache_after_drafting,
     context_for,
     drafter_for,
     observe,
@@ -45,7 +46,7 @@ def propose(decoder: Decoder, state: State) -> tuple[State, Draft]:
     state = halt_stale(decoder, state)
     context, stream = context_for(decoder, state), decoder.stream(state, decoder.rule.proposals)
     draft, drafter_state = drafter_for(decoder, state).propose(state.drafter, context, stream)
-    cache = state.cache if draft.cache is None else draft.cache
+    cache = cache_after_drafting(decoder, state, draft)
     return state.replace(drafter=drafter_state, cache=cache), draft.conformed(context)
 
 

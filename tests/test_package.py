@@ -183,7 +183,7 @@ FIELDS = {
     "provisional_kv_bytes committed_kv_bytes seconds compile_seconds profile",
     sj.RoundInfo: "tokens count proposed probes accepted status logprobs sampling_logprobs log",
     sj.Context: "tokens length prompt_length settings limit extent vocab_size policy target cache "
-    "limit_for go_on draw",
+    "limit_for go_on draw holds_frontier",
     sj.Feedback: "block logits path accepted rejected published",
     sj.SpeculativeCommit: "request_id round_id expected_generation layout accepted_draft_count "
     "terminal_kind emitted_token_ids committed_kv_token_ids discarded_kv_token_ids rng_before "

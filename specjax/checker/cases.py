@@ -74,6 +74,16 @@ def varied_toy_requests(
     return [dataclasses.replace(request, max_new_tokens=SHORT_BUDGET) for request in requests]
 
 
+def recurrent_toy_requests(requests: Sequence[Request]) -> list[Request]:
+    """Returns the toy's requests cut to what rollback needs: a round or two after the first."""
+    budget = SHORT_BUDGET + 1
+    return [
+        dataclasses.replace(r, k=min(r.k, budget - 1), max_new_tokens=budget)
+        for r in requests
+        if r.max_new_tokens >= min(budget, requests[0].max_new_tokens) and r.k == requests[0].k
+    ]
+
+
 def with_usual_settings(request: Request) -> Request:
     """Returns the request with common values for top-k, top-p and repetition penalty, if unset."""
     return dataclasses.replace(

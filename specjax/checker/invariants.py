@@ -18,6 +18,7 @@ from specjax.decoder.decoder import Decoder
 from specjax.decoder.plug_ins import advance_processors
 from specjax.log import RoundInfo
 from specjax_models import BaseCache, Block, Cache, Contents, Model, prefill
+from specjax_models.contract.cache import can_rewind
 from specjax_models.contract.versions import named_leaves
 from specjax_models.functions.model import FunctionModel
 
@@ -42,9 +43,7 @@ def check_state(harness: Harness, rng: np.random.Generator) -> Finding:
         worst = max(worst, float(errors.max()))
         differing, changed_rows = _compare_slotless_leaves(decoder.target, state, tolerance)
         unexplained |= dict.fromkeys(differing)
-        cause = (
-            f"the cache's {', '.join(differing)} is not what a prefill gives, nor are the logits"
-        )
+        cause = f"the cache's {', '.join(differing)} is not what a prefill gives"
         faults = _faults(decoder, initial, before, state, info, errors, tolerance)
         for row, fault in [*faults, *((row, cause) for row in changed_rows)]:
             where = f"after round {rounds}, with the output {state.output()[row]}"
@@ -171,33 +170,41 @@ def _compare_slotless_leaves(
     A recurrent state is such a leaf. One that has no partner of its shape counts as differing.
 
     Returns:
-        The names of the leaves that differ, and the rows whose next logits differ as a result.
+        The names of the leaves that differ, and the rows that are wrong as a result. A recurrent
+        cache that names its provisional leaves is wrong wherever another leaf differs. In any other
+        cache such a leaf may be scratch space, so the next logits must differ too.
     """
-    cache, covered = state.cache, _covered(model, state)
+    cache, (covered, is_declared) = state.cache, _covered(model, state)
     others = {
         n: x for n, x in named_leaves(cache).items() if n not in covered and x is not cache.length
     }
     if not others:
         return [], []
     fresh = _prefill(model, state.tokens, cache.length, state.prompt_length)
-    expected = named_leaves(fresh)
-    names = [
-        name
+    expected, everywhere = named_leaves(fresh), np.ones(len(cache.length), bool)
+    differs = {
+        name: np.asarray(_relative_error(leaf, expected[name], 1)) > tolerance
+        if name in expected and leaf.shape == expected[name].shape
+        else everywhere
         for name, leaf in others.items()
-        if name not in expected
-        or leaf.shape != expected[name].shape
-        or _relative_error(leaf, expected[name], 1).max() > tolerance
-    ]
-    if not names:
+    }
+    if not (names := [name for name, rows in differs.items() if rows.any()]):
         return [], []
+    if is_declared and not can_rewind(cache):
+        return names, np.flatnonzero(np.any(list(differs.values()), axis=0)).tolist()
     error = _relative_error(_next_logits(model, state, cache), _next_logits(model, state, fresh), 1)
     return names, np.flatnonzero(state.running & (error > tolerance)).tolist()
 
 
 @jax.jit
-def _covered(model: Model, state: State) -> dict[str, None]:
-    """Returns the cache's leaves that need no comparison as a whole, as the keys of a dict."""
-    return dict.fromkeys(_contents(model, state.cache, state.tokens.shape[1]).covered)
+def _covered(model: Model, state: State) -> tuple[dict[str, None], Bool[Array, ""]]:
+    """Returns the leaves that need no comparison as a whole, and whether the cache named them.
+
+    The leaves are the keys of a dict, which `jit` can return.
+    """
+    is_declared = isinstance(state.cache, BaseCache) and state.cache.contents() is not None
+    covered = _contents(model, state.cache, state.tokens.shape[1]).covered
+    return dict.fromkeys(covered), jnp.array(is_declared)
 
 
 @jax.jit

@@ -20,10 +20,12 @@ from specjax.checker.greedy import check_greedy
 from specjax.checker.harness import Harness, Step
 from specjax.checker.invariants import check_state
 from specjax.checker.proposal import check_proposal, reports_q
+from specjax.checker.recurrent_toy import RecurrentToy
 from specjax.checker.report import TOLERANCE, CheckName, Finding, FindingStatus
 from specjax.checker.statistical import check_statistical
-from specjax.checker.subject import DeterministicDrafter, Subject
-from specjax.checker.toy import toy_card, toy_pair
+from specjax.checker.subject import DeterministicDrafter, Resting, Subject
+from specjax.checker.toy import Toy, toy_card, toy_pair
+from specjax.controllers import Controller
 from specjax.decoder.decoder import Decoder
 from specjax.inputs.chat import ChatOptions
 from specjax.inputs.requests import make_requests
@@ -32,6 +34,7 @@ from specjax.sampling.settings import Request
 from specjax.support.descriptions import models_in
 from specjax.support.jit_memory import make_room
 from specjax_models import Backend, Model
+from specjax_models.contract.cache import can_rewind
 
 MAX_K, MAX_BATCH = 32, 2048
 SMALL_VOCAB, MEDIUM_VOCAB, LARGE_VOCAB = 4, 256, 8192  # the vocabulary sizes of the toy models
@@ -157,7 +160,7 @@ class CheckPlan:
         return [check_exact(to_enumerate), statistical, check_state(harness, rng)], True
 
     def _further_toy_trials(self) -> Iterator[_Trial]:
-        """Yields the trials with sampling settings, more tokens or drafts without logits."""
+        """Yields the trials with settings, more tokens, point masses or a recurrent state."""
         subject, size = self.subject, self._main_vocab
         yield _Trial(toy_card(size).name + _VARIED, "exact", self._on_varied_toy)
         if self.vocab_size is None:
@@ -173,6 +176,26 @@ class CheckPlan:
             )
             run = functools.partial(self._on_other_toy, point_masses, size)
             yield _Trial(f"{toy_card(size).name} with point-mass drafts", "statistical", run)
+        if self.target is None or not _rewinds(self.target):
+            # Code that is written for keys and values need not run on a recurrent state.
+            name = f"{toy_card(size).name} with a recurrent state"
+            yield _Trial(name, "exact", self._on_recurrent_toy, "skipped")
+
+    def _on_recurrent_toy(self, layout: str) -> Iterator[Finding]:
+        """Yields the exact finding with the recurrent toy as the target and as the draft model.
+
+        Some rounds have no drafts, unless the user's controller decides that. The statistical and
+        state checks follow only if the exact one does not pass.
+        """
+        rng, size, subject = np.random.default_rng(self.seed), self._main_vocab, self.subject
+        if not isinstance(subject.k, str | Controller):
+            subject = dataclasses.replace(subject, k=Resting(subject.k))
+        requests = cases.recurrent_toy_requests(self._toy_requests(size, rng))
+        harness, few = self._toy_harnesses(subject, size, requests, layout, rng, RecurrentToy)
+        yield (exact := check_exact(few))
+        if exact.status != "passed":
+            yield _skipped_if_undrafted(check_statistical(harness, self._samples(10), rng))
+            yield check_state(harness, rng)
 
     def _on_varied_toy(self, layout: str) -> Iterator[Finding]:
         """Yields the exact finding for truncation, penalties and a long prompt on the toy.
@@ -270,6 +293,7 @@ class CheckPlan:
         requests: Sequence[Request],
         layout: str,
         rng: np.random.Generator,
+        kind: type[Toy] = Toy,
     ) -> tuple[Harness, Harness]:
         """Builds a toy of `size` tokens, and returns one harness to sample and one to enumerate.
 
@@ -277,7 +301,8 @@ class CheckPlan:
         """
         longest = max(len(r.tokens) + r.max_new_tokens for r in requests)
         prompt = requests[0].tokens
-        pair = toy_pair(rng, size, prompt, longest - len(prompt), zeros=not self._may_ban_tokens)
+        zeros = not self._may_ban_tokens
+        pair = toy_pair(rng, size, prompt, longest - len(prompt), zeros=zeros, kind=kind)
         # The batch size must be a power of two. Otherwise a matrix product may round some rows
         # differently from the rest, and the enumeration would see one state give two different q.
         batch = min(MAX_BATCH, 2**18 >> (max(size, longest) - 1).bit_length())
@@ -319,6 +344,11 @@ class CheckPlan:
         if self.strict and finding.status != "crashed" and (inexact or unexamined):
             return dataclasses.replace(finding, status="failed")
         return finding
+
+
+def _rewinds(model: Model) -> bool:
+    """Returns whether a model's cache can take committed drafts back."""
+    return can_rewind(jax.eval_shape(functools.partial(model.empty_cache, 1, 1)))
 
 
 def _any_failed(findings: Iterable[Finding]) -> bool:

@@ -7,11 +7,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
 
 from specjax.checker.harness import Step
 from specjax.checker.toy import Toy, with_other_tokenizer
-from specjax.controllers import Controller, Fixed
-from specjax.core import Context, Draft, LogitsProcessor, Stream
+from specjax.controllers import Controller, Fixed, Price
+from specjax.core import Context, Draft, Feedback, LogitsProcessor, Stream
 from specjax.decoder.decoder import Decoder
 from specjax.decoder.method import KLike, TreeLike
 from specjax.drafters import Drafter
@@ -19,7 +20,7 @@ from specjax.drafters.by_name import DraftLike, as_drafter
 from specjax.round import step
 from specjax.rules import AcceptanceRule
 from specjax.support.descriptions import describe
-from specjax.support.validation import is_list
+from specjax.support.validation import MAX_K, is_list
 from specjax_models import Card, Model
 
 AnyDraft = DraftLike | Callable[[], DraftLike] | Callable[[Model], DraftLike]
@@ -153,6 +154,28 @@ class DeterministicDrafter(Drafter):
         seen = jnp.where(jnp.arange(text.shape[1])[None, :] < length, text, 0).sum(axis=1)
         tokens = (seen[:, None] + length * jnp.arange(context.k)[None, :]) % context.vocab_size
         return Draft(tokens, context.limit - (seen % 3 == 0)), state
+
+
+class Resting(Controller):
+    """`Resting` asks for no drafts after a round that accepted an odd number, and else for `k`.
+
+    A round without drafts that follows one with accepted drafts is where a stale recurrent state
+    shows, and a fixed `k` has none.
+    """
+
+    reads_price = False
+
+    def init(self, batch: int) -> Bool[Array, " batch"]:
+        """Returns the state, which says whether each row rests in its next round."""
+        return jnp.zeros(batch, bool)
+
+    def limit(self, state: Bool[Array, " batch"], price: Price) -> Int[Array, " batch"]:
+        """Returns 0 for the rows that rest."""
+        return jnp.where(state, 0, MAX_K)
+
+    def observe(self, state: Bool[Array, " batch"], feedback: Feedback) -> Bool[Array, " batch"]:
+        """Returns whether each row accepted an odd number of drafts."""
+        return feedback.accepted % 2 == 1
 
 
 def built(maker: Callable[..., Any], model: Model | None = None) -> Any:

@@ -54,13 +54,13 @@ class Toy(struct.PyTreeNode):
         new = _key(block.tokens, cache.length[:, None] + block.depth)
         past = jnp.where(_committed(cache), cache.keys, 0).sum(axis=1, dtype=jnp.uint32)
         seen = jnp.where(block.visible, new[:, None, :], 0).sum(axis=2, dtype=jnp.uint32)
-        row = _scramble(past[:, None] + seen) % ROWS
-        row -= (layers < LAYERS) * (row % 2)
-        return _signs(row), _write(cache, jnp.where(block.live, new, 0))
+        return features_of(past[:, None] + seen, layers), _write(
+            cache, jnp.where(block.live, new, 0)
+        )
 
     def tap(
-        self, cache: ToyCache, block: Block, wanted: Sequence[int]
-    ) -> tuple[Float[Array, "batch width features"], States, ToyCache]:
+        self, cache: Any, block: Block, wanted: Sequence[int]
+    ) -> tuple[Float[Array, "batch width features"], States, Any]:
         """Returns what `extend` does, and made-up hidden states for the `wanted` layers."""
         features, cache = self.extend(cache, block)
         return features, {layer: jnp.roll(features, layer, axis=2) for layer in wanted}, cache
@@ -91,11 +91,23 @@ class Toy(struct.PyTreeNode):
 
     def after(self, text: Sequence[int]) -> Float[np.ndarray, " vocab"]:
         """Returns the next token's logits after `text`, in NumPy and without a cache or mask."""
-        return self.table[_row(text)]
+        return self.table[self.row_after(text)]
+
+    @staticmethod
+    def row_after(text: Sequence[int]) -> int:
+        """Returns the index of the table's row that follows `text`."""
+        keys = _key(np.array(text), np.arange(len(text)))
+        return int(scramble(keys.sum(dtype=np.uint32, keepdims=True))[0] % ROWS)
 
 
 def toy_pair(
-    rng: np.random.Generator, vocab_size: int, prompt: Sequence[int], room: int, *, zeros: bool
+    rng: np.random.Generator,
+    vocab_size: int,
+    prompt: Sequence[int],
+    room: int,
+    *,
+    zeros: bool,
+    kind: type[Toy] = Toy,
 ) -> tuple[Toy, Toy]:
     """Returns a random toy target and a toy draft model that is similar to it.
 
@@ -115,12 +127,13 @@ def toy_pair(
         p[4, 0::2] = q[4, 1::2] = -np.inf  # disjoint supports
     # The statistical check has most power at the first token. So there, p and q are far apart:
     # rejection is common, and the residual spreads over many tokens.
-    p[_row(prompt)] = -1.6 * np.arange(vocab_size) / vocab_size
-    q[_row(prompt)] = np.roll(p[_row(prompt)], vocab_size // 2)
+    first = kind.row_after(prompt)
+    p[first] = -1.6 * np.arange(vocab_size) / vocab_size
+    q[first] = np.roll(p[first], vocab_size // 2)
 
     card = toy_card(vocab_size, max(32, len(prompt) + room))
     backend = choose("xla" if jax.default_backend() == "cpu" else "auto")
-    return Toy(p, card, backend), Toy(q, card, backend)
+    return kind(p, card, backend), kind(q, card, backend)
 
 
 def toy_card(vocab_size: int, context_length: int = 32) -> Card:
@@ -138,6 +151,14 @@ def with_other_tokenizer(toy: Toy) -> Toy:
     *letters, _ = _letters(toy.card.vocab_size)
     tokenizer = _tokenizer((letters[0] + letters[-1], *reversed(letters)))
     return toy.replace(card=dataclasses.replace(toy.card, tokenizer=tokenizer, eos_ids=()))
+
+
+def features_of(
+    hashes: UInt32[Array, "batch width"], layers: int
+) -> Float[Array, "batch width features"]:
+    """Returns the features that spell the row which each hash picks, after so many layers."""
+    row = scramble(hashes) % ROWS
+    return _signs(row - (layers < LAYERS) * (row % 2))
 
 
 def _signs(numbers: Integer[Array, "*rows"]) -> Float[Array, "*rows features"]:
@@ -163,18 +184,12 @@ def _write(cache: ToyCache, keys: UInt32[Array, "batch width"]) -> ToyCache:
     return cache.replace(keys=cache.keys.at[rows, slots].set(keys, mode="drop"))
 
 
-def _row(text: Sequence[int]) -> int:
-    """Returns the index of the table's row that follows `text`."""
-    keys = _key(np.array(text), np.arange(len(text)))
-    return int(_scramble(keys.sum(dtype=np.uint32, keepdims=True))[0] % ROWS)
-
-
 def _key(tokens: Any, positions: Any) -> Any:
     """Returns a 32-bit hash of each token and its position, for NumPy or JAX arrays."""
-    return _scramble((tokens + (positions + 1) * 2**16).astype("uint32"))
+    return scramble((tokens + (positions + 1) * 2**16).astype("uint32"))
 
 
-def _scramble(x: Any) -> Any:
+def scramble(x: Any) -> Any:
     """Mixes the bits of uint32 values by a fixed permutation, for NumPy or JAX arrays."""
     for factor in 0x2C1B3C6D, 0x297A2D39:
         x = (x ^ (x >> 15)) * factor

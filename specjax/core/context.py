@@ -70,6 +70,8 @@ class Context(struct.PyTreeNode):
             of drafts so far, the drafter's probability of the latest, and that of them all. With
             `drafter=`, it counts the cost of that member.
         draw: The rule's `draw` method, with which the built-in trees sample a node.
+        holds_frontier: Whether `cache` holds the frontier when a round begins, which depends on
+            the layout.
     """
 
     tokens: Int[Array, "batch capacity"]
@@ -85,6 +87,7 @@ class Context(struct.PyTreeNode):
     limit_for: Callable[[Any], Int[Array, " batch"]]
     go_on: Callable[..., Bool[Array, " batch"]]
     draw: Callable[..., Any]
+    holds_frontier: bool = struct.field(pytree_node=False, default=False)
 
     @property
     def k(self) -> int:

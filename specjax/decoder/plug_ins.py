@@ -8,14 +8,15 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Int
 
 from specjax.controllers import Outlook, Price
-from specjax.core import Context, Feedback, Hidden, State
+from specjax.core import Context, Draft, Feedback, Hidden, State
 from specjax.decoder.decoder import Decoder
 from specjax.decoder.pricing import depth_under, never_drafts
 from specjax.drafters.base import Drafter, NoDrafter
 from specjax.rules import GumbelRule
 from specjax.sampling.policy import Policy
 from specjax.support.pytrees import where_rows
-from specjax_models import States
+from specjax_models import Cache, States
+from specjax_models.contract.cache import can_rewind, reverted
 
 
 def context_for(decoder: Decoder, state: State) -> Context:
@@ -58,6 +59,7 @@ def context_for(decoder: Decoder, state: State) -> Context:
         limit_for=Partial(limit_for),
         go_on=Partial(go_on),
         draw=Partial(type(decoder.rule).draw, decoder.rule),
+        holds_frontier=bool(decoder.layout.retained),
     )
 
 
@@ -72,6 +74,17 @@ def keeper_of(decoder: Decoder, state: State) -> Drafter:
     The state of a drafter that is priced out of the call is dropped, unless it has counters.
     """
     return decoder.drafter if jax.tree.leaves(state.drafter) else NoDrafter()
+
+
+def cache_after_drafting(decoder: Decoder, state: State, draft: Draft) -> Cache:
+    """Returns the target's cache to verify with, which is the draft's if it hands one back.
+
+    A recurrent state must come through drafting unchanged, whatever the drafter has committed. If
+    the drafter may have gone back in it, what it then wrote is wrong too, and nothing is kept.
+    """
+    if draft.cache is None or can_rewind(state.cache):
+        return state.cache if draft.cache is None else draft.cache
+    return state.cache if decoder.drafter.needs_whole_cache else reverted(draft.cache, state.cache)
 
 
 def observe(decoder: Decoder, state: State, feedback: Feedback, states: States) -> State:

@@ -1,15 +1,17 @@
-"""This module holds what the drafters that run a language model with a K/V cache share."""
+"""This module holds what the drafters that run a language model with a cache share."""
 
 import abc
+import functools
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.core import Context, Draft, Stream
-from specjax.drafters.stepwise import Logits, Stepwise
+from specjax.drafters.stepwise import Live, Logits, Stepwise, grow_chain, unless_idle
 from specjax.sampling.history import History
+from specjax.support.control_flow import run_if
 from specjax_models import Block, Cache, Model, catch_up
-from specjax_models.contract.cache import can_rewind
+from specjax_models.contract.cache import can_rewind, reverted
 
 # After a fully accepted chain the cache lacks two tokens: the last draft and the bonus token.
 CHAIN_LAG = 2
@@ -30,27 +32,50 @@ class Cached(Stepwise):
     def network(self, context: Context) -> Model:
         """Returns the model that drafts."""
 
-    def lag(self, context: Context) -> int:
+    def lag(self, context: Context, state: Cache) -> int:
         """Returns the most tokens of the text that the cache can lack after a round.
 
-        The nodes of a tree are never committed to the cache, so the accepted ones are read again.
+        The nodes of a tree are never committed to the cache, and one that cannot rewind keeps no
+        drafts at all. The accepted ones are then read again.
         """
-        return CHAIN_LAG if self.tree is None else context.extent.depth + 1
+        return CHAIN_LAG if self.tree is None and can_rewind(state) else context.extent.depth + 1
+
+    def caught_up(self, state: Cache, context: Context) -> Cache:
+        """Returns the cache with all but the frontier, in the rows that lack more than `lag`."""
+        was_idle = (context.limit > 0) & (context.length - state.length > self.lag(context, state))
+        end = jnp.where(was_idle, context.length - 1, state.length)
+        return catch_up(self.network(context), state, context.tokens, end, CATCH_UP_WIDTH)
 
     def propose(self, state: Cache, context: Context, stream: Stream) -> tuple[Draft, Cache]:
-        """Returns a draft and the new cache. One that cannot rewind is kept free of drafts."""
+        """Returns a draft and the new cache. One that cannot rewind holds only published text.
+
+        There one pass reads the accepted tokens and gives the first draft's logits. What the later
+        passes commit is then undone.
+        """
         if can_rewind(state):
             return super().propose(state, context, stream)
-        end = jnp.where(context.limit > 0, context.length - 1, state.length)
-        state = catch_up(self.network(context), state, context.tokens, end, CATCH_UP_WIDTH)
-        return super().propose(state, context, stream)[0], state
+        text, drafting = context.policy.history, context.limit > 0
+        first, published = unless_idle(
+            lambda cache: self.read(context, cache, text, drafting), state, context
+        )
+
+        def read_draft(cache: Cache, history: History, live: Live) -> tuple[Logits, Cache]:
+            has_draft = (history.length > context.length).any()
+            read = functools.partial(self._read, context, history=history, live=live, width=1)
+            return run_if(has_draft, read, cache, first)
+
+        if self.tree is None:
+            draft, cache = grow_chain(read_draft, published, context, stream)
+        else:
+            peek = functools.partial(self.peek, context)
+            draft, cache = self.tree.grow(first, peek, published, context, stream)
+        return draft, reverted(cache, published)
 
     def read(
         self, context: Context, state: Cache, history: History, live: Bool[Array, " batch"]
     ) -> tuple[Logits, Cache]:
         """Adds the rest of `history` to the cache, and returns the next logits and the cache."""
-        logits, cache = read_rest(self.network(context), state, history, live, self.lag(context))
-        return _fit_vocabulary(logits, context.vocab_size), cache
+        return self._read(context, state, history, live, self.lag(context, state))
 
     def peek(
         self,
@@ -66,6 +91,12 @@ class Cached(Stepwise):
         return _fit_vocabulary(
             model.logits(features[rows, wanted], live), context.vocab_size
         ), cache
+
+    def _read(
+        self, context: Context, state: Cache, history: History, live: Live, width: int
+    ) -> tuple[Logits, Cache]:
+        logits, cache = read_rest(self.network(context), state, history, live, width)
+        return _fit_vocabulary(logits, context.vocab_size), cache
 
 
 def read_rest(

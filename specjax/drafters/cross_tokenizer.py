@@ -20,9 +20,12 @@ from specjax.drafters.stepwise import Live, Logits, draft_loop, grow_chain
 from specjax.sampling.history import History
 from specjax.support.validation import integer
 from specjax_models import Cache, Card, Model, catch_up, first_cache, rewind
-from specjax_models.contract.cache import can_rewind
+from specjax_models.contract.cache import can_rewind, reverted
 
 METHODS = ("auto", "string-level", "vocabulary-intersection")
+# New text may change how the last few tokens are encoded. A cache that cannot rewind would then
+# have to start again, so it keeps so many tokens behind the text, and reads those in each round.
+_UNSETTLED = 8
 
 
 class Reading(struct.PyTreeNode):
@@ -88,15 +91,18 @@ class CrossTokenizer(Drafter):
         room = state.text.tokens.shape[1] - state.text.length
         limit = jnp.where(state.fault == Fault.NONE, jnp.minimum(context.limit, room), 0)
         state = self._catch_up(state, limit > 0, CATCH_UP_WIDTH)
-        undrafted = state.cache
+        if not can_rewind(settled := state.cache):
+            end = jnp.where(limit > 0, state.text.length - 1, settled.length)
+            cache = catch_up(self.model, settled, state.text.tokens, end, _UNSETTLED)
+            state = state.replace(cache=cache)
 
         is_greedy = context.settings.temperature == 0
         by_string = jnp.where(is_greedy, self._by_string(True), self._by_string(False))
         read = functools.partial(self._read_shared, context)
         sampled, state = grow_chain(read, state, context.replace(limit=limit * ~by_string), stream)
         spelled, state = self._draft_as_text(state, context.replace(limit=limit * by_string))
-        if not can_rewind(undrafted):
-            state = state.replace(cache=undrafted)
+        if not can_rewind(settled):
+            state = state.replace(cache=reverted(state.cache, settled))
         q = point_mass(spelled.tokens, context.vocab_size)
         return Draft(
             jnp.where(by_string[:, None], spelled.tokens, sampled.tokens),
@@ -141,9 +147,10 @@ class CrossTokenizer(Drafter):
         return state.replace(cache=rewind(self.model, state.cache, kept), text=text, fault=fault)
 
     def _catch_up(self, state: Reading, live: Live, width: int | None = None) -> Reading:
-        """Reads the text into the cache, in the live rows that lack more than `_read` can take."""
-        is_behind = live & (state.text.length - state.cache.length > CHAIN_LAG)
-        end = jnp.where(is_behind, state.text.length - 1, state.cache.length)
+        """Reads the text into the cache, in the live rows that lack more than they may."""
+        lag, left = (CHAIN_LAG, 1) if can_rewind(state.cache) else (_UNSETTLED, _UNSETTLED)
+        is_behind = live & (state.text.length - state.cache.length > lag)
+        end = jnp.where(is_behind, state.text.length - left, state.cache.length)
         return state.replace(cache=catch_up(self.model, state.cache, state.text.tokens, end, width))
 
     def _read(self, state: Reading, live: Live) -> tuple[Logits, Reading]:

@@ -10,8 +10,8 @@ from jaxtyping import Array, Float
 from specjax.core import Context, Draft, Stream
 from specjax.drafters.cached import Cached
 from specjax.support.validation import integer
-from specjax_models import Block, Cache, Card, Model, rewind
-from specjax_models.contract.cache import can_rewind
+from specjax_models import Block, Cache, Card, Model, prefill
+from specjax_models.contract.cache import can_rewind, reverted
 
 
 class EarlyExit(Cached):
@@ -20,6 +20,9 @@ class EarlyExit(Cached):
     It has no weights, cache or prefill of its own. Its keys and values go into the uncommitted
     slots of the target's cache, which verification then overwrites. A target that was not trained
     to exit early drafts poorly.
+
+    There is one exception. A recurrent state that already holds the frontier cannot read it again,
+    so under "retained_frontier" such a target gets a second cache for its first layers.
 
     Attributes:
         layers: How many of the target's layers to run.
@@ -31,18 +34,29 @@ class EarlyExit(Cached):
         """Returns the target, made to stop after `layers` layers."""
         return _FirstLayers(context.target, self.layers)
 
-    def propose(self, state: Any, context: Context, stream: Stream) -> tuple[Draft, Any]:
-        """Drafts in the target's cache, and hands that cache back in the draft.
+    def init(self, context: Context) -> Any:
+        """Returns nothing, or a cache of its own if it cannot draft in the target's."""
+        if not _needs_own_cache(context):
+            return ()
+        return prefill(self.network(context), context.tokens, context.length - 1, drafts=context.k)
 
-        If the cache cannot rewind, it drafts in a copy and hands nothing back.
-        """
+    def propose(self, state: Any, context: Context, stream: Stream) -> tuple[Draft, Any]:
+        """Drafts in the target's cache, and hands that cache back in the draft."""
+        if _needs_own_cache(context):
+            return super().propose(self.caught_up(state, context), context, stream)
+        if not can_rewind(context.cache):
+            draft, cache = super().propose(context.cache, context, stream)
+            return draft.replace(cache=reverted(cache, context.cache)), state
         target, committed = context.target, context.cache.length
         # Drafting reads the frontier again, which one of the cache layouts has committed already.
         start = jnp.where(context.limit > 0, context.length - 1, committed)
-        if not can_rewind(context.cache):
-            return super().propose(rewind(target, context.cache, start), context, stream)[0], state
         draft, cache = super().propose(target.commit(context.cache, start), context, stream)
         return draft.replace(cache=target.commit(cache, committed)), state
+
+    def lag(self, context: Context, state: Cache) -> int:
+        """Returns the most tokens that the cache can lack: 1 in a recurrent target's own."""
+        is_the_targets = not can_rewind(state) and not _needs_own_cache(context)
+        return 1 if is_the_targets else super().lag(context, state)
 
     def check(self, target: Card) -> None:
         """Raises ValueError if the target cannot exit early, or has fewer than `layers` layers."""
@@ -59,6 +73,11 @@ class EarlyExit(Cached):
     def label(self, greedy: bool) -> str:
         """Returns "early-exit:N", where N is `layers`."""
         return f"early-exit:{self.layers}"
+
+
+def _needs_own_cache(context: Context) -> bool:
+    """Returns whether the target's cache holds the frontier, and cannot go back before it."""
+    return context.holds_frontier and not can_rewind(context.cache)
 
 
 @dataclasses.dataclass(frozen=True)

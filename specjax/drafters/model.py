@@ -3,8 +3,9 @@
 import jax.numpy as jnp
 
 from specjax.core import Context, Draft, Feedback, Stream
-from specjax.drafters.cached import CATCH_UP_WIDTH, Cached
-from specjax_models import Cache, Card, Model, catch_up, prefill, rewind
+from specjax.drafters.cached import Cached
+from specjax_models import Cache, Card, Model, prefill, rewind
+from specjax_models.contract.cache import can_rewind
 
 
 class ModelDrafter(Cached):
@@ -32,15 +33,13 @@ class ModelDrafter(Cached):
     def propose(self, state: Cache, context: Context, stream: Stream) -> tuple[Draft, Cache]:
         """Reads any text that the cache lacks, and returns a draft and the new cache."""
         limit = jnp.clip(self.model.card.context_length - context.length + 1, 0, context.limit)
-        was_idle = (limit > 0) & (context.length - state.length > self.lag(context))
-        end = jnp.where(was_idle, context.length - 1, state.length)
-        cache = catch_up(self.model, state, context.tokens, end, CATCH_UP_WIDTH)
-        return super().propose(cache, context.replace(limit=limit), stream)
+        context = context.replace(limit=limit)
+        return super().propose(self.caught_up(state, context), context, stream)
 
     def observe(self, state: Cache, context: Context, feedback: Feedback) -> Cache:
         """Returns the cache without the drafts that were not accepted."""
         # Cached drafts before the new frontier were accepted. Any others are rolled back.
-        return rewind(self.model, state, context.length - 1)
+        return rewind(self.model, state, context.length - 1) if can_rewind(state) else state
 
     def check(self, target: Card) -> None:
         """Raises ValueError if the model's token ids mean something else than the target's."""

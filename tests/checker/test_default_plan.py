@@ -13,7 +13,8 @@ pytestmark = [pytest.mark.optimised, pytest.mark.thorough]
 @pytest.mark.parametrize("seed", range(20))
 def test_the_engine_passes(seed, capsys):
     report = sj.check(seed=seed)
-    toy, others = ["exact", "statistical", "state"], ["exact", "statistical", "proposal"]
+    toy = ["exact", "statistical", "state"]
+    others = ["exact", "statistical", "proposal", "exact"]
     found = [(finding.check, finding.status) for finding in report.findings]
     assert found == [(check, "passed") for check in [*toy, *others, *toy]]
     assert report and capsys.readouterr().out == f"{report}\n"

@@ -7,7 +7,13 @@ from experiments import failure_lab
 from specjax.checker.exact import FLOAT32_TOLERANCE
 from tests.support.lab_results import expected_marks
 from tests.support.one_round import constant, first_token, law
-from tests.support.trials import exact_only, in_part_and_whole, main_toy_only, only_trials
+from tests.support.trials import (
+    exact_only,
+    in_part_and_whole,
+    main_toy_only,
+    only_trials,
+    recurrent_only,
+)
 
 QUICK = "rejected-kv-committed"
 # The part of the plan to run, and its options. For any other variant it is the first exact check.
@@ -17,6 +23,8 @@ TRIALS = {
     "top-50-draft-with-uncut-q": (only_trials("256-token toy"), {}),
     "shortlist-draft": (only_trials("8192-token toy"), {}),
     "shortlist-draft-on-a-target": (only_trials(), {}),
+    "stale-state-without-drafts": (recurrent_only(), {}),
+    "stale-state-in-every-round": (recurrent_only(), {}),
     "residual-reuses-uniform": (main_toy_only(), {"samples": 50_000}),
     # These two reach many more states, and so take long to enumerate with four tokens.
     "going-on-after-rejection": (exact_only(), {"vocab_size": 3}),

@@ -16,7 +16,7 @@ from specjax.sampling.settings import Request
 from tests.support import catalogue
 from tests.support.catalogue import COMBINATIONS, COMPACT, EACH_ONCE, around, keywords, name
 from tests.support.plug_ins import Penalty
-from tests.support.trials import exact_only, main_toy_only, whole_plan
+from tests.support.trials import exact_only, main_toy_only, recurrent_only, whole_plan
 
 _NO_METHODS = {sj.Decision, sj.Controller, sj.controllers.Outlook, sj.controllers.Price}
 # These drafts change with the budget: one is a tree, and the other is encoded as a whole.
@@ -49,8 +49,17 @@ def test_each_drafter_rule_tree_and_controller_passes_on_the_main_toy(combinatio
 @pytest.mark.long(keep=1)
 @pytest.mark.parametrize("combination", COMBINATIONS, ids=name)
 def test_every_exact_method_passes_the_checker(combination):
-    report = assert_passes(combination, findings=4)
+    report = assert_passes(combination, findings=5)
     assert report.findings[1].figures["accepted"] > 1000
+
+
+@pytest.mark.thorough
+@pytest.mark.long(keep=3)
+@pytest.mark.parametrize("combination", COMBINATIONS, ids=name)
+def test_every_exact_method_is_exact_with_a_recurrent_target_and_draft(combination):
+    with recurrent_only():
+        (finding,) = assert_passes(combination, findings=1).findings
+    assert finding.figures["error"] < 1e-12
 
 
 @pytest.mark.thorough

@@ -4,6 +4,7 @@
 _ALSO_STATE = {
     *("going-on-after-rejection", "shifted-positions", "duplicated-frontier"),
     *("rejected-kv-committed", "processor-advanced-on-rejected"),
+    *("stale-state-without-drafts", "stale-state-in-every-round"),
 }
 _NOT_EXACT = {"residual-reuses-uniform": "n/a", "top-50-draft-with-uncut-q": "-"}
 _NOT_STATISTICAL = {"draft-wrong-on-a-long-text"}  # too slight for the few samples of its trial

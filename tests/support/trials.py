@@ -15,6 +15,7 @@ from specjax.checker import exact, plan
 from specjax.checker.plan import CheckPlan
 
 VARIED = "with settings and a long text"
+RECURRENT = "with a recurrent state"
 whole_plan = contextlib.nullcontext
 
 
@@ -60,6 +61,23 @@ def exact_only(*, varied=False):
         mock.patch.object(plan, "MAX_BATCH", 256),
         mock.patch.object(exact, "_casts_to_float32", lambda harness: False),
         only_trials(VARIED) if varied else main_toy_only(),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def recurrent_only():
+    """Runs just the exact check on the recurrent toy, in small batches."""
+    on_recurrent_toy = CheckPlan._on_recurrent_toy
+
+    def first_finding(self, layout):
+        return itertools.islice(on_recurrent_toy(self, layout), 1)
+
+    with (
+        mock.patch.object(CheckPlan, "_on_recurrent_toy", first_finding),
+        mock.patch.object(plan, "MAX_BATCH", 256),
+        mock.patch.object(exact, "_casts_to_float32", lambda harness: False),
+        only_trials(RECURRENT),
     ):
         yield
 

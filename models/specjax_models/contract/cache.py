@@ -111,6 +111,14 @@ class BaseCache(struct.PyTreeNode):
         """
         return length if self.rewinds else jnp.where(length < cast(Cache, self).length, 0, length)
 
+    def reverted(self, before: Self) -> Self:
+        """Returns a cache that holds just what `before` does, from which this one went on.
+
+        It undoes drafts in a cache that cannot rewind. Buffers that were only written past the old
+        length may be taken from this cache, which saves copying them.
+        """
+        return before
+
     def contents(self) -> Contents | None:
         """Returns what the checker should compare, or None to let it tell that from the shapes."""
         return None
@@ -167,6 +175,13 @@ def experts_read(cache: Cache) -> Int[Array, " batch"] | None:
     A cache tells that in a field of this name. It is None for a model without experts.
     """
     return getattr(cache, "experts_read", None)
+
+
+def reverted(cache: Cache, before: Cache) -> Cache:
+    """Returns a cache that holds just what `before` does, from which `cache` went on."""
+    if isinstance(cache, BaseCache):
+        return cast(Cache, cache.reverted(cast(BaseCache, before)))
+    return before
 
 
 def to_saved(tree: Any, arrays: Saved) -> dict[str, np.ndarray]:

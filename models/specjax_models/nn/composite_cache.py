@@ -103,6 +103,10 @@ class CompositeCache(BaseCache):
         point = lowest(length)
         return jnp.where(lowest(point) == point, point, 0)
 
+    def reverted(self, before: Self) -> Self:
+        """Returns `before`, with this cache's buffers for the parts that can rewind."""
+        return before.with_parts({name: part for name, part in self._named() if part.rewinds})
+
     def contents(self) -> Contents:
         """Returns the parts' contents. The leaves of a part that shows none are compared whole."""
         covered, by_token, held = ["experts_read"], dict[str, Array](), dict[str, Array]()
