@@ -1,5 +1,7 @@
 """Caches that the engine knows only by what they answer: a recurrent one, and nested ones."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,8 @@ from jax.sharding import PartitionSpec as P
 import specjax as sj
 from specjax.checker.harness import Harness
 from specjax.checker.invariants import check_state
+from specjax.checker.recurrent_toy import RecurrentToy
+from specjax.checker.toy import toy_pair, with_other_tokenizer
 from specjax.drafters import CrossTokenizer
 from specjax.round import propose
 from specjax.sampling.settings import Request
@@ -16,6 +20,7 @@ from specjax_models import BaseCache
 from specjax_models.contract import cache as caches
 from specjax_models.nn.per_device import specs_of
 from tests.golden.saved import finish
+from tests.support.plug_ins import Repeat
 from tests.support.recurrent import VOCAB, Recurrent
 from tests.support.tiers import thorough
 
@@ -41,19 +46,66 @@ def test_a_recurrent_model_speculates_grows_and_is_refilled(options):
 
 @pytest.mark.long(keep=1)
 @pytest.mark.thorough
-@pytest.mark.parametrize("draft", [DRAFT, CrossTokenizer(DRAFT)], ids=["model", "cross-tokenizer"])
-def test_a_recurrent_draft_keeps_its_state_when_drafts_are_rejected(draft):
+@pytest.mark.parametrize(
+    ("draft", "layout", "lag"),
+    [
+        (DRAFT, "replay_frontier", 0),
+        (CrossTokenizer(DRAFT), "replay_frontier", 8),
+        ("early-exit:1", "retained_frontier", 0),
+    ],
+    ids=["model", "cross-tokenizer", "early exit"],
+)
+def test_a_recurrent_draft_keeps_its_state_when_drafts_are_rejected(draft, layout, lag):
     """Its drafts are those of the draft model alone, and it never starts again."""
-    decoder, rejected = sj.Decoder(TARGET, draft=draft, k=3), 0
+    decoder, rejected = sj.Decoder(TARGET, draft=draft, k=3, layout=layout), 0
+    alone = functools.partial(TARGET.greedy, layers=1) if isinstance(draft, str) else DRAFT.greedy
     state = sj.init(decoder, PROMPTS[2], jax.random.key(0), max_new_tokens=30)
     for _ in range(6):
         text = state.tokens[0, : state.length[0]].tolist()
         drafts = jax.jit(propose)(decoder, state)[1].tokens
-        assert drafts[0].tolist() == DRAFT.greedy(text, 3)
+        assert drafts[0].tolist() == alone(text, 3)
         state, info = sj.step(decoder, state)
-        assert getattr(state.drafter, "cache", state.drafter).length[0] >= len(text) - 2
+        assert getattr(state.drafter, "cache", state.drafter).length[0] == len(text) - lag
         rejected += int(info.rejected[0])
     assert rejected
+
+
+@pytest.mark.thorough
+def test_a_recurrent_draft_does_not_start_again_when_its_last_tokens_are_encoded_anew():
+    """The draft's tokenizer merges "a" and "b", which the text often ends between."""
+    target, draft = toy_pair(np.random.default_rng(0), 3, [0], 90, zeros=False, kind=RecurrentToy)
+    decoder = sj.Decoder(target, draft=with_other_tokenizer(draft), k=2)
+    options = {"temperature": 1.0, "max_new_tokens": 40, "min_new_tokens": 40}
+    state, changed = sj.init(decoder, [[0, 1, 1, 0] * 6] * 8, jax.random.key(0), **options), 0
+    for _ in range(10):
+        before, state = state.drafter, sj.step(decoder, state)[0]
+        assert (state.drafter.cache.length >= np.maximum(before.cache.length, 1)).all()
+        at = np.arange(8), before.text.length - 1
+        changed += (state.drafter.text.tokens[at] != before.text.tokens[at]).sum()
+    assert changed
+
+
+class Scribbler(Repeat):
+    """It commits its drafts to the target's cache, and takes them back as if they were slots."""
+
+    def propose(self, state, context, stream):
+        draft, state = super().propose(state, context, stream)
+        target, length = context.target, context.cache.length
+        _, cache = target.extend(context.cache, sj.Block.chain(draft.tokens, draft.count))
+        cache = target.commit(target.commit(cache, length + draft.count), length)
+        return draft.replace(cache=cache), state
+
+
+class ModestScribbler(Scribbler):
+    needs_whole_cache = False
+
+
+@pytest.mark.thorough
+@pytest.mark.long(keep=1)
+@pytest.mark.parametrize("drafter", [Scribbler, ModestScribbler])
+def test_a_drafter_that_goes_back_in_the_targets_cache_cannot_spoil_a_recurrent_state(drafter):
+    (result,) = sj.generate(TARGET, PROMPTS[2], draft=drafter(), k=2, max_new_tokens=30)
+    assert result.tokens == EXPECTED[2] and result.stats.proposed
 
 
 @pytest.mark.thorough

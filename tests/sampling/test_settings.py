@@ -16,6 +16,7 @@ from specjax.sampling.settings import Request, Settings
 from specjax.sampling.temperature import _reach_by_digits, temper
 from tests import golden
 from tests.support.checkpoints import counting
+from tests.support.trials import without_recurrent_toy
 
 GOLDEN, PROMPTS = golden.read("settings"), golden.read("tiny")["prompts"]
 
@@ -170,7 +171,8 @@ ALONE = [*SAMPLED.items(), ("stop_token_ids", [1]), ("regex", "(a|bc)*c?")]
 )
 def test_the_checker_passes(options):
     sizes = {"k": 3, "vocab_size": 4, "samples": 4000, "layout": "replay_frontier"}
-    report = sj.check(strict=True, quiet=True, **sizes, **options)
+    with without_recurrent_toy():
+        report = sj.check(strict=True, quiet=True, **sizes, **options)
     assert [finding.status for finding in report.findings] == ["passed"] * 4, str(report)
 
 

@@ -74,12 +74,13 @@ class Recurrent(struct.PyTreeNode):
         state = after(cache.state, factors, kept[:, None])[:, 0]
         return cache.replace(state=jnp.where(length[:, None] > 0, state, 0), length=length)
 
-    def greedy(self, prompt, count):
+    def greedy(self, prompt, count, layers=2):
         """Returns a greedy continuation, computed one token at a time in NumPy."""
         text, state = list(prompt), np.zeros(SIZE)
         for position in range(len(prompt) + count - 1):
             decay, new = self.factors[text[position]]
             state = np.exp(decay) * state + new
             if position == len(text) - 1:
-                text.append(int(np.sin(state @ self.head).argmax()))
+                shown = state * (np.arange(SIZE) < layers * SIZE // 2)
+                text.append(int(np.sin(shown @ self.head).argmax()))
         return text[len(prompt) :]

@@ -24,6 +24,16 @@ def main_toy_only():
     return mock.patch.object(CheckPlan, "_further_toy_trials", lambda self: ())
 
 
+def without_recurrent_toy():
+    """Returns a context in which the whole plan runs, but for the trial with a recurrent state."""
+    every_trial = CheckPlan._further_toy_trials
+
+    def others(self):
+        return [trial for trial in every_trial(self) if not trial.name.endswith(RECURRENT)]
+
+    return mock.patch.object(CheckPlan, "_further_toy_trials", others)
+
+
 @contextlib.contextmanager
 def only_trials(*endings):
     """Leaves out the main toy, and each further toy trial whose name has none of these endings."""
