@@ -16,6 +16,7 @@ from specjax_models.nn.architecture import Architecture
 from specjax_models.nn.cache_layout import CacheLayout, ModelCache
 from specjax_models.nn.decoder_layer import DecoderLayer, Layers, layers_of
 from specjax_models.nn.kinds import Borrowed, Features, Mixer, Parts, Site
+from specjax_models.nn.layer_inputs import LayerEmbeddings
 from specjax_models.nn.layer_loop import run_layers
 from specjax_models.nn.layers import Layer, Linear, Weights
 from specjax_models.nn.per_device import per_device, pinned
@@ -74,6 +75,11 @@ class Transformer(Layers, CheckpointModel):
         self.positions = (
             None if a.rotary_frequencies else weights.linear("positions", a.width, a.context_length)
         )
+        self.per_layer = (
+            LayerEmbeddings(weights, a.vocab_size, a.width, a.layers, a.layer_input.size)
+            if a.layer_input
+            else None
+        )
         super().__init__(layers_of(a), a.width, weights)
         self.final_norm = weights.norm("final_norm", a.width)
         self.head = (
@@ -109,12 +115,13 @@ class Transformer(Layers, CheckpointModel):
         positions = cache.length[:, None] + block.depth
         x, prepared = self._inputs(block.tokens, positions), self._prepared(positions)
         live, layout = block.live, CacheLayout(self.kinds)
+        inputs = None if self.per_layer is None else self.per_layer(block.tokens, x, live)
 
         def layer(kind: DecoderLayer, parts: Parts, index: Layer, carry: _Carry) -> _Carry:
             x, states, cache = carry
             states = {i: jnp.where(index == i, x, kept) for i, kept in states.items()}
             place = layout.place(kind.mixer, index)
-            site = Site(self.backend, block, live, index, prepared[kind.mixer], place)
+            site = Site(self.backend, block, live, index, prepared[kind.mixer], place, inputs)
             x, own, experts = kind(parts, x, site, layout.handed_to(kind.mixer, cache))
             return x, states, layout.updated(cache, kind.mixer, own, experts)
 
@@ -128,9 +135,10 @@ class Transformer(Layers, CheckpointModel):
         positions, live = jnp.arange(tokens.shape[1])[None, :], jnp.ones(tokens.shape, bool)
         block = Block.chain(jnp.asarray(tokens), live.sum(axis=1)).replace(is_text=True)
         x, prepared = self._inputs(tokens, positions), self._prepared(positions)
+        inputs = None if self.per_layer is None else self.per_layer(block.tokens, x, live)
         lent: dict[int, Any] = {}
         for index, kind in enumerate(self.kinds):
-            site = Site(self.backend, block, live, index, prepared[kind.mixer], place=0)
+            site = Site(self.backend, block, live, index, prepared[kind.mixer], 0, inputs)
             store = kind.mixer.store
             borrowed = lent[store.layer] if isinstance(store, Borrowed) else None
             x, lent[index], _ = kind(self.parts(index), x, site, borrowed)

@@ -89,7 +89,7 @@ class StoredWeights:
         for modules in layers:  # before anything of a size that config.json claims is allocated
             self._check(modules, "weight", shapes)
         biases = self._vectors(role, "bias", sizes) if bias else None
-        cut = Cut.of(role, inputs, outputs, placement, self.architecture.head_dim)
+        cut = Cut.of(role, inputs, outputs, placement, self.architecture.head_dim_of(self.layers))
 
         def build(shard: int) -> list[Any]:
             rows = cut.rows(shard)

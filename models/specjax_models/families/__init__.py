@@ -3,12 +3,26 @@
 `FAMILIES` maps the `model_type` of a config.json to its `Family`.
 """
 
-from specjax_models.families import gemma, gpt2, llama, mistral, qwen, qwen_hybrid, smollm3, t5
+from specjax_models.families import (
+    gemma,
+    gemma4,
+    gpt2,
+    llama,
+    mistral,
+    qwen,
+    qwen_hybrid,
+    smollm3,
+    t5,
+)
 from specjax_models.families.base import Family
 
 FAMILIES: dict[str, Family] = {
     "gemma3": gemma.WITH_VISION,
     "gemma3_text": gemma.FAMILY,
+    "gemma4": gemma4.FAMILY.multimodal(),
+    "gemma4_text": gemma4.FAMILY,
+    "gemma4_unified": gemma4.UNIFIED.multimodal(),
+    "gemma4_unified_text": gemma4.UNIFIED,
     "gpt2": gpt2.FAMILY,
     "llama": llama.FAMILY,
     "ministral": mistral.FAMILY,  # what transformers saves a Mistral with layer_types as

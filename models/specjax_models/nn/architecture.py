@@ -1,8 +1,10 @@
 """This module describes a model's architecture, in the same terms for every family."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from specjax_models.nn.kinds import FeedForward, Mixer
+from specjax_models.nn.layer_inputs import LayerInput
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +48,9 @@ class Architecture:
     norm_offset: float = 0.0  # added to the stored scale of each norm
     head_norms: bool = False  # whether each head of the queries and the keys is normalised
     post_norms: bool = False  # whether the outputs of attention and the MLP are normalised
+    mlp_norm: bool = True  # if false, the feed-forward gets the residual stream without a norm
+    layer_input: LayerInput | None = None  # a third update, from an embedding for each layer
+    layer_scales: bool = False  # whether a learned number scales the stream after each layer
     parallel_residual: bool = False  # whether both halves of a layer read its input
     rotary_scale: float = 1.0  # multiplies the rotated dimensions of queries and keys
     attention_gate: bool = False  # whether each head's output is scaled by a projected gate
@@ -63,6 +68,11 @@ class Architecture:
         for name in "mixers", "feed_forwards":
             if (given := getattr(self, name)) is not None and len(given) != self.layers:
                 raise ValueError(f"{name} has {len(given)} entries for {self.layers} layers")
+
+    def head_dim_of(self, layers: Sequence[int] | None) -> int:
+        """Returns the size of a head in layers that share a stack, which for None are all."""
+        mixer = self.mixers[layers[0] if layers else 0] if self.mixers else None
+        return getattr(mixer, "head_dim", self.head_dim)
 
     @property
     def sliding_windows(self) -> tuple[int | None, ...]:

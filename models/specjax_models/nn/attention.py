@@ -156,9 +156,9 @@ class Attention:
         layer: Layer,
     ) -> tuple[Heads, KVHeads, KVHeads]:
         """Returns the heads after their norms, the rotation and the scale on the queries."""
-        queries = _rotated(normed(parts, "query_norm", queries), rotation)
+        queries = rotated(normed(parts, "query_norm", queries), rotation)
         queries *= jnp.array(self.query_scales, jnp.float32)[layer]
-        return queries, _rotated(normed(parts, "key_norm", keys), rotation), values
+        return queries, rotated(normed(parts, "key_norm", keys), rotation), values
 
 
 def attend_densely(
@@ -184,7 +184,7 @@ def _own_heads(values: Float[Array, " all_heads"], count: int) -> Float[Array, "
     return jax.lax.dynamic_slice_in_dim(values, jax.lax.axis_index(MODEL) * count, count)
 
 
-def _rotated(x: Heads, rotation: Rotation) -> Heads:
+def rotated(x: Heads, rotation: Rotation) -> Heads:
     """Returns the heads with rotary positions applied.
 
     With n frequencies, dimension i is paired with i + n, and those from 2n on stay as they are.

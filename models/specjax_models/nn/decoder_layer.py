@@ -22,9 +22,11 @@ from specjax_models.nn.kinds import (
     Scale,
     Shape,
     Site,
+    Values,
     normed,
     place_among,
 )
+from specjax_models.nn.layer_inputs import LayerInput
 from specjax_models.nn.layers import Layer, Weights
 from specjax_models.nn.mlp import MLP
 
@@ -42,6 +44,9 @@ class DecoderLayer:
         post_norms: Whether each half's output is normalised.
         input_norm: Whether the mixer's input is. A learned drafter does that itself.
         parallel: Whether the feed-forward reads the layer's input, and not the mixer's result.
+        mlp_norm: Whether the feed-forward's input is normalised for it.
+        layer_input: The kind of a third update, or None.
+        scaled: Whether a learned number multiplies the stream at the end.
     """
 
     mixer: Mixer
@@ -49,12 +54,17 @@ class DecoderLayer:
     post_norms: bool = False
     input_norm: bool = True
     parallel: bool = False
+    mlp_norm: bool = True
+    layer_input: LayerInput | None = None
+    scaled: bool = False
 
     def parts(self, width: int) -> dict[str, Shape]:
         """Returns the weights that it needs by role, or raises ValueError if a role is repeated."""
-        norms = ["attention_norm"] * self.input_norm + ["mlp_norm"]
+        norms = ["attention_norm"] * self.input_norm + ["mlp_norm"] * self.mlp_norm
         norms += ["out_norm", "down_norm"] * self.post_norms
         shapes: dict[str, Shape] = dict.fromkeys(norms, Scale(width))
+        shapes |= {"layer_scale": Values((1,), fill=1.0)} if self.scaled else {}
+        shapes |= self.layer_input.parts(width) if self.layer_input else {}
         for half in self.mixer, self.feed_forward:
             if taken := sorted(shapes.keys() & (own := half.parts(width)).keys()):
                 raise ValueError(f"{type(half).__name__} needs another name for its {taken[0]!r}")
@@ -68,14 +78,17 @@ class DecoderLayer:
         x, inputs = _branch(parts["attention_norm"], x) if self.input_norm else (x, x)
         update, cache = self.mixer(parts, inputs, site, cache)
         x, experts = self.finish(parts, x, update, site.live)
-        return x, cache, experts
+        if self.layer_input:
+            x = x + self.layer_input(parts, x, site)
+        return x * parts["layer_scale"]()[0] if self.scaled else x, cache, experts
 
     def finish(
         self, parts: Parts, x: Features, update: Features, live: Live
     ) -> tuple[Features, ExpertCount]:
         """Returns the stream after the mixer's `update` and the feed-forward, and the experts."""
         update = normed(parts, "out_norm", update)
-        x, inputs = _branch(parts["mlp_norm"], x if self.parallel else x + update)
+        x = x if self.parallel else x + update
+        x, inputs = _branch(parts["mlp_norm"], x) if self.mlp_norm else (x, x)
         x = x + update if self.parallel else x
         if isinstance(self.feed_forward, Routed):
             update, experts = self.feed_forward.routed(parts, inputs, live)
@@ -108,6 +121,9 @@ def layers_of(a: Architecture) -> tuple[DecoderLayer, ...]:
             feed_forwards[i] or mlp,
             a.post_norms,
             parallel=a.parallel_residual,
+            mlp_norm=a.mlp_norm,
+            layer_input=a.layer_input,
+            scaled=a.layer_scales,
         )
         for i in range(a.layers)
     )

@@ -93,6 +93,7 @@ class Site:
         layer: The layer's index in the model, which may be traced.
         prepared: What the mixer's `prepare` returned for this pass.
         place: The layer's index among those in its cache, which may be traced.
+        layer_inputs: The tokens' embeddings for each layer, if the model has such.
     """
 
     backend: Backend
@@ -101,6 +102,7 @@ class Site:
     layer: Layer
     prepared: Any
     place: Layer
+    layer_inputs: Float[Array, "batch width layers size"] | None = None
 
 
 class Store(Protocol):
@@ -174,6 +176,12 @@ def place_among(layers: Sequence[int], layer: Layer) -> Layer:
     if layers[-1] == len(layers) - 1:
         return layer
     return jnp.sum(jnp.array(layers, jnp.int32) < layer, dtype=jnp.int32)
+
+
+def unit_norm(like: Part, x: Array) -> Array:
+    """Returns the RMS norm of `x` with no scale, with the epsilon and the back end of a norm."""
+    ones, norm = jnp.ones((1, x.shape[-1]), jnp.float32), like.module
+    return Norm(ones, None, role=norm.role, epsilon=norm.epsilon, backend=norm.backend)(x)
 
 
 def normed(parts: Parts, role: str, x: Array) -> Array:

@@ -58,15 +58,18 @@ class KVCache(BaseCache):
         layer: Int[Array, ""] | int,
         window: int | None,
         queries: Float[Array, "batch width heads dim"],
-        keys: Float[Array, "batch width kv_heads dim"],
-        values: Float[Array, "batch width kv_heads dim"],
+        keys: Float[Array, "batch width kv_heads dim"] | None,
+        values: Float[Array, "batch width kv_heads dim"] | None,
         sinks: Float[Array, " heads"] | None = None,
     ) -> tuple[Float[Array, "batch width heads dim"], Self]:
         """Stores one layer's keys and values, and returns its attention and the new cache.
 
-        With a `window`, a token sees only so many positions, its own included.
+        With a `window`, a token sees only so many positions, its own included. Without keys and
+        values, it reads those that the layer at this place stored in this pass.
         """
-        cache = self.write(backend, layer, block, keys, values)
+        cache = self
+        if keys is not None and values is not None:
+            cache = self.write(backend, layer, block, keys, values)
         visible, starts = within_window(block, self.length, window)
         slots = (cache.keys, cache.values, cache.length)
         return backend.attend(queries, *slots, visible, layer, starts=starts, sinks=sinks), cache

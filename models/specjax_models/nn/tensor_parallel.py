@@ -21,8 +21,8 @@ from specjax_models.devices.mesh import MODEL, Placement
 _ShardRows = Float[Array, "rows ..."]
 
 _RECURRENT = ("delta_qkv", "delta_gates", "delta_out")  # split by key heads, the last by its inputs
-_ATTENTION = ("qkv", "q", "kv", "out", "relative")
-_BY_OUTPUTS = ("qkv", "q", "kv", "up", "gated_up", "embedding", "head")
+_ATTENTION = ("qkv", "qk", "q", "kv", "out", "relative")
+_BY_OUTPUTS = ("qkv", "qk", "q", "kv", "up", "gated_up", "embedding", "head")
 _BY_INPUTS = ("out", "down", "relative")  # T5's position biases have one column per head
 
 
@@ -50,8 +50,9 @@ def fitted(placement: Placement, a: HeadCounts, name: str) -> Placement:
     Otherwise all of them stay whole, with a warning that gives the model's `name`.
     """
     shards = placement.shards
-    fits = a.heads % shards == 0 and max(a.kv_heads, shards) % min(a.kv_heads, shards) == 0
-    counts = f"{a.heads} heads and {a.kv_heads} K/V heads"
+    kv_heads = sorted({getattr(mixer, "kv_heads", a.kv_heads) for mixer in a.mixers or [None]})
+    fits = a.heads % shards == 0 and all(max(n, shards) % min(n, shards) == 0 for n in kv_heads)
+    counts = f"{a.heads} heads and {' or '.join(map(str, kv_heads))} K/V heads"
     for heads in (getattr(mixer, "key_heads", shards) for mixer in a.mixers or ()):
         if heads % shards:
             fits, counts = False, f"{heads} recurrent key heads"

@@ -59,8 +59,8 @@ class WindowedCache(KVCache):
         layer: Int[Array, ""] | int,
         window: int | None,
         queries: Float[Array, "batch width heads dim"],
-        keys: Float[Array, "batch width kv_heads dim"],
-        values: Float[Array, "batch width kv_heads dim"],
+        keys: Float[Array, "batch width kv_heads dim"] | None,
+        values: Float[Array, "batch width kv_heads dim"] | None,
         sinks: Float[Array, " heads"] | None = None,
     ) -> tuple[Float[Array, "batch width heads dim"], Self]:
         """Stores one layer's keys and values, and returns its attention and the new cache.
@@ -68,7 +68,7 @@ class WindowedCache(KVCache):
         Raises:
             ValueError: If the block is wider than `widest_block`.
         """
-        if window is not None and self.is_lost is not None:
+        if window is not None and values is not None and self.is_lost is not None:
             values = jnp.where(self.is_lost[:, None, None, None], jnp.inf, values)  # stored as NaN
         index = self._index_in_group(layer)
         if window is None or window not in self.rings:
@@ -81,8 +81,9 @@ class WindowedCache(KVCache):
                 f"leave room for {self.widest_block()}: read it in chunks, as catch_up does, or "
                 "use a cache from model.empty_cache, which takes any block"
             )
-        new = (keys, values, block.live, index)
-        slots = backend.store(ring.keys, ring.values, self.length, *new, ring=True)
+        slots = ring.keys, ring.values
+        if keys is not None and values is not None:
+            slots = backend.store(*slots, self.length, keys, values, block.live, index, ring=True)
         visible, starts = within_window(block, self.length, window)
         mixed = backend.attend(
             queries, *slots, self.length, visible, index, starts=starts, sinks=sinks, ring=True
@@ -236,7 +237,8 @@ class KVStore:
         self, mixers: Sequence[Any], parts: Parts, backend: Backend, batch: int, capacity: int
     ) -> KVCache:
         """Returns an empty `KVCache`, which is a `WindowedCache` if any mixer has a `window`."""
-        qkv, shape = parts["qkv"].module, (len(mixers), self.kv_heads, capacity, self.head_dim)
+        qkv = parts["qkv" if "qkv" in parts else "qk"].module
+        shape = (len(mixers), self.kv_heads, capacity, self.head_dim)
         dtype = backend.operand_dtype(qkv.weight.dtype)
         cache = KVCache.empty((batch, *shape), dtype, qkv.cut.row_shards)
         windows = tuple(mixer.window for mixer in mixers)
