@@ -8,6 +8,7 @@ back to another. `obstacle` tells beforehand whether it would raise.
 from specjax_kernels import blocks
 from specjax_kernels.attention import verification_attention
 from specjax_kernels.backends import BACKENDS, RING_MULTIPLE, obstacle
+from specjax_kernels.experts import expert_matmul
 from specjax_kernels.residual import residual_mass, sample_residual
 from specjax_kernels.writing import compact, store
 
@@ -16,6 +17,7 @@ __all__ = [
     "RING_MULTIPLE",
     "blocks",
     "compact",
+    "expert_matmul",
     "obstacle",
     "residual_mass",
     "sample_residual",

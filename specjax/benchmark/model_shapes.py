@@ -12,7 +12,8 @@ import jax.numpy as jnp
 
 from specjax_models import Backend
 from specjax_models.checkpoints.loading import Options, ParsedConfig, errors_naming
-from specjax_models.nn.layers import Linear, Norm, PlainArray
+from specjax_models.nn.expert_linear import ExpertLinear
+from specjax_models.nn.layers import Linear, Norm, PlainArray, is_quantizable
 from specjax_models.nn.tensor_parallel import Cut
 from specjax_models.text.tokenizer import NoTokenizer
 from specjax_models.transformer import Transformer
@@ -46,13 +47,13 @@ class WeightShapes:
     layers: tuple[int, ...] | None = None
 
     def linear(self, role: str, inputs: int, *outputs: int, bias: bool = False) -> Linear:
-        head_dim = self.parsed.architecture.head_dim
-        cut = Cut.of(role, inputs, outputs, self.backend.placement, head_dim)
-        is_int8, rows = self.quantize and role != "positions", cut.row_shards * sum(cut.shares)
-        weight = self._stack(role, jnp.int8 if is_int8 else jnp.bfloat16, rows, inputs)
-        vector = self._stack(role, jnp.float32, rows)
-        arrays = (weight, vector if is_int8 else None, vector if bias else None)
-        return Linear(*arrays, role=role, cut=cut, backend=self.backend, layers=self.layers)
+        return self._matrices(Linear, role, (), self._cut(role, inputs, outputs), bias)
+
+    def experts(
+        self, role: str, count: int, inputs: int, *outputs: int, bias: bool = False
+    ) -> Linear:
+        cut = self._cut(role, inputs, outputs).per_expert()
+        return self._matrices(ExpertLinear, role, (count,), cut, bias)
 
     def norm(self, role: str, width: int) -> Norm:
         a, vector = self.parsed.architecture, self._stack(role, jnp.float32, width)
@@ -75,6 +76,19 @@ class WeightShapes:
 
     def has_own_head(self) -> bool:
         return not self.parsed.architecture.tied_head
+
+    def _cut(self, role: str, inputs: int, outputs: tuple[int, ...]) -> Cut:
+        head_dim = self.parsed.architecture.head_dim_of(self.layers)
+        return Cut.of(role, inputs, outputs, self.backend.placement, head_dim)
+
+    def _matrices(
+        self, kind: type[Linear], role: str, counts: tuple[int, ...], cut: Cut, bias: bool
+    ) -> Linear:
+        is_int8, rows = self.quantize and is_quantizable(role), cut.row_shards * sum(cut.shares)
+        weight = self._stack(role, jnp.int8 if is_int8 else jnp.bfloat16, *counts, rows, cut.inputs)
+        vector = self._stack(role, jnp.float32, *counts, rows)
+        arrays = (weight, vector if is_int8 else None, vector if bias else None)
+        return kind(*arrays, role=role, cut=cut, backend=self.backend, layers=self.layers)
 
     def _stack(self, role: str, dtype: Any, *shape: int) -> Any:
         a, is_layered = self.parsed.architecture, "{}" in self.parsed.family.modules[role][0]

@@ -1,5 +1,7 @@
 """This module makes random tensors of any size quickly and in little memory."""
 
+import math
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -24,16 +26,16 @@ class RandomTensors:
 
     def require(self, name: str, shape: tuple[int, ...]) -> None:
         """Creates the tensor `name` with this shape."""
-        if len(shape) == 1:
+        if len(shape) == 1 or name.endswith("bias"):
             self._tensors[name] = np.full(shape, not name.endswith("bias"), self._dtype)
             return
-        needed = (shape[0] - 1) * _ROW_STEP + shape[1]
+        needed = (math.prod(shape[:-1]) - 1) * _ROW_STEP + shape[-1]
         if len(self._pool) < 2 * needed:
             normal = self._rng.standard_normal(max(2 * needed, min(_POOL, 64 * needed)), np.float32)
             self._pool = (_STDDEV * normal).astype(self._dtype)
         span = self._pool[self._rng.integers(len(self._pool) - needed) :][:needed]
-        windows = np.lib.stride_tricks.sliding_window_view(span, shape[1])
-        self._tensors[name] = windows[::_ROW_STEP]
+        windows = np.lib.stride_tricks.sliding_window_view(span, shape[-1])
+        self._tensors[name] = windows[::_ROW_STEP].reshape(shape)
 
     def invent(self, name: str, shape: tuple[int, ...], fill: float | None) -> None:
         """Creates a small tensor whose values all equal `fill`, or else are normal."""

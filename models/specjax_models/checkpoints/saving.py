@@ -11,10 +11,12 @@ import numpy as np
 import safetensors.numpy
 
 from specjax_models import storage
+from specjax_models.checkpoints import expert_tensors
 from specjax_models.checkpoints.trainable_weights import unpacked
 from specjax_models.families import FAMILIES
 from specjax_models.families.base import Family
 from specjax_models.files import CheckpointError
+from specjax_models.nn.expert_linear import ExpertLinear
 from specjax_models.nn.layers import Norm, PlainArray, holds_weights
 from specjax_models.transformer import Transformer
 
@@ -70,6 +72,12 @@ def stored_tensors(
             continue
         stacks = {"weight": module.scale if is_norm else module.weight}
         stacks |= {} if module.bias is None else {"bias": module.bias}
+        if isinstance(module, ExpertLinear):
+            how = len(module.cut.parts), family.interleaved_experts
+            for suffix, stack in zip(["", "_bias"], stacks.values(), strict=False):
+                for layer, values in _by_layer(stack, module.layers):
+                    yield names[0].format(layer) + suffix, expert_tensors.as_stored(values, *how)
+            continue
         cuts: Any = [] if len(names) == 1 else np.cumsum(module.cut.parts)[:-1]
         for kind, stack in stacks.items():
             for layer, values in _by_layer(stack, module.layers):

@@ -3,34 +3,34 @@
 The tensors of all layers are stacked into one array, and converted, quantized and packed a few rows
 at a time. Each stack is filled in place and handed to JAX without a copy, so that loading needs
 little more memory than the model that it returns. On a mesh, the host holds one shard of one stack
-at a time. For an accelerator, a stack is split by layer before it leaves the host.
+at a time. For an accelerator, a stack is split by layer before it leaves the host, and
+the experts, which are most of a mixture, are read and sent one layer at a time.
 """
 
 import dataclasses
-import itertools
-import math
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int8
+from jaxtyping import Float
 
+from specjax_models.checkpoints.expert_tensors import ExpertTensors
+from specjax_models.checkpoints.matrix_stack import MatrixStack
 from specjax_models.checkpoints.random_tensors import RandomTensors
-from specjax_models.contract.digests import array_digest, to_device
-from specjax_models.contract.stacks import unstack
+from specjax_models.contract.digests import array_digest, layers_to_device, to_device
+from specjax_models.contract.stacks import Unstacked, unstack
 from specjax_models.devices.backends import Backend
-from specjax_models.devices.native import ops
 from specjax_models.families.base import Family
 from specjax_models.nn.architecture import Architecture
-from specjax_models.nn.layers import Linear, Norm, PlainArray
+from specjax_models.nn.expert_linear import ExpertLinear
+from specjax_models.nn.layers import Linear, Norm, PlainArray, is_quantizable
 from specjax_models.nn.tensor_parallel import Cut
 
-_PIECE_ROWS = 256  # rows converted at once: whole native panels, and few enough for the CPU's cache
-_READERS = 2  # threads, each of which reads one layer at a time
-_ALIGNMENT = 64  # XLA uses a host buffer without copying it if it is aligned to so many bytes
+_READERS = 2  # threads, each of which reads one layer or one expert at a time
 
 
 class Source(Protocol):
@@ -91,10 +91,17 @@ class StoredWeights:
         biases = self._vectors(role, "bias", sizes) if bias else None
         cut = Cut.of(role, inputs, outputs, placement, self.architecture.head_dim_of(self.layers))
 
+        dtype = self._dtype_of(role, f"{layers[0][0]}.weight")
+
         def build(shard: int) -> list[Any]:
-            rows = cut.rows(shard)
-            own = None if biases is None else np.concatenate([biases[:, r] for r in rows], axis=1)
-            return self._laid_out([*self._stack(role, rows, cut.columns(shard)), own])
+            stack = MatrixStack((len(layers),), cut, shard, dtype, self.backend.native)
+
+            def fill(layer: int) -> None:
+                stored = self._read(layers[layer], "weight")
+                stack.fill((layer,), [m.T for m in stored] if self._is_transposed(role) else stored)
+
+            _in_threads(fill, len(layers))
+            return self._laid_out([stack.weights, stack.scales, _share(biases, cut, shard)])
 
         arrays: list[Any]
         if placement.mesh is None:
@@ -102,6 +109,43 @@ class StoredWeights:
         else:
             arrays = cut.assemble(placement, build)
         return Linear(*arrays, role=role, cut=cut, backend=self.backend, layers=self.layers)
+
+    def experts(
+        self, role: str, count: int, inputs: int, *outputs: int, bias: bool = False
+    ) -> ExpertLinear:
+        """Reads the experts' matrices of a role for all layers."""
+        placement, is_interleaved = self.backend.placement, self.family.interleaved_experts
+        layers = [
+            ExpertTensors(name, count, inputs, outputs, bias, is_interleaved, self.tensors)
+            for (name,) in self._modules(role)
+        ]
+        cut = Cut.of(role, inputs, outputs, placement, self.architecture.head_dim).per_expert()
+        dtype = self._dtype_of(role, layers[0].first_name)
+
+        def build(layers: Sequence[ExpertTensors], shard: int) -> list[Any]:
+            stack = MatrixStack((len(layers), count), cut, shard, dtype, self.backend.native)
+
+            def fill(place: int, read: Callable[[int], list[np.ndarray]], expert: int) -> None:
+                stack.fill((place, expert), read(expert))
+
+            for place, layer in enumerate(layers):
+                _in_threads(functools.partial(fill, place, layer.reader(self._noted)), count)
+            biases = (
+                self._rounded([layer.biases(self._noted) for layer in layers]) if bias else None
+            )
+            return [stack.weights, stack.scales, _share(biases, cut, shard)]
+
+        arrays: list[Any]
+        by_layer = self.backend.unrolls_layers and len(layers) > 1
+        if placement.mesh is not None:
+            groups = [[layer] for layer in layers] if by_layer else [layers]
+            sent = [cut.assemble(placement, functools.partial(build, group)) for group in groups]
+            arrays = jax.tree.map(lambda *own: Unstacked(own), *sent) if by_layer else sent[0]
+        elif by_layer:
+            arrays = _sent_by_layer((build([layer], 0) for layer in layers), len(layers))
+        else:
+            arrays = [None if stack is None else to_device(stack) for stack in build(layers, 0)]
+        return ExpertLinear(*arrays, role=role, cut=cut, backend=self.backend, layers=self.layers)
 
     def norm(self, role: str, width: int) -> Norm:
         """Reads the norms of a role for all layers, and returns them as one `Norm`."""
@@ -122,8 +166,7 @@ class StoredWeights:
                 self.tensors.invent(name, shape, fill)
             else:
                 self.tensors.require(name, shape)
-        stack = np.stack([self._view(name) for name in names])
-        stack = stack.astype(self.dtype or stack.dtype).astype(np.float32)
+        stack = self._rounded([self._noted(name, self.tensors.view(name)) for name in names])
         put = placement.put if placement.mesh else jax.device_put
         arrays = put(self._laid_out([stack]))
         return PlainArray(*arrays, role=role, backend=self.backend, layers=self.layers)
@@ -144,41 +187,6 @@ class StoredWeights:
     def _laid_out(self, stacks: list[Any]) -> list[Any]:
         return unstack(stacks) if self.backend.unrolls_layers else stacks
 
-    def _stack(
-        self, role: str, spans: Sequence[slice], columns: slice
-    ) -> tuple[np.ndarray, Float[np.ndarray, "layers rows"] | None]:
-        """Returns some rows and columns of a role's matrices, stacked by layer, and their scales.
-
-        The stack is packed for a native back end. The scales are None unless it is quantized.
-        """
-        layers, variant = self._modules(role), self.backend.native
-        quantize = self.quantize and not role.endswith("positions")
-        dtype = np.dtype(np.int8) if quantize else self._float_dtype(f"{layers[0][0]}.weight")
-        total = sum(span.stop - span.start for span in spans)
-
-        def convert(piece: np.ndarray) -> np.ndarray:
-            piece = piece[:, columns].astype(dtype, copy=False)
-            return ops.pack(piece, variant) if variant else piece
-
-        unit, unit_rows = convert(np.zeros((1, columns.stop))), variant.panel if variant else 1
-        stack = _aligned((len(layers), math.ceil(total / unit_rows), *unit.shape[1:]), unit.dtype)
-        scales = np.ones((len(layers), total), np.float32)
-
-        def fill(layer: int) -> None:
-            stored = self._read(layers[layer], "weight")
-            stored = [m.T for m in stored] if self._is_transposed(role) else stored
-            matrices = [_rows(stored, span.start, span.stop) for span in spans]
-            for first in range(0, total, _PIECE_ROWS):
-                piece = _rows(matrices, first, first + _PIECE_ROWS)
-                if quantize:
-                    piece, scales[layer, first : first + _PIECE_ROWS] = quantize_rows(piece)
-                piece = convert(piece)
-                stack[layer, first // unit_rows :][: len(piece)] = piece
-
-        with ThreadPoolExecutor(_READERS) as pool:
-            list(pool.map(fill, range(len(layers))))
-        return stack, scales if quantize else None
-
     def _modules(self, role: str) -> list[Sequence[str]]:
         """Returns, for each layer, the names of the checkpoint's modules that make up a role."""
         a, names = self.architecture, self.family.modules[role]
@@ -197,6 +205,11 @@ class StoredWeights:
     def _is_transposed(self, role: str) -> bool:
         return self.family.transposed and self._is_layered(role)
 
+    def _dtype_of(self, role: str, name: str) -> np.dtype:
+        """Returns the dtype in which to hold a role's matrices, one of which has this `name`."""
+        is_int8 = self.quantize and is_quantizable(role)
+        return np.dtype(np.int8) if is_int8 else self._float_dtype(name)
+
     def _float_dtype(self, name: str) -> np.dtype:
         stored = self.tensors.describe(name)[1]
         return jnp.dtype(self.dtype or (stored if stored == jnp.bfloat16 else "float32"))
@@ -204,16 +217,17 @@ class StoredWeights:
     def _vectors(
         self, role: str, kind: str, sizes: Sequence[int], offset: float = 0.0
     ) -> Float[np.ndarray, "layers size"]:
-        """Returns a role's biases or norm scales (`kind` "bias" or "weight"), stacked by layer.
-
-        They are rounded to `dtype` like the other weights, and then kept in float32, plus `offset`.
-        """
+        """Returns a role's biases or norm scales (`kind` "bias" or "weight"), plus `offset`."""
         layers = self._modules(role)
         for modules in layers:
             self._check(modules, kind, [(size,) for size in sizes])
-        stack = np.stack([np.concatenate(self._read(modules, kind)) for modules in layers])
-        stack = stack.astype(self.dtype or stack.dtype).astype(np.float32)
+        stack = self._rounded([np.concatenate(self._read(modules, kind)) for modules in layers])
         return stack + np.float32(offset) if offset else stack
+
+    def _rounded(self, layers: Sequence[np.ndarray]) -> np.ndarray:
+        """Returns a float32 stack of values that are rounded to `dtype`, like the other weights."""
+        stack = np.stack(layers)
+        return stack.astype(self.dtype or stack.dtype).astype(np.float32)
 
     def _check(self, modules: Sequence[str], kind: str, shapes: Sequence[tuple[int, ...]]) -> None:
         """Raises `CheckpointError` unless each module's tensor exists and has its shape."""
@@ -222,39 +236,37 @@ class StoredWeights:
 
     def _read(self, modules: Sequence[str], kind: str) -> list[np.ndarray]:
         """Returns each module's tensor."""
-        return [self._view(f"{module}.{kind}") for module in modules]
+        names = [f"{module}.{kind}" for module in modules]
+        return [self._noted(name, self.tensors.view(name)) for name in names]
 
-    def _view(self, name: str) -> np.ndarray:
-        """Returns a tensor. The first read records its digest and reports progress."""
-        values = self.tensors.view(name)
+    def _noted(self, name: str, values: np.ndarray) -> np.ndarray:
+        """Returns the values just read. The first time, it records their digest and progress."""
         if name not in self.digests:  # on a mesh, a tensor is read again for each shard
             self.digests[name] = array_digest(values)
             self.on_read(values.nbytes)
         return values
 
 
-def quantize_rows(
-    matrix: Float[np.ndarray, "rows inputs"],
-) -> tuple[Int8[np.ndarray, "rows inputs"], Float[np.ndarray, " rows"]]:
-    """Quantizes a matrix to symmetric int8, and returns it with one scale for each row."""
-    matrix = matrix.astype(np.float32)
-    peak = np.abs(matrix).max(axis=1)
-    scale = np.where(peak == 0, np.float32(1), peak / 127)
-    return np.rint(matrix / scale[:, None]).astype(np.int8), scale
+def _in_threads(function: Callable[[int], None], count: int) -> None:
+    with ThreadPoolExecutor(_READERS) as pool:
+        list(pool.map(function, range(count)))
 
 
-def _rows(matrices: Sequence[np.ndarray], first: int, end: int) -> np.ndarray:
-    """Returns `np.concatenate(matrices)[first:end]` without concatenating the other rows."""
-    starts = itertools.accumulate(map(len, matrices), initial=0)
-    pairs = zip(matrices, starts, strict=False)
-    cuts = [m[max(0, first - start) : max(0, end - start)] for m, start in pairs]
-    cuts = list(filter(len, cuts))
-    return np.concatenate(cuts) if len(cuts) > 1 else cuts[0]
+def _share(biases: np.ndarray | None, cut: Cut, shard: int) -> np.ndarray | None:
+    """Returns the biases of a shard's rows. None stays None."""
+    if biases is None:
+        return None
+    return np.concatenate([biases[..., rows] for rows in cut.rows(shard)], axis=-1)
 
 
-def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Returns an uninitialised array whose address is a multiple of `_ALIGNMENT`."""
-    size = math.prod(shape) * dtype.itemsize
-    raw = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
-    return raw[start : start + size].view(dtype).reshape(shape)
+def _sent_by_layer(layers: Iterator[list[Any]], count: int) -> list[Any]:
+    """Returns the matrices and the vectors of `count` layers, each sent before the next is read."""
+    vectors = []
+
+    def matrices() -> Iterator[np.ndarray]:
+        for weights, *own in layers:
+            vectors.append(own)
+            yield weights
+
+    weights = layers_to_device(matrices(), count)
+    return [weights, *jax.tree.map(lambda *own: to_device(Unstacked(own)), *vectors)]

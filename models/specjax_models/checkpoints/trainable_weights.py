@@ -13,6 +13,7 @@ from specjax_models.devices import backends
 from specjax_models.families import llama
 from specjax_models.families.base import Config, Family
 from specjax_models.nn.architecture import Architecture
+from specjax_models.nn.expert_linear import ExpertLinear
 from specjax_models.nn.layers import Linear, Norm, PlainArray, holds_weights
 from specjax_models.nn.tensor_parallel import Cut
 from specjax_models.text.tokenizer import Tokenizer
@@ -38,20 +39,13 @@ class FreshWeights:
 
     def linear(self, role: str, inputs: int, *outputs: int, bias: bool = False) -> Linear:
         """Returns a `Linear` with random matrices and, if it has `bias`, biases of zero."""
-        shape = (self._layers(role), sum(outputs), inputs)
-        gain = self.gains.get(role, 0.3 if role in ("out", "down") else 1)
-        weight = self.rng.standard_normal(shape, np.float32) * np.float32(gain * inputs**-0.5)
-        zeros = jnp.zeros(shape[:2], jnp.float32) if bias else None
-        backend, cut = backends.choose("xla"), Cut(inputs, outputs)
-        return Linear(
-            jnp.asarray(weight),
-            None,
-            zeros,
-            role=role,
-            cut=cut,
-            backend=backend,
-            layers=self.layers,
-        )
+        return self._matrices(Linear, role, (), Cut(inputs, outputs), bias)
+
+    def experts(
+        self, role: str, count: int, inputs: int, *outputs: int, bias: bool = False
+    ) -> Linear:
+        """Returns an `ExpertLinear` whose matrices and biases are drawn as by `linear`."""
+        return self._matrices(ExpertLinear, role, (count,), Cut(inputs, outputs).per_expert(), bias)
 
     def norm(self, role: str, width: int) -> Norm:
         """Returns an RMS norm whose scales are 1."""
@@ -73,6 +67,16 @@ class FreshWeights:
     def has_own_head(self) -> bool:
         """Returns whether the architecture's output head is separate from its embedding."""
         return not self.architecture.tied_head
+
+    def _matrices(
+        self, kind: type[Linear], role: str, counts: tuple[int, ...], cut: Cut, bias: bool
+    ) -> Linear:
+        shape = (self._layers(role), *counts, sum(cut.parts), cut.inputs)
+        writes = role in ("out", "down", "experts_down", "shared_down")
+        deviation = self.gains.get(role, 0.3 if writes else 1) * cut.inputs**-0.5
+        weight = jnp.asarray(self.rng.standard_normal(shape, np.float32) * np.float32(deviation))
+        zeros, xla = jnp.zeros(shape[:-1], jnp.float32) if bias else None, backends.choose("xla")
+        return kind(weight, None, zeros, role=role, cut=cut, backend=xla, layers=self.layers)
 
     def _layers(self, role: str) -> int:
         """Returns how many matrices a role has: one for each layer, or one in all."""

@@ -8,7 +8,7 @@ import dataclasses
 import itertools
 import json
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -69,6 +69,18 @@ def to_device(values: np.ndarray | Unstacked) -> jax.Array | Unstacked:
     array = jax.device_put(values, may_alias=True)
     _remember(array, array_digest(values))
     return array
+
+
+def layers_to_device(layers: Iterable[np.ndarray], count: int) -> Unstacked:
+    """Does what `to_device` does for `count` layers that come one by one, and holds none back."""
+    digest, arrays = xxhash.xxh3_128(), list[jax.Array]()
+    for values in layers:
+        if not arrays:
+            digest.update(f"{values.dtype}{(count, *values.shape[1:])}".encode())
+        digest.update(values.reshape(-1).view(np.uint8).data)
+        arrays.append(jax.block_until_ready(jax.device_put(values, may_alias=True)))
+    _remember(stack := Unstacked(tuple(arrays)), digest.hexdigest())
+    return stack
 
 
 def digest_by_source(tree: Any, source: str) -> None:

@@ -11,6 +11,7 @@ from specjax_models.families import (
     mistral,
     qwen,
     qwen_hybrid,
+    qwen_moe,
     smollm3,
     t5,
 )
@@ -31,6 +32,7 @@ FAMILIES: dict[str, Family] = {
     "qwen3": qwen.QWEN3,
     "qwen3_5": qwen_hybrid.QWEN3_5.multimodal(),
     "qwen3_5_text": qwen_hybrid.QWEN3_5,
+    "qwen3_moe": qwen_moe.FAMILY,
     "smollm3": smollm3.FAMILY,
     "t5": t5.FAMILY,
 }

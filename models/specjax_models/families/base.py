@@ -75,6 +75,7 @@ class Family:
         prefixes: What a tensor's name may begin with. Each is removed in turn if it is there.
         embedding_copies: Other modules under whose names the embedding may be saved.
         transposed: Whether the layers' matrices are stored as [inputs, outputs].
+        interleaved_experts: Whether the experts' are, with the outputs of gate and up alternating.
         renames: Regular expressions and their replacements, for tensors that have another name in
             some checkpoints. They apply once the prefixes are removed.
         ignored: Regular expressions for whole names of tensors that have no effect on the logits.
@@ -89,6 +90,7 @@ class Family:
     prefixes: tuple[str, ...] = ()
     embedding_copies: tuple[str, ...] = ()  # other names under which it may be saved
     transposed: bool = False
+    interleaved_experts: bool = False
     renames: Mapping[str, str] = dataclasses.field(default_factory=dict)
     ignored: tuple[str, ...] = ()
     reads: tuple[str, ...] = ()

@@ -7,7 +7,7 @@ stacked or `Unstacked`, as the back end wants. In the latter case the place is n
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -52,8 +52,8 @@ class Linear(nnx.Module):
     def __init__(
         self,
         weight: Shaped[Array, "layers ..."] | Unstacked,
-        scale: Float[Array, "layers outputs"] | Unstacked | None,
-        bias: Float[Array, "layers outputs"] | Unstacked | None,
+        scale: Float[Array, "layers *experts outputs"] | Unstacked | None,
+        bias: Float[Array, "layers *experts outputs"] | Unstacked | None,
         *,
         role: str,
         cut: Cut,
@@ -69,7 +69,7 @@ class Linear(nnx.Module):
     ) -> Float[Array, "*rows outputs"]:
         """Returns one layer's map of `x`, in float32. Rows that are not `live` may be skipped."""
         if self.backend.native:
-            return _native_call(Linear._kernel, Linear._unpacked, self, x, live, layer)
+            return native_call(Linear._kernel, Linear._unpacked, self, x, live, layer)
         weight = self.weight.get_value()
         dtype = self.backend.operand_dtype(weight.dtype)
         y = jnp.einsum(
@@ -93,17 +93,21 @@ class Linear(nnx.Module):
         is_cut = self.cut.row_shards > 1
         return jax.lax.all_gather(y, MODEL, axis=y.ndim - 1, tiled=True) if is_cut else y
 
-    def plain(self, backend: Backend) -> "Linear":
+    def plain(self, backend: Backend) -> Self:
         """Returns the same map with unpacked float32 weights, for a back end that is not native."""
 
         def widened(weight: Array, scale: Array | None = None) -> Array:
-            weight = ops.unpack(weight, self.outputs) if self.backend.native else weight
+            if self.backend.native:
+                matrices = ops.unpack(weight.reshape(-1, *weight.shape[-3:]), self.outputs)
+                weight = matrices.reshape(*weight.shape[:-3], *matrices.shape[1:])
             weight = weight.astype(jnp.float32)
             return weight if scale is None else weight * scale[..., None]
 
         stacks = (p.get_value() for p in (self.weight, self.scale) if p is not None)
         arrays = (jax.tree.map(widened, *stacks), None, _value(self.bias))
-        return Linear(*arrays, role=self.role, cut=self.cut, backend=backend, layers=self.layers)
+        return type(self)(
+            *arrays, role=self.role, cut=self.cut, backend=backend, layers=self.layers
+        )
 
     def lookup(self, rows: Int[Array, "*shape"]) -> Float[Array, "*shape inputs"]:
         """Returns rows of the matrix, as an embedding does. An id out of range is clipped."""
@@ -151,7 +155,7 @@ class Norm(nnx.Module):
     def __call__(self, x: Float[Array, "*rows width"], layer: Layer = 0) -> Array:
         """Returns `x` normalised over its last axis, with one layer's scale and bias."""
         if self.backend.native:
-            return _native_call(Norm._kernel, Norm._formula, self, x, layer)
+            return native_call(Norm._kernel, Norm._formula, self, x, layer)
         return self._formula(x, layer)
 
     def plain(self, backend: Backend) -> "Norm":
@@ -211,6 +215,11 @@ class Weights(Protocol):
     def linear(self, role: str, inputs: int, *outputs: int, bias: bool = False) -> Linear:
         """Returns the linear map of a role. Several `outputs` fuse several matrices into one."""
 
+    def experts(
+        self, role: str, count: int, inputs: int, *outputs: int, bias: bool = False
+    ) -> Linear:
+        """Returns the `ExpertLinear` of a role, with such a map for each of `count` experts."""
+
     def norm(self, role: str, width: int) -> Norm:
         """Returns the norm of a role, for vectors of size `width`."""
 
@@ -229,6 +238,11 @@ def holds_weights(node: Any) -> bool:
     return isinstance(node, Linear | Norm | PlainArray)
 
 
+def is_quantizable(role: str) -> bool:
+    """Returns whether a role's matrices may be int8. A few small and sensitive ones may not."""
+    return not role.endswith(("positions", "router", "shared_gate"))
+
+
 def activate(
     up: Linear, activation: str, hidden: Float[Array, "*rows outputs"], live: Bool[Array, "*rows"]
 ) -> Float[Array, "*rows _"]:
@@ -243,23 +257,23 @@ def activate(
 
     if up.backend.native and function is jax.nn.silu:
         kernel = functools.partial(ops.swiglu, variant=up.backend.native)
-        return _native_call(kernel, gated, hidden, live)
+        return native_call(kernel, gated, hidden, live)
     return gated(hidden, live)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _native_call(
+def native_call(
     kernel: Callable[..., Array], formula: Callable[..., Array], *operands: Any
 ) -> Array:
     """Returns `kernel(*operands)`, with the derivative of `formula`, its equal in plain JAX."""
     return kernel(*operands)
 
 
-@_native_call.defjvp
+@native_call.defjvp
 def _native_call_jvp(
     kernel: Any, formula: Any, operands: Any, tangents: Any
 ) -> tuple[Array, Array]:
-    return _native_call(kernel, formula, *operands), jax.jvp(formula, operands, tangents)[1]
+    return native_call(kernel, formula, *operands), jax.jvp(formula, operands, tangents)[1]
 
 
 def _parameters(backend: Backend, *stacks: Any) -> list[Any]:

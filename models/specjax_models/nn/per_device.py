@@ -107,7 +107,7 @@ def specs_of(tree: Any, rows: str | None) -> list[P]:
     def of(node: Any) -> list[P]:
         leaves = jax.tree.leaves(node)
         if isinstance(node, Linear):
-            return [P(None, *node.cut.axes[: np.ndim(leaf) - 1]) for leaf in leaves]
+            return [P(*node.cut.axes(np.ndim(leaf))) for leaf in leaves]
         return [_spec(rows, split, MODEL) for split in split_axes(node)]
 
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Linear | BaseCache))

@@ -23,7 +23,9 @@ _ShardRows = Float[Array, "rows ..."]
 _RECURRENT = ("delta_qkv", "delta_gates", "delta_out")  # split by key heads, the last by its inputs
 _ATTENTION = ("qkv", "qk", "q", "kv", "out", "relative")
 _BY_OUTPUTS = ("qkv", "qk", "q", "kv", "up", "gated_up", "embedding", "head")
+_BY_OUTPUTS += ("experts_up", "shared_up")
 _BY_INPUTS = ("out", "down", "relative")  # T5's position biases have one column per head
+_BY_INPUTS += ("experts_down", "shared_down")
 
 
 class HeadCounts(Protocol):
@@ -78,6 +80,7 @@ class Cut:
         unit: The number of rows that must stay together, such as one head's.
         row_shards: The number of shards into which the rows are split.
         column_shards: The number of shards into which the columns are split.
+        leading: The number of axes before the rows: the layers', and then any experts'.
     """
 
     inputs: int
@@ -85,6 +88,7 @@ class Cut:
     unit: int = 1
     row_shards: int = 1
     column_shards: int = 1
+    leading: int = 1
 
     @classmethod
     def of(
@@ -115,10 +119,17 @@ class Cut:
         pairs = zip(self.shares, self.parts, strict=True)
         return tuple(share * self.row_shards // part for share, part in pairs)
 
+    def per_expert(self) -> "Cut":
+        """Returns the same split, for a stack that has such a matrix for each expert."""
+        return dataclasses.replace(self, leading=2)
+
+    def axes(self, ndim: int) -> tuple[str | None, ...]:
+        """Returns the mesh axis that splits each axis, or None, of stacked matrices or vectors."""
+        return tuple(MODEL if shards > 1 else None for shards in self._counts[:ndim])
+
     @property
-    def axes(self) -> tuple[str | None, str | None]:
-        """Returns the mesh axis that splits the rows, or None, and the same for the columns."""
-        return MODEL if self.row_shards > 1 else None, MODEL if self.column_shards > 1 else None
+    def _counts(self) -> tuple[int, ...]:
+        return *(1,) * self.leading, self.row_shards, self.column_shards
 
     def rows(self, shard: int) -> list[slice]:
         """Returns the rows of the whole matrix that a shard holds, as one slice for each part."""
@@ -137,9 +148,9 @@ class Cut:
     def assemble(self, placement: Placement, build: Callable[[int], Sequence[Any]]) -> list[Any]:
         """Returns arrays that are sharded over the mesh, and builds them one shard at a time.
 
-        `build(shard)` returns that shard of each array, as [layers, rows, columns] or [layers,
-        rows], or None for an absent array. An array may be `Unstacked`. Only the shards of this
-        process's devices are built.
+        `build(shard)` returns that shard of each array, as [*leading, rows, columns] or
+        [*leading, rows], or None for an absent array. An array may be `Unstacked`. Only the shards
+        of this process's devices are built.
         """
         by_shard: dict[int, list[jax.Device]] = {}
         shards = self.row_shards * self.column_shards
@@ -152,9 +163,9 @@ class Cut:
             sent += jax.block_until_ready([jax.device_put(stacks, device) for device in devices])
 
         def whole(*pieces: jax.Array) -> jax.Array:
-            counts = (1, self.row_shards, self.column_shards)
-            shape = tuple(size * n for size, n in zip(pieces[0].shape, counts, strict=False))
-            sharding = placement.sharding(None, *self.axes[: len(shape) - 1])
+            sizes = zip(pieces[0].shape, self._counts, strict=False)
+            shape = tuple(size * shards for size, shards in sizes)
+            sharding = placement.sharding(*self.axes(len(shape)))
             return jax.make_array_from_single_device_arrays(shape, sharding, list(pieces))
 
         return jax.tree.map(whole, *sent)
