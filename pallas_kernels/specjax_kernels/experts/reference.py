@@ -17,7 +17,7 @@ def multiply(x: Inputs, chosen: Chosen, weights: Stack, layer: Int[Array, ""]) -
     tiled = tiles.gather(x)
 
     def one_tile(tile: Array, y: Array) -> Array:
-        return y.at[tile].set(_product(tiled[tile], weights[layer, tiles.experts[tile]]))
+        return y.at[tile].set(_product(tiled[tile], _matrix(weights, layer, tiles.experts[tile])))
 
     empty = jnp.zeros((*tiles.pairs.shape, outputs), jnp.float32)
     return tiles.scatter(lax.fori_loop(0, tiles.used, one_tile, empty))
@@ -32,6 +32,18 @@ def multiply_at_once(x: Inputs, chosen: Chosen, weights: Stack, layer: Int[Array
     tiles = tiles_of(chosen, experts, -(-chosen.size // experts))
     y = tiles.scatter(_product(tiles.gather(x), weights[layer, tiles.experts]))
     return jnp.where(chosen[..., None] >= 0, y, 0)
+
+
+def _matrix(weights: Stack, layer: Array, expert: Array) -> Array:
+    """Returns one expert's matrix.
+
+    XLA for CPUs would widen a whole bfloat16 stack to slice it, so the slice is taken of its bits.
+    The barrier keeps that view in the loop, where it is fused and not copied.
+    """
+    if weights.dtype != jnp.bfloat16:
+        return weights[layer, expert]
+    weights, expert = lax.optimization_barrier((weights, expert))
+    return weights.view(jnp.uint16)[layer, expert].view(jnp.bfloat16)
 
 
 def _product(x: Array, matrices: Array) -> Array:
