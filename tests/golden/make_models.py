@@ -57,6 +57,7 @@ def record(name, folder):
         families.write(folder / "seeded", name, layout=layout),
         dtype=torch.float32,
         attn_implementation="eager",
+        experts_implementation="eager",
         output_loading_info=True,
     )
     assert not any(report.values()), report

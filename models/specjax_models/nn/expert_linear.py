@@ -1,5 +1,7 @@
 """This module defines `ExpertLinear`, the linear map that has a matrix for each expert."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -7,7 +9,8 @@ from jaxtyping import Array, Float, Int
 import specjax_kernels
 from specjax_models.devices.backends import Backend
 from specjax_models.devices.mesh import MODEL
-from specjax_models.nn.layers import Layer, Linear, native_call
+from specjax_models.devices.native import experts, ops
+from specjax_models.nn.layers import Layer, Linear
 
 
 class ExpertLinear(Linear):
@@ -28,7 +31,8 @@ class ExpertLinear(Linear):
         `x` has a vector for each choice, or one for them all. No other expert is read.
         """
         if self.backend.native:
-            return native_call(ExpertLinear._kernel, ExpertLinear._unpacked, self, x, chosen, layer)
+            ways = ExpertLinear._kernel, ExpertLinear._unpacked
+            return ops.differentiable(*ways, self, x, chosen, layer)
         weight = self.weight.get_value()
         stack, place = (weight[layer][None], 0) if self.backend.unrolls_layers else (weight, layer)
         y = specjax_kernels.expert_matmul(
@@ -48,7 +52,12 @@ class ExpertLinear(Linear):
 
     def _kernel(self, x: Array, chosen: Array, layer: Layer) -> Array:
         """Applies the map with the native kernel."""
-        return self._unpacked(x, chosen, layer)
+        assert self.backend.native
+        arrays = [None if p is None else p.get_value() for p in (self.scale, self.bias)]
+        matmul = functools.partial(
+            experts.matmul, outputs=self.outputs, variant=self.backend.native
+        )
+        return matmul(x, chosen, self.weight.get_value(), *arrays, layer)
 
     def _unpacked(self, x: Array, chosen: Array, layer: Layer) -> Array:
         """Returns what the native kernel does, but in plain JAX, which can be differentiated."""

@@ -1,6 +1,7 @@
 """This module defines `Experts`, the feed-forward of a mixture of experts."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -8,6 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from specjax_models.devices.mesh import MODEL
+from specjax_models.devices.native import experts as native
+from specjax_models.devices.native import ops
 from specjax_models.nn.expert_linear import ExpertLinear
 from specjax_models.nn.kinds import Features, Live, Matrix, Parts, Shape
 from specjax_models.nn.layers import Linear, Weights, activate
@@ -98,21 +101,47 @@ class Experts:
 
     def route(self, parts: Parts, x: Features, live: Live) -> Routing:
         """Returns the router's choices, best first. Of equal experts it takes the earlier."""
-        logits = jnp.where(live[..., None], parts["router"](x, live), 0)
-        best, chosen = jax.lax.top_k(logits, self.chosen)
-        total = jax.nn.logsumexp(best if self.renormalize else logits, axis=-1, keepdims=True)
-        return Routing(jnp.where(live[..., None], chosen, -1), jnp.exp(best - total))
+        logits = parts["router"](x, live)
+        if variant := parts["router"].module.backend.native:
+            how = {"count": self.chosen, "renormalise": self.renormalize, "variant": variant}
+            kernel = functools.partial(native.route, **how)
+            return Routing(*ops.differentiable(kernel, self._best, logits, live))
+        return Routing(*self._best(logits, live))
 
     def mix(self, parts: Parts, x: Features, routing: Routing) -> Features:
         """Returns the weighted sum of the experts in `routing`, without any shared expert."""
         up, down, chosen = parts["experts_up"], parts["experts_down"], routing.chosen
-        hidden = self._activate(up.module, up(x[:, :, None], chosen), chosen >= 0)
-        update = jnp.sum(down(hidden, chosen) * routing.weights[..., None], axis=2)
+        outputs = down(self._activate(up.module, up(x[:, :, None], chosen), chosen >= 0), chosen)
+        if variant := down.module.backend.native:
+            kernel = functools.partial(native.combine, variant=variant)
+            return ops.differentiable(kernel, _weighted_sum, outputs, routing.weights)
+        update = _weighted_sum(outputs, routing.weights)
         return jax.lax.psum(update, MODEL) if down.module.cut.column_shards > 1 else update
+
+    def _best(self, logits: Array, live: Live) -> tuple[Array, Array]:
+        """Returns the fields of a `Routing`, in plain JAX."""
+        logits = jnp.where(live[..., None], logits, 0)
+        best, chosen = jax.lax.top_k(logits, self.chosen)
+        total = jax.nn.logsumexp(best if self.renormalize else logits, axis=-1, keepdims=True)
+        return jnp.where(live[..., None], chosen, -1), jnp.exp(best - total) * live[..., None]
 
     def _activate(self, up: ExpertLinear, hidden: Array, live: Array) -> Array:
         if self.clamp is None:
             return activate(up, self.activation, hidden, live)
-        (limit, slope), (gate, value) = self.clamp, up.apart(hidden)
-        gate = jnp.minimum(gate, limit)
-        return gate * jax.nn.sigmoid(slope * gate) * (jnp.clip(value, -limit, limit) + 1)
+        limit, slope = self.clamp
+
+        def clamped(hidden: Array, _: Array) -> Array:
+            gate, value = up.apart(hidden)
+            gate = jnp.minimum(gate, limit)
+            return gate * jax.nn.sigmoid(slope * gate) * (jnp.clip(value, -limit, limit) + 1)
+
+        if variant := up.backend.native:
+            kernel = functools.partial(
+                ops.swiglu, limit=limit, alpha=slope, offset=1.0, variant=variant
+            )
+            return ops.differentiable(kernel, clamped, hidden, live)
+        return clamped(hidden, live)
+
+
+def _weighted_sum(outputs: Array, weights: Array) -> Array:
+    return jnp.sum(outputs * weights[..., None], axis=2)

@@ -69,7 +69,7 @@ class Linear(nnx.Module):
     ) -> Float[Array, "*rows outputs"]:
         """Returns one layer's map of `x`, in float32. Rows that are not `live` may be skipped."""
         if self.backend.native:
-            return native_call(Linear._kernel, Linear._unpacked, self, x, live, layer)
+            return ops.differentiable(Linear._kernel, Linear._unpacked, self, x, live, layer)
         weight = self.weight.get_value()
         dtype = self.backend.operand_dtype(weight.dtype)
         y = jnp.einsum(
@@ -155,7 +155,7 @@ class Norm(nnx.Module):
     def __call__(self, x: Float[Array, "*rows width"], layer: Layer = 0) -> Array:
         """Returns `x` normalised over its last axis, with one layer's scale and bias."""
         if self.backend.native:
-            return native_call(Norm._kernel, Norm._formula, self, x, layer)
+            return ops.differentiable(Norm._kernel, Norm._formula, self, x, layer)
         return self._formula(x, layer)
 
     def plain(self, backend: Backend) -> "Norm":
@@ -257,23 +257,8 @@ def activate(
 
     if up.backend.native and function is jax.nn.silu:
         kernel = functools.partial(ops.swiglu, variant=up.backend.native)
-        return native_call(kernel, gated, hidden, live)
+        return ops.differentiable(kernel, gated, hidden, live)
     return gated(hidden, live)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def native_call(
-    kernel: Callable[..., Array], formula: Callable[..., Array], *operands: Any
-) -> Array:
-    """Returns `kernel(*operands)`, with the derivative of `formula`, its equal in plain JAX."""
-    return kernel(*operands)
-
-
-@native_call.defjvp
-def _native_call_jvp(
-    kernel: Any, formula: Any, operands: Any, tangents: Any
-) -> tuple[Array, Array]:
-    return native_call(kernel, formula, *operands), jax.jvp(formula, operands, tangents)[1]
 
 
 def _parameters(backend: Backend, *stacks: Any) -> list[Any]:
