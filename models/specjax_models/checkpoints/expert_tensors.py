@@ -8,12 +8,10 @@ tensor is *interleaved*: it is [experts, inputs, outputs], and the parts' output
 
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from specjax_models.checkpoints.stored_weights import Source
+from specjax_models.checkpoints.source import Source
 
 #: It is called with a name and the values that have been read under it, and returns the values.
 Note = Callable[[str, np.ndarray], np.ndarray]
@@ -29,7 +27,7 @@ class ExpertTensors:
     outputs: tuple[int, ...]
     bias: bool
     interleaved: bool
-    source: "Source"
+    source: Source
 
     def __post_init__(self) -> None:
         matrix = (sum(self.outputs), self.inputs)

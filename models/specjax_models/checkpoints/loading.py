@@ -18,8 +18,9 @@ from jax.sharding import Mesh
 
 from specjax_models.checkpoints.random_tensors import RandomTensors
 from specjax_models.checkpoints.saving import DRAFTER_TYPE, VERSION_FIELD, require_format
+from specjax_models.checkpoints.source import Source
 from specjax_models.checkpoints.spare_tensors import require_all_read
-from specjax_models.checkpoints.stored_weights import Source, StoredWeights
+from specjax_models.checkpoints.stored_weights import StoredWeights
 from specjax_models.checkpoints.tensor_reader import Tensors
 from specjax_models.contract import digests
 from specjax_models.contract.card import Card

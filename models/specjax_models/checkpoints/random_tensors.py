@@ -10,7 +10,7 @@ _POOL, _ROW_STEP = 2**24, 17
 
 
 class RandomTensors:
-    """`RandomTensors` is a `stored_weights.Source` that invents each tensor that is required.
+    """`RandomTensors` is a `Source` that invents each tensor that is required.
 
     A matrix's rows are overlapping views of one pool of normal numbers, so few numbers are drawn.
     The scales of norms are 1, and biases are 0.

@@ -11,7 +11,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from jaxtyping import Float
 from specjax_models.checkpoints.expert_tensors import ExpertTensors
 from specjax_models.checkpoints.matrix_stack import MatrixStack
 from specjax_models.checkpoints.random_tensors import RandomTensors
+from specjax_models.checkpoints.source import Source
 from specjax_models.contract.digests import array_digest, layers_to_device, to_device
 from specjax_models.contract.stacks import Unstacked, unstack
 from specjax_models.devices.backends import Backend
@@ -31,21 +32,6 @@ from specjax_models.nn.layers import Linear, Norm, PlainArray, is_quantizable
 from specjax_models.nn.tensor_parallel import Cut
 
 _READERS = 2  # threads, each of which reads one layer or one expert at a time
-
-
-class Source(Protocol):
-    """A `Source` supplies tensors by name. `Tensors` and `RandomTensors` are the two kinds."""
-
-    def __contains__(self, name: str) -> bool: ...
-
-    def require(self, name: str, shape: tuple[int, ...]) -> None:
-        """Marks a tensor as used, and raises `CheckpointError` unless it has this shape."""
-
-    def describe(self, name: str) -> tuple[tuple[int, ...], np.dtype]:
-        """Returns a tensor's shape and dtype without reading its values."""
-
-    def view(self, name: str) -> np.ndarray:
-        """Returns a tensor's values, which the caller must copy if it keeps them."""
 
 
 @dataclasses.dataclass(frozen=True)
