@@ -7,12 +7,14 @@ from jax.sharding import Mesh
 
 from specjax.drafters.learned import checkpoint
 from specjax.drafters.learned.base import Learned
-from specjax_models.checkpoints.loading import Checkpoint, Options, errors_naming, refuse_adapter
-from specjax_models.files import Files
+from specjax_models.checkpoints.adapters import is_adapter
+from specjax_models.checkpoints.loading import Checkpoint, Options, errors_naming
+from specjax_models.files import CheckpointError, Files
 
 
 def load(
     source: str | os.PathLike[str],
+    adapter: str | os.PathLike[str] | None = None,
     *,
     dtype: str | None = None,
     quantize: str | None = None,
@@ -24,13 +26,15 @@ def load(
 ) -> Any:
     """Loads a `Model` with its tokenizer, chat template and EOS ids, or a learned `Drafter`.
 
-    A model may be a Llama, Qwen2, Qwen3, Mistral, Gemma 3, GPT-2 or T5. A drafter may come from
-    `specjax train`, or be a published EAGLE, EAGLE-3, Medusa or DFlash.
+    docs/models.md lists the families of models. Weights in block FP8 or MXFP4 are widened. A
+    drafter may come from `specjax train`, or be a published EAGLE, EAGLE-3, Medusa or DFlash.
 
     Args:
         source: A Hugging Face Hub id, or a folder or a bucket's URL with config.json, weights in
-            safetensors and, for a model, a tokenizer. Nothing is unpickled, and no code of the
-            checkpoint's runs.
+            safetensors and, for a model, a tokenizer. No code of the checkpoint's runs. It may also
+            be a LoRA adapter, which is merged into the base that it names.
+        adapter: The hub id, folder or URL of a LoRA adapter in PEFT's layout, to merge into
+            `source`. If it has a tokenizer, that is the model's.
         dtype: The weights' type, "bfloat16" or "float32". The default is the checkpoint's, with
             float16 widened to float32.
         quantize: "int8" stores matrices in 8 bits. That leaves the output untouched for a draft,
@@ -41,23 +45,29 @@ def load(
             rows over "data". Under `jax.distributed`, every process makes the same calls.
         replicate: Whether each device of the mesh gets the weights whole, as suits a small draft.
             A learned drafter always does.
-        revision: A branch, tag or commit of a hub id.
+        revision: A branch, tag or commit of `source`, if that is a hub id.
         progress: Whether to show progress on standard error.
 
     Raises:
         CheckpointError: If the checkpoint is missing, damaged or not supported.
     """
     how = Options(dtype=dtype, quantize=quantize, backend=backend, mesh=mesh, replicate=replicate)
-    found = find(source, revision, how)
+    found = find(source, revision, how, adapter)
     return found if isinstance(found, Learned) else found.load(how, progress=progress)
 
 
 def find(
-    source: str | os.PathLike[str], revision: str | None, how: Options
+    source: str | os.PathLike[str],
+    revision: str | None,
+    how: Options,
+    adapter: str | os.PathLike[str] | None = None,
 ) -> Checkpoint | Learned:
     """Returns a learned drafter already loaded, or a model's checkpoint with its weights unread."""
     with errors_naming(os.fspath(source)):
-        refuse_adapter(files := Files(source, revision))
-        if reader := checkpoint.reader_for(files):
+        files = Files(source, revision)
+        is_adapter_alone = is_adapter(files) and not files.has("config.json")
+        if not is_adapter_alone and (reader := checkpoint.reader_for(files)):
+            if adapter is not None or is_adapter(files):
+                raise CheckpointError("it is a learned drafter, which takes no adapter")
             return checkpoint.load(files, reader, how)
-    return Checkpoint(source, files=files)
+    return Checkpoint(source, adapter=adapter, files=files)

@@ -63,7 +63,7 @@ def test_the_version_is_that_of_the_distribution():
 
 
 SIGNATURES = {
-    sj.load: "(source, *, dtype=None, quantize=None, backend='auto', mesh=None, "
+    sj.load: "(source, adapter=None, *, dtype=None, quantize=None, backend='auto', mesh=None, "
     "replicate=False, revision=None, progress=True)",
     sj.random_model: "(config, *, dtype='bfloat16', quantize=None, backend='auto', mesh=None, "
     "replicate=False, seed=0)",

@@ -145,6 +145,8 @@ def _default_folder(a: argparse.Namespace) -> FolderForPlan:
     The scorer is left out, so that a finished run can be scored again.
     """
     flags = {name: str(value) for name, value in vars(a).items() if name not in ("run", "scorer")}
+    if a.adapter is None:  # so that a run from before there was this flag is found again
+        del flags["adapter"]
     for text in *a.draft, *a.rule, *_words(a.k):
         if plug_ins.names_code(text) and not is_name(text):
             flags[text] = plug_ins.source_digest(text)

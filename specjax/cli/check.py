@@ -8,6 +8,7 @@ from typing import Any
 from specjax.checker import check
 from specjax.cli import plug_ins, terminal
 from specjax.cli.flags import chat, devices, methods, sampling
+from specjax.cli.flags import models as model_flags
 from specjax.controllers import Controller
 from specjax.core import LogitsProcessor
 from specjax.decoder.layouts import LAYOUTS
@@ -62,6 +63,7 @@ def add_command(commands: Any) -> None:
     setting("--seed", "for the toy model and the samples")
     add("--strict", action="store_true", help="fail unless the exact and state checks ran in full")
     add("--target", metavar="ID", help="a hub id or a folder, to check on a real model too")
+    model_flags.add_adapter_flag(parser)
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--prompt", metavar="TEXT", help="for the target")
     source.add_argument("--prompts", metavar="FILE", type=Path, help="JSON, a table or text")
@@ -96,7 +98,7 @@ def run(a: argparse.Namespace) -> int:
     options |= {name: value for name in names if (value := getattr(a, name)) is not None}
     options["prompts"] = a.prompt if a.prompts is None else read_prompts(a.prompts, a.prompt_key)
     options["model"] = None if a.model is None else _model(a.model, how)
-    options["target"] = None if a.target is None else loading.load(a.target, **how)
+    options["target"] = model_flags.load_any_target(a, **how)
     how |= {"quantize": a.quantize_draft, "replicate": True}
     drafts = [
         load(draft, **how) if isinstance(draft, str) and draft in models else draft

@@ -124,7 +124,8 @@ def _prepare(a: argparse.Namespace) -> tuple[Decoder, list[Request]]:
     numbered = [(0, a.prompt)] if a.prompts is None else read_numbered(a.prompts, a.prompt_key)
     labels = a.prompts and [place(a.prompts, line) for line, _ in numbered]
     arguments = vars(a) | template | {"sampling": sampling.keywords(a)}
-    target, prompts = Checkpoint(a.target, a.revision), [prompt for _, prompt in numbered]
+    target = Checkpoint(a.target, a.revision, adapter=a.adapter)
+    prompts = [prompt for _, prompt in numbered]
     requests = requests_of_call("generate", target.card, prompts, arguments, labels)
     found: Any = [
         d if is_name(d) else methods.find_draft(d, a.draft_revision, small) for d in a.draft

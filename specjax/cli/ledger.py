@@ -45,7 +45,7 @@ def run(a: argparse.Namespace) -> int:
     costs = {s: text for s in STAGES if (text := getattr(a, f"{s}_cost")) is not None}
     if a.k is not None:
         integer("k", a.k, minimum=1, maximum=MAX_K)
-    if a.acceptance is not None and not (a.target or a.draft):
+    if a.acceptance is not None and not (a.target or a.draft or a.adapter):
         terminal.write(f"{_from_numbers(a, costs)}\n")
     elif a.target and a.draft and a.acceptance is None and not costs:
         terminal.write(f"{_from_models(a)}\n")

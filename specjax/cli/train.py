@@ -11,7 +11,7 @@ import numpy as np
 from specjax import training
 from specjax.cli import terminal
 from specjax.cli.flags import chat as chat_flags
-from specjax.cli.flags import devices
+from specjax.cli.flags import devices, models
 from specjax.drafters import KINDS
 from specjax.inputs.chat import ChatOptions
 from specjax.inputs.files import read_prompts
@@ -59,6 +59,7 @@ def add_command(commands: Any) -> None:
     )
     add("--out", required=True, metavar="FOLDER", help="or a URL, for checkpoints and the result")
     add("--target", metavar="ID", help="without one, a language model learns the text alone")
+    models.add_adapter_flag(parser)
     source = parser.add_mutually_exclusive_group(required=True).add_argument
     source("--corpus", metavar="FILE", type=Path, nargs="+", help="text, or JSON records of texts")
     source("--prompts", metavar="FILE", type=Path, help="to train on the target's answers to these")
@@ -93,7 +94,7 @@ def run(a: argparse.Namespace) -> int:
     template = ChatOptions(**chat_flags.keywords(a))
     given: list[Any] = [text for file in a.corpus or () for text in read_corpus(file)]
     given = read_prompts(a.prompts, a.prompt_key) if a.prompts else given
-    target = None if a.target is None else loading.load(a.target, mesh=mesh)
+    target = models.load_any_target(a, mesh=mesh)
     trainee = _trainee(a, target, shape | {"seed": a.seed})
     job = Run(target, a.out, loss=a.loss, mesh=mesh, **settings)
     job.claim_folder(trainee, a.length, is_final=not a.vocabulary)  # before hours of sampling

@@ -52,7 +52,8 @@ def require_same_weights(decoder: Decoder, state: State) -> None:
     """Raises a `ManifestMismatch` unless `state` fits, and these weights filled its caches."""
     require_fit(decoder, state)
     differing = differences(to_host(state.fingerprint), fingerprint(decoder))
-    for entry in np.flatnonzero(differing.any(axis=0)).tolist():
+    entries = np.flatnonzero(differing.any(axis=0)).tolist()
+    for entry in entries[entries[:2] == [0, 1] :]:  # a LoRA adapter changes both of the first two
         error = _ERRORS[min(entry, len(_ERRORS) - 1)]
         raise error(
             f"the state's cache was filled by other weights: its {error.field} would differ; "

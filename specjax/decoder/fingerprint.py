@@ -27,7 +27,7 @@ def checkpoint_checksum(target: Model) -> np.int32:
     """Returns a checksum of the checkpoint that a model came from, or 0 if that is unknown."""
     # A traced model may carry the card of another checkpoint that shares its compiled program.
     is_known = target.card.revision is not None and not is_traced(target)
-    return _checksum(target.card.revision) if is_known else np.int32(0)
+    return _source_checksum(target.card.revision, target) if is_known else np.int32(0)
 
 
 def fingerprint_of(target: Model, drafter: Any, checkpoint: Any) -> Int[_Array, " parts"]:
@@ -36,7 +36,7 @@ def fingerprint_of(target: Model, drafter: Any, checkpoint: Any) -> Int[_Array, 
     if is_traced((target, drafter, checkpoint)):
         return jnp.array([checkpoint, 0, 0, *versions], jnp.int32)
     identity = identify(target)
-    own = checkpoint or _checksum(identity.revision)
+    own = checkpoint or _source_checksum(identity.revision, target)
     others = map(_checksum, (identity.adapter, target.card.dtype))
     return np.array([own, *others, *versions], np.int32)
 
@@ -47,6 +47,11 @@ def differences(
     """Returns where each row's fingerprint differs from `own`. An unknown checksum never does."""
     is_version = np.arange(len(own))[None, :] >= CHECKSUMS
     return (stored != own[None, :]) & (((stored != 0) & (own[None, :] != 0)) | is_version)
+
+
+def _source_checksum(revision: str | None, target: Model) -> np.int32:
+    """Returns a checksum that covers a merged adapter too, since a traced step sees no other."""
+    return _checksum(" ".join(filter(None, [revision, target.card.adapter])))
 
 
 def _checksum(value: str | None) -> np.int32:

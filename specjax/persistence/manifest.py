@@ -35,8 +35,8 @@ class Manifest:
 
     Attributes:
         target_revision: A digest of the checkpoint's config and tensors.
-        adapter: The version that `with_params` gave, or else a digest of any weights that were
-            replaced since loading.
+        adapter: "lora" and the digest of an adapter that was merged in, and then the version that
+            `with_params` gave, or else a digest of any weights that were replaced since loading.
         token_mapping: A digest of what each id stands for.
         draft_revisions: The same for each model inside the drafter, as are the next two.
         schedule: How many drafts a round gets.
@@ -48,8 +48,8 @@ class Manifest:
         remaining: The tokens that may still be published.
         rng_counters: The proposal, acceptance and terminal draws that are used up.
         positions: Those of the tokens that a full chain would feed to the target.
-        names: The target's name, and then the drafts'. Like `backend` and `software`, they are
-            recorded and never compared.
+        names: The target's name, and then the drafts'. With an adapter, a name is "base + adapter".
+            Like `backend` and `software`, they are recorded and never compared.
         tariff: The costs that the controller goes by, which follow from `rows` and the back end.
             They are not compared, and a resumed state goes on under them.
         seed: In a result's manifest, the `seed` that `rng_key` came from. It is not compared.

@@ -9,7 +9,6 @@ from huggingface_hub import errors
 from safetensors.numpy import save_file
 
 import specjax as sj
-import specjax_models
 from specjax_models.families.base import Config
 from specjax_models.families.positions import rotary_frequencies
 from tests.support.checkpoints import (
@@ -129,15 +128,6 @@ def test_harmless_tensors_are_left_unread(tiny, tmp_path, family, changes, names
     assert_same_weights(sj.load(write(tmp_path, CONFIGS[family] | changes, tensors)), tiny(family))
 
 
-def test_an_adapter_is_refused_beside_weights_or_alone(tmp_path):
-    write(tmp_path, llama(), adapter_config={"peft_type": "LORA"})
-    for _ in range(2):
-        for load in sj.load, specjax_models.load:
-            with pytest.raises(sj.CheckpointError, match=r"adapter_config\.json, and adapters are"):
-                load(tmp_path)
-        (tmp_path / "config.json").unlink(missing_ok=True)
-
-
 def test_a_tokenizer_may_be_smaller_than_the_model_by_padding_alone(tmp_path):
     assert sj.load(write(tmp_path / "padded", llama(vocab_size=512))).card.vocab_size == 512
     with pytest.raises(sj.CheckpointError, match="has 258 tokens and its vocab_size is 640"):
@@ -184,7 +174,7 @@ def test_llama3_scaling_slows_the_last_frequency():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba"}, "unsupported architecture 'mamba'"),
+        ({"model_type": "mamba"}, "unsupported architecture 'mamba'.*adding-a-model-family"),
         ({"model_type": None}, "unsupported architecture"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type = 'dynamic'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

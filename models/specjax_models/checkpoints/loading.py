@@ -12,16 +12,20 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
+import jax.numpy as jnp
 import rich.console
 import rich.progress
 from jax.sharding import Mesh
 
+from specjax_models.checkpoints import quantized
+from specjax_models.checkpoints.adapters import base_and_adapter
+from specjax_models.checkpoints.merging import Merged, resized_vocabulary
 from specjax_models.checkpoints.random_tensors import RandomTensors
 from specjax_models.checkpoints.saving import DRAFTER_TYPE, VERSION_FIELD, require_format
 from specjax_models.checkpoints.source import Source
-from specjax_models.checkpoints.spare_tensors import require_all_read
+from specjax_models.checkpoints.spare_tensors import harmless_names, require_all_read
 from specjax_models.checkpoints.stored_weights import StoredWeights
-from specjax_models.checkpoints.tensor_reader import Tensors
+from specjax_models.checkpoints.tensor_reader import NamedTensors, Tensors
 from specjax_models.contract import digests
 from specjax_models.contract.card import Card
 from specjax_models.devices import backends
@@ -32,7 +36,7 @@ from specjax_models.families.base import Config, Family
 from specjax_models.files import CheckpointError, Files
 from specjax_models.nn import tensor_parallel
 from specjax_models.nn.architecture import Architecture
-from specjax_models.text.sources import read_tokenizer
+from specjax_models.text.sources import has_tokenizer, read_tokenizer
 from specjax_models.text.tokenizer import NoTokenizer, Tokenizer
 from specjax_models.transformer import Transformer
 
@@ -69,6 +73,7 @@ class Options:
 
 def load(
     source: str | os.PathLike[str],
+    adapter: str | os.PathLike[str] | None = None,
     *,
     dtype: str | None = None,
     quantize: str | None = None,
@@ -80,7 +85,7 @@ def load(
 ) -> Transformer | EncoderDecoder:
     """Returns the model in a checkpoint. `specjax.load` describes the arguments."""
     how = Options(dtype=dtype, quantize=quantize, backend=backend, mesh=mesh, replicate=replicate)
-    return Checkpoint(source, revision).load(how, progress=progress)
+    return Checkpoint(source, revision, adapter=adapter).load(how, progress=progress)
 
 
 def random_model(
@@ -109,11 +114,15 @@ def random_model(
 
 @dataclasses.dataclass(frozen=True)
 class ParsedConfig:
-    """A `ParsedConfig` holds what a config.json says of a model: family, architecture and card."""
+    """A `ParsedConfig` holds what a config.json says of a model: family, architecture and card.
+
+    The card describes the model with its weights widened. `quantization` says how they are stored.
+    """
 
     family: Family
     architecture: Architecture
     card: Card
+    quantization: quantized.Format | None = None
 
     @classmethod
     def of(
@@ -140,8 +149,9 @@ class ParsedConfig:
                 "docs/adding-a-model-family.md shows how to add one"
             )
         family = FAMILIES[kind]
+        quantization, fields = quantized.format_of(fields), quantized.unquantized(fields)
         config, outer = family.config(fields), Config(fields)
-        outer.refuse("quantization_config", "transformers_weights")
+        outer.refuse("transformers_weights")
         config.refuse(*{"per_layer_config"}.difference(family.reads))
         config.choice("is_causal", True, [True])
         a = family.architecture(config)
@@ -152,7 +162,8 @@ class ParsedConfig:
         start_id = _start_id(ids, a.vocab_size) if a.encoder else None
         eos_ids = with_tokenizer_eos(_eos_ids(ids), own := tokenizer(), a.vocab_size)
         facts = (a.vocab_size, a.context_length, eos_ids, own, start_id, a.layers)
-        return cls(family, a, Card(name, *facts, None if a.encoder else a.width, config=fields))
+        card = Card(name, *facts, None if a.encoder else a.width, config=fields)
+        return cls(family, a, card, quantization)
 
     def build(
         self, tensors: Source, how: Options, on_read: Callable[[int], None]
@@ -165,18 +176,24 @@ class ParsedConfig:
         parts = (tensors, self.family, a, backend, how.dtype, how.quantize is not None, on_read)
         weights, kind = StoredWeights(*parts), EncoderDecoder if a.encoder else Transformer
         model = kind(a, weights, card=self.card, backend=backend)
-        revision = digests.checkpoint_revision(self.card.config or {}, weights.digests)
+        read, adapter = weights.digests, None
+        if isinstance(tensors, Merged):
+            read, adapter = tensors.base_digests(read), tensors.digest
+        revision = digests.checkpoint_revision(self.card.config or {}, read)
         if how.mesh is not None:
-            digests.digest_by_source(model, f"{revision} {weights.matrix_dtype}")
+            source = filter(None, [revision, weights.matrix_dtype, adapter])
+            digests.digest_by_source(model, " ".join(source))
         loaded = digests.array_digests(model)
         model.card = dataclasses.replace(
-            self.card, revision=revision, dtype=weights.matrix_dtype, loaded=loaded
+            self.card, revision=revision, dtype=weights.matrix_dtype, loaded=loaded, adapter=adapter
         )
         return model
 
 
 class Checkpoint:
     """A `Checkpoint` has read a model's config and tokenizer, but not yet its weights.
+
+    `source` may be a LoRA adapter, whose config names the base, or the base of `adapter`.
 
     Attributes:
         card: The facts about the model that need no weights.
@@ -187,36 +204,65 @@ class Checkpoint:
         source: str | os.PathLike[str],
         revision: str | None = None,
         *,
+        adapter: str | os.PathLike[str] | None = None,
         files: Files | None = None,
     ) -> None:
-        with errors_naming(name := os.fspath(source)):
-            self._files = files = files or Files(source, revision)
-            refuse_adapter(files)
-            configs = files.json("config.json", required=True), files.json("generation_config.json")
-            self._parsed = ParsedConfig.of(
-                name, *configs, functools.partial(read_tokenizer, files, name)
-            )
+        with errors_naming(base := os.fspath(source)):
+            files = files or Files(source, revision)
+            self._files, self._adapter, base = base_and_adapter(base, files, adapter)
+        is_apart = self._adapter is not None and self._adapter.files is not self._files
+        name = f"{base} + {self._adapter.name}" if self._adapter and is_apart else base
+        with errors_naming(name):
+            self._parsed = self._parse(name, base)
         self.card = self._parsed.card
+
+    def _parse(self, name: str, base: str) -> ParsedConfig:
+        """Parses the configs. An adapter's tokenizer, EOS ids and vocabulary replace the base's."""
+        fields, files = self._files.json("config.json", required=True), self._files
+        own = files if self._adapter is None else self._adapter.files
+        generation = own.json("generation_config.json") or files.json("generation_config.json")
+        if self._adapter is not None:
+            plain = ParsedConfig.of(name, fields, {}, NoTokenizer)  # before anything is downloaded
+            rows = resized_vocabulary(self._adapter, plain.family)
+            if rows not in (None, plain.card.vocab_size):
+                text = {**Config(fields).table("text_config"), "vocab_size": rows}
+                fields |= {"text_config": text} if len(text) > 1 else text
+        tokenizer = functools.partial(
+            read_tokenizer, own if has_tokenizer(own) else files, base, files
+        )
+        return ParsedConfig.of(name, fields, generation, tokenizer)
 
     def load(self, how: Options, *, progress: bool = True) -> Transformer | EncoderDecoder:
         """Reads the weights and returns the model. `progress` reports on standard error."""
         backends.choose(how.backend, Placement.on(how.mesh))  # any error comes before a download
         with errors_naming(self.card.name):
-            family = self._parsed.family
-            tensors = Tensors(self._files, family.prefixes, renames=family.renames)
+            family, tensors = self._parsed.family, self._tensors(how.dtype)
             with _progress_bar(self.card.name, tensors.total_bytes, progress) as advance:
                 model = self._parsed.build(tensors, how, advance)
             require_all_read(tensors, family, self._parsed.card.config or {})
             _require_whole_tokenizer(self.card)
+        if isinstance(tensors, Merged):
+            tensors.warn_of_unused()
         return model
 
-
-def refuse_adapter(files: Files) -> None:
-    """Raises `CheckpointError` if there is a PEFT adapter, which transformers would apply."""
-    for name in filter(files.has, ["adapter_config.json", "adapter_model.safetensors"]):
-        raise CheckpointError(
-            f"it has {name}, and adapters are not supported: merge the adapter into the weights "
-            "with PEFT's merge_and_unload, and save the result in a new folder"
+    def _tensors(self, dtype: str | None) -> NamedTensors:
+        """Returns the tensors as the layers should see them: widened, and with the adapter."""
+        family, form = self._parsed.family, self._parsed.quantization
+        tensors: NamedTensors
+        tensors = stored = Tensors(self._files, family.prefixes, renames=family.renames)
+        if form is not None:  # by default they are widened to the embedding's dtype
+            kinds = [stored.entry(name).kind for name in family.tied_names if name in stored]
+            own = "float32" if kinds[:1] in (["F16"], ["F32"], ["F64"]) else "bfloat16"
+            tensors = quantized.Widened(stored, form, jnp.dtype(dtype or own))
+        if self._adapter is None:
+            return tensors
+        return Merged(
+            tensors,
+            self._adapter,
+            family,
+            is_tied=self._parsed.architecture.tied_head,
+            is_harmless=harmless_names(family, self.card.config or {}).fullmatch,
+            dtype=dtype,
         )
 
 

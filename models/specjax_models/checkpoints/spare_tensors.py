@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from specjax_models.checkpoints.tensor_reader import Tensors
+from specjax_models.checkpoints.tensor_reader import NamedTensors
 from specjax_models.families.base import Config, Family
 from specjax_models.files import CheckpointError
 
@@ -25,11 +25,14 @@ _HARMLESS = (
 )
 
 
-def require_all_read(tensors: Tensors, family: Family, config: Mapping[str, Any]) -> None:
+def harmless_names(family: Family, config: Mapping[str, Any]) -> re.Pattern[str]:
+    """Returns the expression for whole names of tensors that have no effect on a text's logits."""
+    return re.compile("|".join([*_HARMLESS, *family.ignored, *_mtp_layers(family.config(config))]))
+
+
+def require_all_read(tensors: NamedTensors, family: Family, config: Mapping[str, Any]) -> None:
     """Raises `CheckpointError` for a tensor that no layer read, unless it is known as harmless."""
-    harmless = re.compile(
-        "|".join([*_HARMLESS, *family.ignored, *_mtp_layers(family.config(config))])
-    )
+    harmless = harmless_names(family, config)
     spare = [name for name in tensors if name not in tensors.required]
     spare = [n for n in spare if not (harmless.fullmatch(n) or _is_embedding(n, tensors, family))]
     if spare:
@@ -48,9 +51,8 @@ def _mtp_layers(config: Config) -> list[str]:
     return [rf"layers\.{layer}\..*" for layer in range(first, first + min(count, 64))]
 
 
-def _is_embedding(name: str, tensors: Tensors, family: Family) -> bool:
+def _is_embedding(name: str, tensors: NamedTensors, family: Family) -> bool:
     """Returns whether a tensor is a copy of the embedding, under a name that may be tied to it."""
-    modules = (*family.modules["embedding"], *family.embedding_copies, *family.modules["head"])
-    tied = [f"{module}.weight" for module in modules]
+    tied = family.tied_names
     read = next(other for other in tied if other in tensors.required)
     return name in tied and np.array_equal(tensors.view(name), tensors.view(read))

@@ -11,7 +11,7 @@ from specjax_models.text.tokenizer import Tokenizer
 class Card:
     """A `Card` holds the facts about a model that prompts and draft models are checked against.
 
-    The name and the last five attributes take no part in comparisons. So checkpoints that differ
+    The name and the last six attributes take no part in comparisons. So checkpoints that differ
     only in their weights have equal cards, and share their compiled programs.
 
     Attributes:
@@ -32,6 +32,7 @@ class Card:
         loaded: A digest of each of the model's arrays as it was loaded.
         config: The contents of the checkpoint's config.json.
         version: The version that `with_params` was given, if that was a string.
+        adapter: A digest of the LoRA adapter that loading merged in, if any.
     """
 
     name: str = dataclasses.field(compare=False)
@@ -47,6 +48,7 @@ class Card:
     loaded: tuple[str, ...] = dataclasses.field(default=(), compare=False, repr=False)
     config: Mapping[str, Any] | None = dataclasses.field(default=None, compare=False, repr=False)
     version: str | None = dataclasses.field(default=None, compare=False)
+    adapter: str | None = dataclasses.field(default=None, compare=False)
 
     @property
     def is_encoder_decoder(self) -> bool:

@@ -32,7 +32,8 @@ class Identity:
 
     Attributes:
         revision: A digest of the checkpoint that they came from.
-        adapter: Their version, or else a digest of any that differ from those loaded, or else None.
+        adapter: What sets them apart from that checkpoint's, or None. That is the LoRA adapter that
+            was merged in, and then their version or else a digest of any that were replaced.
     """
 
     revision: str
@@ -45,15 +46,19 @@ def identify(model: Model) -> Identity:
     Weights that have a version are known by it, and are not read. A model that came from no
     checkpoint is known by the digest of all its weights.
     """
-    revision = model.card.revision
+    revision, lora = model.card.revision, model.card.adapter and f"lora {model.card.adapter}"
+
+    def after_lora(change: str | None) -> str | None:
+        return ", ".join(filter(None, [lora, change])) or None
+
     if (version := version_of(model)) is not None:
         shapes = {name: np.shape(leaf) for name, leaf in named_leaves(model, is_unstacked).items()}
-        return Identity(revision or text_digest(shapes), f"version {version!r}")
+        return Identity(revision or text_digest(shapes), after_lora(f"version {version!r}"))
     if revision is None:
         return Identity(tree_digest(model), None)
     pairs = enumerate(itertools.zip_longest(array_digests(model), model.card.loaded))
     changed = {index: digest for index, (digest, loaded) in pairs if digest != loaded}
-    return Identity(revision, text_digest(changed) if changed else None)
+    return Identity(revision, after_lora(text_digest(changed) if changed else None))
 
 
 def checkpoint_revision(config: Mapping[str, Any], tensors: Mapping[str, str]) -> str:

@@ -14,10 +14,11 @@ class Config:
     """A `Config` reads the fields of a config.json, and checks each value's type and range.
 
     An absent or null field gives the method's `default`. A bad value, or a missing one that has no
-    default, raises a `CheckpointError` that names the field.
+    default, raises a `CheckpointError` that names the field and the `file`.
     """
 
     fields: Mapping[str, Any]
+    file: str = "config.json"
 
     def size(self, key: str, default: int | None = None) -> int:
         """Returns a field that must be a positive integer."""
@@ -52,14 +53,14 @@ class Config:
         """Raises `CheckpointError` if any of these unimplemented options is set."""
         for key in keys:
             if self.fields.get(key) not in (None, {}):
-                raise CheckpointError(f"config.json has {key}, which is not supported")
+                raise CheckpointError(f"{self.file} has {key}, which is not supported")
 
     def _get(self, key: str, default: Any, wanted: str, valid: Callable[[Any], bool]) -> Any:
         value = default if self.fields.get(key) is None else self.fields[key]
         if value is None:
-            raise CheckpointError(f"config.json has no {key}")
+            raise CheckpointError(f"{self.file} has no {key}")
         if not valid(value):
-            raise CheckpointError(f"config.json has {key} = {value!r}; specjax supports {wanted}")
+            raise CheckpointError(f"{self.file} has {key} = {value!r}; specjax supports {wanted}")
         return value
 
 
@@ -95,6 +96,12 @@ class Family:
     ignored: tuple[str, ...] = ()
     reads: tuple[str, ...] = ()
     nested: bool = False
+
+    @property
+    def tied_names(self) -> list[str]:
+        """Returns the names under which a tied embedding may be stored, the usual one first."""
+        modules = (*self.modules["embedding"], *self.embedding_copies, *self.modules["head"])
+        return [f"{module}.weight" for module in modules]
 
     def multimodal(self) -> Self:
         """Returns the family of checkpoints that hold this text model beside vision or audio."""

@@ -74,14 +74,20 @@ def byte_tokenizer() -> Tokenizer:
     return from_definition({"version": "1.0", **parts})
 
 
-def read_tokenizer(files: Files, name: str = "") -> Tokenizer:
+def has_tokenizer(files: Files) -> bool:
+    """Returns whether there is a tokenizer's vocabulary among the files."""
+    return any(map(files.has, _VOCABULARIES))
+
+
+def read_tokenizer(files: Files, name: str = "", model: Files | None = None) -> Tokenizer:
     """Returns a checkpoint's tokenizer, as transformers builds it.
 
     `name` is the hub id, by which transformers knows some checkpoints whose files are wrong.
+    `model` has the config.json, if that is not among `files`, as for an adapter's tokenizer.
     """
-    if not any(map(files.has, _VOCABULARIES)):
+    if not has_tokenizer(files):
         raise CheckpointError("tokenizer.json is missing, and there is no SentencePiece model")
-    config, settings = files.json("config.json"), files.json("tokenizer_config.json")
+    config, settings = (model or files).json("config.json"), files.json("tokenizer_config.json")
     if "auto_map" in settings and not files.has("tokenizer.json"):
         raise CheckpointError(
             "its tokenizer needs the code that auto_map names, which is never run"

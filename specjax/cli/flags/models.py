@@ -20,6 +20,7 @@ def add_flags(parser: argparse.ArgumentParser, *, required: bool) -> None:
     """Adds `--target` and the flags for loading models to a command."""
     add = parser.add_argument
     add("--target", required=required, metavar="ID", help="a hub id or a folder")
+    add_adapter_flag(parser)
     add("--dtype", choices=loading.DTYPES, help="of the weights (default: each checkpoint's)")
     add(
         "--quantize-draft",
@@ -30,6 +31,18 @@ def add_flags(parser: argparse.ArgumentParser, *, required: bool) -> None:
     devices.add_flag(parser)
     add("--revision", metavar="REV", help="the target's branch, tag or commit on the hub")
     add("--draft-revision", metavar="REV", help="the draft's")
+
+
+def add_adapter_flag(parser: argparse.ArgumentParser) -> None:
+    """Adds `--adapter` to a command that has a `--target`."""
+    parser.add_argument("--adapter", metavar="ID", help="a LoRA adapter to merge into the target")
+
+
+def load_any_target(a: argparse.Namespace, **how: Any) -> Model | None:
+    """Returns the `--target` with its `--adapter`, or None for a command that was given neither."""
+    if a.target is None and a.adapter is not None:
+        raise ValueError("--adapter needs a --target")
+    return None if a.target is None else loading.load(a.target, a.adapter, **how)
 
 
 def options(
@@ -52,7 +65,7 @@ def load(a: argparse.Namespace, drafts: Sequence[str]) -> tuple[Model, dict[str,
     """Returns the target, and each draft by a short name. All are found before weights are read."""
     code = {d: plug_ins.find(d) for d in drafts if plug_ins.names_code(d) and not is_name(d)}
     how, small = options(a, [draft for draft in drafts if draft not in code])
-    stored = loading.Checkpoint(a.target, a.revision)
+    stored = loading.Checkpoint(a.target, a.revision, adapter=a.adapter)
     found: dict[str, Any] = {}
     for text in drafts:
         if is_name(text):
