@@ -79,7 +79,7 @@ SIGNATURES = {
     "logprobs=False, profile=False, **sampling)",
     sj.from_function: "(apply, params, *, vocab_size, tokenizer=None, eos_ids=None, "
     "context_length=None, cache=None, extend=None, head=None, embed=None, name='function', "
-    "version=None)",
+    "version=None, state=None, step=None, steps=None)",
     sj.Slots.write: "(self, buffer, new, axis=1)",
     sj.rollout: "(target, prompts, *, draft=None, k=None, tree=None, rule='token', "
     "layout='replay_frontier', "

@@ -77,9 +77,10 @@ class RecurrentToy(Toy):
     ) -> Any:
         """Returns the cache after the accepted tokens' factors. It can go back only to 0."""
         count, rows = length - cache.length, jnp.arange(len(length))
+        slots = None if path is None or not path.shape[1] else jnp.asarray(path)
 
         def apply(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            factors = cache.factors[rows, i if path is None else jnp.asarray(path)[:, i]]
+            factors = cache.factors[rows, i if slots is None else slots[:, i]]
             return _applied(*carry, factors, i < count)
 
         first = jnp.zeros((), count.dtype)

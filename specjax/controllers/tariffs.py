@@ -12,7 +12,7 @@ from specjax_models import Backend, Model
 from specjax_models.devices.costs import Work
 
 # A function that closes over its weights shows none, and is taken to be a model of 1B in bfloat16.
-_UNSHOWN = Work(size=2e9, weights=1e9)
+_UNSHOWN: dict[str, Any] = {"size": 2e9, "weights": 1e9, "layers": 0}
 
 
 def tariff_of(drafter: Drafter, target: Model, depth: int, rows: int = 1) -> Tariff:
@@ -54,7 +54,7 @@ def pass_costs(model: Model, rows: int, widest: int) -> list[float]:
 
 def _work(part: Any, tokens: int) -> Work:
     work = Work.of(part, tokens)
-    return work if work.size else dataclasses.replace(_UNSHOWN, fixed_width=work.fixed_width)
+    return work if work.size else dataclasses.replace(work, **_UNSHOWN)
 
 
 def _rounded(cost: float) -> float:

@@ -87,6 +87,8 @@ class Backend:
 
         It is the number of bytes that the device could read in the same time.
         """
+        if work.is_serial:
+            return width * self.rates.cost(work, rows)
         return self.rates.cost(work, rows * (work.fixed_width or width))
 
     def operand_dtype(self, weights: DTypeLike) -> DTypeLike:

@@ -26,12 +26,15 @@ class Work:
         layers: The number of layers, or 0 if that is unknown.
         fixed_width: The positions that a pass computes in each row, however few tokens it is given,
             as a function without a cache does. At 0 it computes only those tokens.
+        is_serial: Whether each token of a row takes a pass of its own, as in a recurrent function
+            that steps through them.
     """
 
     size: float
     weights: float
     layers: int = 0
     fixed_width: int = 0
+    is_serial: bool = False
 
     @classmethod
     def of(cls, model: Any, tokens: int) -> Self:

@@ -31,6 +31,9 @@ from specjax_models.functions.slots import SlotCache, Slots
 Apply = Callable[[Any, Array], Array]
 MakeCache = Callable[[int, int], Any]
 Extend = Callable[[Any, Any, Array, Slots], tuple[Array, Any]]
+MakeState = Callable[[int], Any]
+Step = Callable[[Any, Any, Array], tuple[Array, Any]]
+Steps = Callable[[Any, Any, Array, Array], tuple[Array, Any]]
 
 _SHORTEST_TEXT = 256  # the fewest positions that `generate` pads a text to
 
@@ -47,6 +50,9 @@ class Functions:
     embed: Apply | None
     cache: MakeCache | None
     extend: Extend | None
+    state: MakeState | None
+    step: Step | None
+    steps: Steps | None
     axes: tuple[int, ...]
 
 
