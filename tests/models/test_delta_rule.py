@@ -1,4 +1,4 @@
-"""The gated delta rule in plain JAX, against its recurrence run token by token in float64."""
+"""The gated delta rule in JAX and Triton, against its recurrence run token by token in float64."""
 
 import functools
 
@@ -6,15 +6,25 @@ import jax
 import numpy as np
 import pytest
 
-from specjax_models.devices import delta_rule
+from specjax_models.devices.backends import choose
 from specjax_models.devices.delta_rule import EMPTY, LOST, Constants, Factors, Tokens
 
 KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM, TAPS, EPSILON = 2, 4, 8, 6, 4, 1e-6
 CHANNELS = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
 TREE = [-1, 0, 0, 1, -1, 3, 2, 5, 4]
 
-read = jax.jit(functools.partial(delta_rule.read, epsilon=EPSILON), static_argnames="is_text")
-advance = jax.jit(delta_rule.advance)
+
+@functools.cache
+def jitted(name):
+    backend = choose(name)
+    read = functools.partial(backend.read_state, epsilon=EPSILON)
+    return jax.jit(read, static_argnames="is_text"), jax.jit(backend.advance_state)
+
+
+@pytest.fixture(params=["xla", "pallas-triton-interpret"])
+def rule(request):
+    """A back end's two operations."""
+    return jitted(request.param)
 
 
 def drawn(seed, width):
@@ -62,52 +72,57 @@ def stepwise(tokens, constants, state, tail, path):
     return np.array(outputs), state
 
 
-def committed(state, factors, path, depth):
+def committed(advance, state, factors, path, depth):
     padded = np.array([[*path, *[0] * (depth - len(path))]], "i4")
     stacked = Factors(*(x[:, None] for x in factors))
     return np.asarray(advance(state, stacked, padded, np.array([len(path)], "i4")))[0, 0]
 
 
-def assert_follows_recurrence(case, parents, leaves, is_text=False):
-    tokens, constants, state, tail = case
+def assert_follows_recurrence(rule, case, parents, leaves, is_text=False):
+    (read, advance), (tokens, constants, state, tail) = rule, case
     outputs, factors = read(tokens, constants, visible_of(parents), state, tail, 0, is_text=is_text)
     for path in (path_to(leaf, parents) for leaf in leaves):
         expected, after = stepwise(*case, path)
         np.testing.assert_allclose(np.asarray(outputs)[0, path], expected, atol=1e-4)
-        np.testing.assert_allclose(committed(state, factors, path, len(parents)), after, atol=1e-5)
+        np.testing.assert_allclose(
+            committed(advance, state, factors, path, len(parents)), after, atol=1e-5
+        )
     return np.asarray(outputs)[0], factors
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_every_node_of_a_random_forest_follows_the_recurrence(seed):
+def test_every_node_of_a_random_forest_follows_the_recurrence(rule, seed):
     rng = np.random.default_rng(seed)
     parents = [int(rng.integers(max(-1, node - 4), node)) for node in range(len(TREE))]
-    assert_follows_recurrence(drawn(seed, len(TREE)), parents, range(len(TREE)))
+    assert_follows_recurrence(rule, drawn(seed, len(TREE)), parents, range(len(TREE)))
 
 
 def test_a_text_of_several_chunks_follows_the_recurrence():
-    assert_follows_recurrence(drawn(0, 150), list(range(-1, 149)), [63, 149], is_text=True)
+    assert_follows_recurrence(
+        jitted("xla"), drawn(0, 150), list(range(-1, 149)), [63, 149], is_text=True
+    )
 
 
 @pytest.mark.parametrize("strong", [1e2, 1e5, 1e30, np.inf])
-def test_weak_decay_keeps_its_precision_after_strong_decay(strong):
+def test_weak_decay_keeps_its_precision_after_strong_decay(rule, strong):
     case = drawn(1, len(TREE))
     case[0].decays[0, :2] = strong
-    assert_follows_recurrence(case, TREE, range(len(TREE)))
+    assert_follows_recurrence(rule, case, TREE, range(len(TREE)))
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, 3e38])
 @pytest.mark.parametrize("field", Tokens._fields)
-def test_a_bad_token_reaches_only_its_descendants(field, value):
+def test_a_bad_token_reaches_only_its_descendants(rule, field, value):
     case = drawn(2, len(TREE))
     getattr(case[0], field)[0, 2] = value
-    outputs, _ = assert_follows_recurrence(case, TREE, [7, 8])
+    outputs, _ = assert_follows_recurrence(rule, case, TREE, [7, 8])
     if np.isnan(value):
         assert np.isnan(outputs[2]).all()
         assert np.isnan(outputs[6]).all() == (field != "gates")
 
 
-def test_padding_may_hold_anything():
+def test_padding_may_hold_anything(rule):
+    read, _ = rule
     (tokens, constants, *before), visible = drawn(3, len(TREE)), visible_of(TREE)
     visible[0, [2, 6]] = False
     clean = read(tokens, constants, visible, *before, 0, is_text=False)
@@ -118,7 +133,8 @@ def test_padding_may_hold_anything():
     assert np.isfinite(found[0]).all()
 
 
-def test_a_row_that_adds_nothing_keeps_its_bits_and_others_are_emptied_or_lost():
+def test_a_row_that_adds_nothing_keeps_its_bits_and_others_are_emptied_or_lost(rule):
+    _, advance = rule
     state = np.tile(np.array([-0.0, 1e-42, np.inf, 1.5], "f4"), (3, 1, HEADS, KEY_DIM, 1))
     shapes = [(KEY_HEADS, KEY_DIM), (HEADS, 4), (HEADS,)]
     factors = Factors(*(np.full((3, 1, 2, *shape), np.nan, "f4") for shape in shapes))

@@ -147,7 +147,7 @@ def test_key_heads_that_the_mesh_does_not_divide_stay_whole():
     config = CONFIGS[NAME] | {"linear_num_key_heads": 2}
     with pytest.warns(UserWarning, match="does not divide the 2 recurrent key heads"):
         model = sj.random_model(config, mesh=mesh_of("1x4"))
-    assert model.delta_qkv.cut.row_shards == model.delta_out.cut.column_shards == 1
+    assert model.delta_in.cut.row_shards == model.delta_out.cut.column_shards == 1
 
 
 @pytest.mark.thorough

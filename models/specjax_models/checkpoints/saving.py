@@ -78,7 +78,7 @@ def stored_tensors(
                 for layer, values in _by_layer(stack, module.layers):
                     yield names[0].format(layer) + suffix, expert_tensors.as_stored(values, *how)
             continue
-        cuts: Any = [] if len(names) == 1 else np.cumsum(module.cut.parts)[:-1]
+        cuts: Any = [] if len(names) == 1 else np.cumsum(module.cut.parts)[-len(names) : -1]
         for kind, stack in stacks.items():
             for layer, values in _by_layer(stack, module.layers):
                 values = values - norm_offset if is_norm and kind == "weight" else values

@@ -70,7 +70,8 @@ class StoredWeights:
     def linear(self, role: str, inputs: int, *outputs: int, bias: bool = False) -> Linear:
         """Reads the matrices of a role for all layers, and returns them as one `Linear`."""
         layers, placement = self._modules(role), self.backend.placement
-        sizes = outputs if len(layers[0]) > 1 else (sum(outputs),)
+        first = len(outputs) - len(layers[0]) + 1  # the first module holds any parts left over
+        sizes = (sum(outputs[:first]), *outputs[first:])
         shapes = [(inputs, n) if self._is_transposed(role) else (n, inputs) for n in sizes]
         for modules in layers:  # before anything of a size that config.json claims is allocated
             self._check(modules, "weight", shapes)

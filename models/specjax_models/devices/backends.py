@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import warnings
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 import specjax_kernels
 from specjax_kernels import self_test
+from specjax_kernels.backends import kernel_module, traced_once
 from specjax_kernels.writing import Buffer
 from specjax_models.devices import delta_rule
 from specjax_models.devices.costs import RATES, Rates, Work
@@ -25,6 +28,7 @@ _PALLAS = {"tpu": ("pallas-tpu",), "cuda": (_TRITON, _MOSAIC)}
 # Rows are therefore not split over the mesh.
 _IN_LOCKSTEP = ("pallas-tpu-interpret", "pallas-mosaic-gpu-interpret")
 _NO_MESH = Placement()
+_WIDEST_STEPWISE = 64  # on a GPU, a wider block goes through a recurrence by matrix products
 NAMES = ("auto", "native", *_VARIANTS, "pallas", *specjax_kernels.BACKENDS)
 
 
@@ -183,6 +187,9 @@ class Backend:
         if self.native:
             kernel = functools.partial(recurrent.read, epsilon=epsilon, variant=self.native)
             return ops.differentiable(kernel, formula, *arguments)
+        if self._has_triton and visible.shape[1] <= _WIDEST_STEPWISE:
+            stepwise = functools.partial(formula, kernel=self._recurrence("along_paths"))
+            return ops.differentiable(stepwise, formula, *arguments)
         return formula(*arguments)
 
     def advance_state(
@@ -195,7 +202,20 @@ class Backend:
         """Returns `delta_rule.advance`, computed by this back end's kernel."""
         if self.native:
             return recurrent.advance(state, factors, path, count, variant=self.native)
+        if self._has_triton and path.shape[1] <= _WIDEST_STEPWISE:
+            fill = jnp.where(count == delta_rule.EMPTY, 0, jnp.float32(jnp.nan))
+            return self._recurrence("advance")(state, *factors, path, count, fill)
         return delta_rule.advance(state, factors, path, count)
+
+    @property
+    def _has_triton(self) -> bool:
+        """Returns whether Triton's kernels run here, as they do beside those of Mosaic GPU."""
+        return self.kernels.startswith((_TRITON, _MOSAIC))
+
+    def _recurrence(self, name: str) -> Callable[..., Any]:
+        """Returns a kernel of `specjax_kernels.recurrence`, which is slow to import."""
+        kernel = getattr(kernel_module("specjax_kernels", "recurrence"), name)
+        return traced_once(kernel, interpret=self.kernels.endswith("-interpret"))
 
     def _kernels_for(self, cache: Buffer, ring: bool) -> str:
         """Returns `kernels`, or the `fallback` if they cannot serve this cache."""

@@ -11,6 +11,7 @@ path. Chains, trees and chunks of text differ only in their mask. Products are i
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -73,6 +74,7 @@ def read(
     *,
     epsilon: float,
     is_text: bool = False,
+    kernel: Callable[..., tuple[Array, Array]] | None = None,
 ) -> tuple[Float[Array, "batch width outputs"], Factors]:
     """Returns one layer's normed and gated outputs for a block, and its tokens' factors.
 
@@ -86,30 +88,27 @@ def read(
         epsilon: That of the outputs' RMS norm.
         is_text: Whether the block is one chain, in which a NaN may reach earlier tokens. Time and
             memory then grow with its width, and not with the square of that.
+        kernel: What takes the place of the solve, as `specjax_kernels.recurrence.along_paths` can.
     """
     live = jnp.diagonal(visible, axis1=1, axis2=2)
     tokens = Tokens(*(_only(live, x) for x in tokens))
     heads, key_dim, value_dim = state.shape[2:]
     key_width = (tokens.inputs.shape[-1] - heads * value_dim) // 2
-    mixed = _convolved(tokens.inputs, tail[:, layer], constants.taps, parents_of(visible))
+    parents = parents_of(visible)
+    mixed = _convolved(tokens.inputs, tail[:, layer], constants.taps, parents)
     queries, keys, values = jnp.split(_only(live, mixed), [key_width, 2 * key_width], axis=-1)
     queries, keys = (_unit(x.reshape(*live.shape, -1, key_dim)) for x in (queries, keys))
     steps = jax.nn.softplus(tokens.decays + constants.biases[None, None])
     log_decays = jnp.maximum(-jnp.exp(constants.log_rates)[None, None] * steps, _LEAST_LOG_DECAY)
     log_decays = _only(live, log_decays)
-    by_token = _Heads(
-        jnp.repeat(queries * key_dim**-0.5, heads // keys.shape[2], axis=2),
-        jnp.repeat(keys, heads // keys.shape[2], axis=2),
-        values.reshape(*live.shape, heads, value_dim),
-        jax.nn.sigmoid(tokens.strengths)[..., None],
-        log_decays[..., None],
-    )
-    by_head = _Heads(*(x.swapaxes(1, 2) for x in by_token))
-    if is_text and live.shape[1] > _CHUNK:
-        results = _along_text(by_head, state[:, layer])
+    values = values.reshape(*live.shape, heads, value_dim)
+    by_token = (queries * key_dim**-0.5, keys, values, jax.nn.sigmoid(tokens.strengths), log_decays)
+    if kernel:
+        outputs, updates = kernel(*by_token, parents, state, jnp.int32(layer))
+    elif is_text and live.shape[1] > _CHUNK:
+        outputs, updates = _along_text(_Heads.of(*by_token), state[:, layer])
     else:
-        results = _along_paths(by_head, visible[:, None], state[:, layer])
-    outputs, updates = (x.swapaxes(1, 2) for x in results)
+        outputs, updates = _along_paths(_Heads.of(*by_token), visible[:, None], state[:, layer])
     outputs *= lax.rsqrt(jnp.square(outputs).mean(axis=-1, keepdims=True) + epsilon)
     outputs = (outputs * constants.scale[None, None, None]).reshape(tokens.gates.shape)
     return outputs * jax.nn.silu(tokens.gates), Factors(keys, updates, log_decays)
@@ -150,6 +149,12 @@ class _Heads(NamedTuple):
     values: Array
     strengths: Array
     log_decays: Array
+
+    @classmethod
+    def of(cls, queries: Array, keys: Array, values: Array, *scalars: Array) -> "_Heads":
+        """Returns the fields from arrays of [batch, width, ...], with a key for every head."""
+        shared = (jnp.repeat(x, values.shape[2] // x.shape[2], axis=2) for x in (queries, keys))
+        return cls(*(x.swapaxes(1, 2) for x in (*shared, values, *(x[..., None] for x in scalars))))
 
 
 class _Solved(NamedTuple):
@@ -195,8 +200,11 @@ def _along_paths(
     is_sound = (abs(jnp.concatenate(x[1:], axis=-1)) < _LARGEST_VALUE).all(axis=-1)
     sound = _Heads(x.queries, *(_only(is_sound, each) for each in x[1:]))
     is_spoiled = (mask & ~is_sound[:, :, None, :]).any(axis=-1, keepdims=True)
-    outputs, updates = _solved(sound, mask).after(state)
-    return jnp.where(is_spoiled, jnp.nan, outputs), jnp.where(is_spoiled, jnp.nan, updates)
+    outputs, updates = (
+        jnp.where(is_spoiled, jnp.nan, each).swapaxes(1, 2)
+        for each in _solved(sound, mask).after(state)
+    )
+    return outputs, updates
 
 
 def _along_text(x: _Heads, state: Array) -> tuple[Array, Array]:
@@ -215,7 +223,7 @@ def _along_text(x: _Heads, state: Array) -> tuple[Array, Array]:
     x = _Heads(*map(in_chunks, x))
     solved = _solved(x, jnp.tri(_CHUNK, dtype=bool)[None, None, None])
     outputs, updates = (
-        jnp.moveaxis(each, 0, 2).reshape(batch, heads, -1, each.shape[-1])[:, :, :width]
+        each.transpose(1, 0, 3, 2, 4).reshape(batch, -1, heads, each.shape[-1])[:, :width]
         for each in lax.scan(step, state, (solved, x.keys, x.log_decays))[1]
     )
     return outputs, updates

@@ -78,8 +78,7 @@ QWEN3_5 = dataclasses.replace(
     },
     modules={
         **llama.FAMILY.modules,
-        "delta_qkv": _in_mixer("in_proj_qkv"),
-        "delta_gates": _in_mixer("in_proj_z", "in_proj_b", "in_proj_a"),
+        "delta_in": _in_mixer("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
         "delta_taps": _in_mixer("conv1d.weight"),
         "delta_log_rates": _in_mixer("A_log"),
         "delta_biases": _in_mixer("dt_bias"),

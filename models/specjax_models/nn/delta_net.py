@@ -25,7 +25,6 @@ class DeltaNet:
         taps: How many tokens the convolution reads, the newest included.
         epsilon: That of the RMS norm of each head's output.
         interleaved: Whether the projections' outputs are grouped by key head, as in Qwen3-Next.
-            "delta_qkv" then gives the output's gates as well.
     """
 
     key_heads: int
@@ -43,12 +42,10 @@ class DeltaNet:
 
     def parts(self, width: int) -> dict[str, Shape]:
         """Returns the shapes of its projections, its convolution, its decay and its norm."""
-        sizes, first = self._sizes(self.key_heads), 4 if self.interleaved else 3
-        fused = [sizes[:first], sizes[first:]]
-        qkv, gates = ((sum(each),) if self.interleaved else each for each in fused)
+        sizes = self._sizes(self.key_heads)
+        fused = (sum(sizes[:4]), sum(sizes[4:])) if self.interleaved else sizes
         return {
-            "delta_qkv": Matrix(width, qkv),
-            "delta_gates": Matrix(width, gates),
+            "delta_in": Matrix(width, fused),
             "delta_taps": Values((sum(sizes[:3]), 1, self.taps)),
             "delta_log_rates": Values((self.heads,), fill=-2.0),
             "delta_biases": Values((self.heads,), fill=0.0),
@@ -86,20 +83,19 @@ class DeltaNet:
 
     def _project(self, parts: Parts, x: Features, live: Live) -> Tokens:
         """Returns the projections of this device's heads."""
-        qkv, gates = parts["delta_qkv"](x, live), parts["delta_gates"](x, live)
-        if not self.interleaved:
-            return Tokens(qkv, *parts["delta_gates"].module.apart(gates))
 
         def apart(fused: Array, sizes: tuple[int, ...]) -> list[Array]:
             groups = lax.split(fused.reshape(*live.shape, -1, sum(sizes)), sizes, axis=3)
             return [group.reshape(*live.shape, -1) for group in groups]
 
-        *inputs, output_gates = apart(qkv, self._sizes(1)[:4])
-        return Tokens(jnp.concatenate(inputs, -1), output_gates, *apart(gates, self._sizes(1)[4:]))
+        each = parts["delta_in"].module.apart(parts["delta_in"](x, live))
+        if self.interleaved:
+            each = apart(each[0], self._sizes(1)[:4]) + apart(each[1], self._sizes(1)[4:])
+        return Tokens(jnp.concatenate(each[:3], axis=-1), *each[3:])
 
     def _constants(self, parts: Parts) -> Constants:
         """Returns the small weights of this device's heads. Every device holds them whole."""
-        shards = parts["delta_qkv"].module.cut.row_shards
+        shards = parts["delta_in"].module.cut.row_shards
 
         def own(whole: Array) -> Array:
             return whole.reshape(shards, -1, *whole.shape[1:])[lax.axis_index(MODEL)]

@@ -152,7 +152,7 @@ class RecurrentStore:
         def zeros(*shape: int) -> Array:
             return jnp.zeros((batch, len(mixers), *shape), jnp.float32)
 
-        shards = parts["delta_qkv"].module.cut.row_shards
+        shards = parts["delta_in"].module.cut.row_shards
         own = shards if is_per_device() else 1
         key_heads, heads, room = self.key_heads // own, self.heads // own, _DEFAULT_ROOM
         channels = 2 * key_heads * self.key_dim + heads * self.value_dim

@@ -20,7 +20,7 @@ from specjax_models.devices.mesh import MODEL, Placement
 
 _ShardRows = Float[Array, "rows ..."]
 
-_RECURRENT = ("delta_qkv", "delta_gates", "delta_out")  # split by key heads, the last by its inputs
+_RECURRENT = ("delta_in", "delta_out")  # split by key heads, the last by its inputs
 _ATTENTION = ("qkv", "qk", "q", "kv", "out", "relative")
 _BY_OUTPUTS = ("qkv", "qk", "q", "kv", "up", "gated_up", "embedding", "head")
 _BY_OUTPUTS += ("experts_up", "shared_up")
