@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import lax
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
 from specjax_models.contract.cache import BaseCache, Contents, Saved
@@ -93,7 +94,9 @@ class RecurrentCache(BaseCache):
         factors = Factors(self.keys, self.updates, self.log_decays)
         state = backend.advance_state(self.state, factors, path, count)
         tail = jax.vmap(_moved_on)(self.tail, self.inputs, path, count)
-        return self._cleared(self.room).replace(state=state, tail=tail, length=length)
+        # The zeros must wait until the factors are read, or XLA would copy those out of their way.
+        state, tail, zero = lax.optimization_barrier((state, tail, jnp.float32(0)))
+        return self._cleared(self.room, zero).replace(state=state, tail=tail, length=length)
 
     def reserved(self, width: int) -> Self:
         """Returns this empty cache with `width` provisional slots."""
@@ -125,10 +128,10 @@ class RecurrentCache(BaseCache):
         cut = Cut(1, (keys, keys, values), row_shards=self.shards)
         return np.r_[tuple(span for shard in range(self.shards) for span in cut.rows(shard))]
 
-    def _cleared(self, slots: int) -> Self:
+    def _cleared(self, slots: int, zero: ArrayLike = 0) -> Self:
         """Returns the cache with so many provisional slots, all of them empty."""
         shapes = {name: getattr(self, name).shape for name in _BY_TOKEN}
-        zeros = {n: jnp.zeros((*s[:2], slots, *s[3:]), jnp.float32) for n, s in shapes.items()}
+        zeros = {n: jnp.full((*s[:2], slots, *s[3:]), zero, "f4") for n, s in shapes.items()}
         return self.replace(**zeros, pending=jnp.zeros_like(self.pending))
 
 
