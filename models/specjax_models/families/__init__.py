@@ -33,8 +33,11 @@ FAMILIES: dict[str, Family] = {
     "qwen2": qwen.QWEN2,
     "qwen3": qwen.QWEN3,
     "qwen3_5": qwen_hybrid.QWEN3_5.multimodal(),
+    "qwen3_5_moe": qwen_hybrid.QWEN3_5_MOE.multimodal(),
+    "qwen3_5_moe_text": qwen_hybrid.QWEN3_5_MOE,
     "qwen3_5_text": qwen_hybrid.QWEN3_5,
     "qwen3_moe": qwen_moe.FAMILY,
+    "qwen3_next": qwen_hybrid.QWEN3_NEXT,
     "smollm3": smollm3.FAMILY,
     "t5": t5.FAMILY,
 }

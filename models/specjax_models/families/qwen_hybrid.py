@@ -1,4 +1,4 @@
-"""This module reads the checkpoints of Qwen3.5, whose later versions keep its `model_type`.
+"""This module reads the checkpoints of Qwen3.5, with or without experts, and of Qwen3-Next.
 
 Most layers are Gated DeltaNet. The others have Qwen3's attention, with a gate on its output and
 rotary positions on a part of each head. Norms multiply by 1 + w, except the one inside DeltaNet.
@@ -6,12 +6,13 @@ rotary positions on a part of each head. Norms multiply by 1 + w, except the one
 
 import dataclasses
 
-from specjax_models.families import llama
+from specjax_models.families import llama, qwen_moe
 from specjax_models.families.base import Config
 from specjax_models.families.positions import FULL
 from specjax_models.files import CheckpointError
 from specjax_models.nn.architecture import Architecture
 from specjax_models.nn.delta_net import DeltaNet
+from specjax_models.nn.kinds import FeedForward
 
 _LINEAR = "linear_attention"
 
@@ -45,6 +46,24 @@ def dense(config: Config, *, interleaved: bool = False) -> Architecture:
         qkv_bias=bias,
         out_bias=bias,
     )
+
+
+def sparse(config: Config) -> Architecture:
+    """Returns the architecture for the config of a text-only Qwen3.5 with experts."""
+    a = dense(config)
+    return dataclasses.replace(a, feed_forwards=(_experts(config, True),) * a.layers)
+
+
+def qwen3_next(config: Config) -> Architecture:
+    """Returns the architecture for a Qwen3-Next config."""
+    experts = _experts(config, config.flag("norm_topk_prob", True))
+    a = dense(config, interleaved=True)
+    return dataclasses.replace(a, feed_forwards=qwen_moe.sparse_layers(config, experts))
+
+
+def _experts(config: Config, renormalize: bool) -> FeedForward:
+    shared = config.size("shared_expert_intermediate_size", 512)
+    return qwen_moe.experts(config, renormalize=renormalize, shared=shared)
 
 
 def _linear_layers(config: Config, layers: int) -> list[bool]:
@@ -86,4 +105,31 @@ QWEN3_5 = dataclasses.replace(
         "delta_out": _in_mixer("out_proj"),
     },
     prefixes=("model.", "language_model.", "model."),
+)
+QWEN3_5_MOE = dataclasses.replace(
+    QWEN3_5,
+    architecture=sparse,
+    defaults={
+        **QWEN3_5.defaults,
+        "hidden_size": 2048,
+        "num_key_value_heads": 2,
+        "moe_intermediate_size": 512,
+        "num_hidden_layers": 40,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+    },
+    modules={**QWEN3_5.modules, **qwen_moe.MODULES},
+)
+QWEN3_NEXT = dataclasses.replace(
+    QWEN3_5_MOE,
+    architecture=qwen3_next,
+    defaults={
+        **QWEN3_5_MOE.defaults,
+        "vocab_size": 151_936,
+        "intermediate_size": 5632,
+        "num_hidden_layers": 48,
+        "num_experts": 512,
+        "num_experts_per_tok": 10,
+    },
+    modules={**QWEN3_5_MOE.modules, "delta_in": _in_mixer("in_proj_qkvz", "in_proj_ba")},
 )

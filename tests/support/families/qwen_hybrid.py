@@ -12,6 +12,10 @@ _TEXT = llama(
     linear_value_head_dim=6,
     full_attention_interval=3,
 )
+_SPARSE = _TEXT | {"model_type": "qwen3_5_moe_text", "num_experts": 8, "num_experts_per_tok": 2}
+_SPARSE |= {"moe_intermediate_size": 20, "shared_expert_intermediate_size": 12}
+_SPARSE |= {"num_hidden_layers": 2, "full_attention_interval": 2}
+del _SPARSE["intermediate_size"]
 _ROTARY = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
 _VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2}
 _VISION |= {"out_hidden_size": 36, "num_position_embeddings": 4, "patch_size": 2}
@@ -43,6 +47,17 @@ CONFIGS = {
         },
         "Qwen3_5",
     ),
+    "qwen3_5_moe_text": _SPARSE,
+    "qwen3_5_moe": _with_vision(_SPARSE | {"num_experts": 5}, "Qwen3_5Moe"),
+    "qwen3_next": _SPARSE
+    | {
+        "model_type": "qwen3_next",
+        "num_hidden_layers": 3,
+        "intermediate_size": 48,
+        "mlp_only_layers": [0],
+        "norm_topk_prob": False,
+        "tie_word_embeddings": False,
+    },
 }
 
 
