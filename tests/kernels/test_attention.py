@@ -78,6 +78,31 @@ def test_a_ring_matches_a_float64_loop_over_the_whole_text(backend, capacity):
         np.testing.assert_allclose(actual, one_query_at_a_time(*text, starts), atol=tolerance)
 
 
+@pytest.mark.long(keep=3)
+@pytest.mark.parametrize(
+    ("backend", "programs", "ring"),
+    grid(
+        ["xla", *KERNELS],
+        [1, 12],  # one split of each row, and several
+        [False, True],
+        quick=lambda backend, programs, ring: ring and (programs > 1 or "triton" in backend),
+    ),
+)
+def test_sinks_match_a_float64_loop(backend, programs, ring):
+    """One sink takes all of its head's weight, one none, and the others a share. A row is idle."""
+    inputs = make_case([700, 3, 0], width=3, heads=6, kv_heads=2, dim=64, capacity=768)
+    starts = narrow(inputs, 500, 0)["starts"]
+    inputs[4][2], sinks = False, np.float32([0.5, 200, 6, -200, 3, -1])
+    dtype, tolerance = (jnp.float16, 2**-10) if "mosaic" in backend else (np.float32, 5e-6)
+    text = (*(x.astype(dtype) for x in inputs[:3]), *inputs[3:])
+    attend = functools.partial(verification_attention, layer=LAYER, ring=ring, backend=backend)
+    held = in_a_ring(text, starts, 640) if ring else text
+    with blocks.using("attention", {"programs": programs}):
+        actual = jax.jit(attend)(*held, starts=starts, sinks=sinks)
+    expected = one_query_at_a_time(*text, starts, sinks=sinks)
+    np.testing.assert_allclose(actual, expected, atol=tolerance)
+
+
 def test_a_ring_that_cannot_be_served_is_refused():
     inputs = make_case([1], 1, 1, 1, 64, 72)
     with pytest.raises(ValueError, match="multiple of 128, not 72; use xla"):

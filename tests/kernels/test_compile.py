@@ -18,7 +18,17 @@ shape = jax.ShapeDtypeStruct
 
 
 def attention(
-    batch, width, heads, kv_heads, dim, capacity, dtype, window=False, bias=False, ring=False
+    batch,
+    width,
+    heads,
+    kv_heads,
+    dim,
+    capacity,
+    dtype,
+    window=False,
+    bias=False,
+    ring=False,
+    sinks=False,
 ):
     cache = shape((batch, 4, kv_heads, capacity, dim), dtype)
     queries, visible = shape((batch, width, heads, dim), "float32"), (batch, width, width)
@@ -26,11 +36,12 @@ def attention(
     starts = shape((batch, width), "int32") if window else None
     biases = shape((1, width, heads, capacity), "float32") if bias else None
 
-    def attend(starts, bias, *arguments, backend):
-        options = {"starts": starts, "bias": bias, "ring": ring, "dtype": dtype, "backend": backend}
-        return verification_attention(*arguments, layer=2, **options)
+    def attend(starts, learned, *arguments, backend):
+        options = {"starts": starts, "ring": ring, "dtype": dtype, "backend": backend}
+        return verification_attention(*arguments, layer=2, **learned, **options)
 
-    return attend, (starts, biases, *arguments)
+    learned = {"bias": biases, "sinks": shape((heads,), "float32") if sinks else None}
+    return attend, (starts, learned, *arguments)
 
 
 def writing(batch, width, kv_heads, dim, capacity, dtype):
@@ -64,6 +75,11 @@ CASES = {
     "one K/V head of Llama 3 70B": attention(1, 5, 8, 1, 128, 8192, "bfloat16"),
     "one K/V head, window and bias": attention(1, 5, 4, 1, 256, 4104, "bfloat16", True, True),
     "a ring": attention(2, 5, 8, 4, 256, 1280, "bfloat16", window=True, ring=True),
+    "gpt-oss, k = 4": attention(1, 5, 64, 8, 64, 4096, "bfloat16", sinks=True),
+    "gpt-oss, a ring": attention(64, 5, 64, 8, 64, 256, "bfloat16", True, ring=True, sinks=True),
+    "Qwen3.5 4B, a tree": attention(1, 17, 16, 4, 256, 4096, "bfloat16"),
+    "Gemma 4, a global layer": attention(1, 5, 16, 1, 512, 4096, "bfloat16"),
+    "Gemma 4, its prefill": attention(1, 256, 16, 2, 512, 4096, "bfloat16"),
     "Llama 3.2 1B, 256 rows": attention(256, 1, 32, 8, 64, 1024, "bfloat16"),
     "a short cache": attention(2, 5, 4, 2, 64, 24, "bfloat16"),
     "GPT-2's vocabulary": residual(1, 50_257, dense=True),
@@ -76,10 +92,11 @@ WRITES = {  # the arguments of `writing`, and whether the cache is a ring
     "SmolLM2 360M, plain": (1, 1, 5, 64, 2056, "bfloat16", False),
     "Gemma 3 1B, prefill into a ring": (2, 256, 1, 256, 768, "bfloat16", True),
 }
-IN_FLOAT32 = {  # which Mosaic GPU refuses
+NOT_FOR_MOSAIC = {
     name
     for name, (kernel, arguments) in CASES.items()
-    if kernel is not sample_residual and arguments[3].dtype == "float32"
+    if kernel is not sample_residual
+    and (arguments[3].dtype == "float32" or arguments[3].shape[-1] > 256)
 }
 
 
@@ -94,7 +111,9 @@ def targets(tpus, gpu_marks=()):
 def with_cases(targets, quick=lambda *_: True):
     """Returns each target with each case that its back end can serve."""
     pairs = grid(targets, CASES, quick=quick)
-    return [p for p in pairs if p.values[0] != "pallas-mosaic-gpu" or p.values[2] not in IN_FLOAT32]
+    return [
+        p for p in pairs if p.values[0] != "pallas-mosaic-gpu" or p.values[2] not in NOT_FOR_MOSAIC
+    ]
 
 
 def is_quick(_, chip, case):

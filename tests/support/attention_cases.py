@@ -47,7 +47,9 @@ def in_a_ring(inputs, starts, capacity):
     return queries, *rings, lengths, visible
 
 
-def one_query_at_a_time(queries, keys, values, lengths, visible, starts=None, bias=None):
+def one_query_at_a_time(
+    queries, keys, values, lengths, visible, starts=None, bias=None, sinks=None
+):
     """Returns the expected attention, from a plain loop in float64."""
     output = np.zeros(queries.shape)
     group = queries.shape[2] // keys.shape[2]
@@ -58,7 +60,8 @@ def one_query_at_a_time(queries, keys, values, lengths, visible, starts=None, bi
             k, v = (np.float64(cache[row, LAYER, head // group, slots]) for cache in (keys, values))
             added = 0 if bias is None else bias[row % len(bias), i, head, slots]
             weights = np.exp(k @ np.float64(queries[row, i, head]) + added)
-            output[row, i, head] = weights @ v / weights.sum()
+            sunk = 0 if sinks is None else np.exp(np.float64(sinks[head]))
+            output[row, i, head] = weights @ v / (weights.sum() + sunk)
     return output
 
 

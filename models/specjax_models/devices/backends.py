@@ -134,9 +134,9 @@ class Backend:
             lengths = jnp.where(live.any(axis=-1), lengths, 0)
             starts = None if starts is None else jnp.where(live, starts, lengths[:, None])
         slots = (keys, values, lengths, visible)
-        if sinks is not None:
-            kernel = functools.partial(kernel, sinks=sinks)
-        mixed = kernel(queries, *slots, layer=layer, starts=starts, bias=bias, ring=ring)
+        mixed = kernel(
+            queries, *slots, layer=layer, starts=starts, bias=bias, sinks=sinks, ring=ring
+        )
         return mixed.astype(jnp.float32)
 
     def store(

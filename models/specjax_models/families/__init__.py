@@ -7,6 +7,7 @@ from specjax_models.families import (
     gemma,
     gemma4,
     gpt2,
+    gpt_neox,
     gpt_oss,
     llama,
     mistral,
@@ -27,6 +28,7 @@ FAMILIES: dict[str, Family] = {
     "gemma4_unified_text": gemma4.UNIFIED,
     "gpt2": gpt2.FAMILY,
     "gpt_oss": gpt_oss.FAMILY,
+    "gpt_neox": gpt_neox.FAMILY,
     "llama": llama.FAMILY,
     "ministral": mistral.FAMILY,  # what transformers saves a Mistral with layer_types as
     "mistral": mistral.FAMILY,
