@@ -27,7 +27,9 @@ _HARMLESS = (
 
 def harmless_names(family: Family, config: Mapping[str, Any]) -> re.Pattern[str]:
     """Returns the expression for whole names of tensors that have no effect on a text's logits."""
-    return re.compile("|".join([*_HARMLESS, *family.ignored, *_mtp_layers(family.config(config))]))
+    own = family.config(config)
+    ignored = family.ignored(own) if callable(family.ignored) else family.ignored
+    return re.compile("|".join([*_HARMLESS, *ignored, *_mtp_layers(own)]))
 
 
 def require_all_read(tensors: NamedTensors, family: Family, config: Mapping[str, Any]) -> None:

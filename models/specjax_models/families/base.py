@@ -79,7 +79,8 @@ class Family:
         interleaved_experts: Whether the experts' are, with the outputs of gate and up alternating.
         renames: Regular expressions and their replacements, for tensors that have another name in
             some checkpoints. They apply once the prefixes are removed.
-        ignored: Regular expressions for whole names of tensors that have no effect on the logits.
+        ignored: Regular expressions for whole names of tensors that have no effect on the logits,
+            or a function that gives them for a config.
         reads: The fields that `architecture` reads, among those that are otherwise refused, such as
             "per_layer_config".
         nested: Whether the text model's fields are under `text_config`. See `multimodal`.
@@ -93,7 +94,7 @@ class Family:
     transposed: bool = False
     interleaved_experts: bool = False
     renames: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    ignored: tuple[str, ...] = ()
+    ignored: tuple[str, ...] | Callable[[Config], tuple[str, ...]] = ()
     reads: tuple[str, ...] = ()
     nested: bool = False
 

@@ -118,6 +118,12 @@ def _feed_forward(config: Config, a: Architecture, mixer: SharingAttention) -> M
     return MLP(a.mlp_width * (1 + is_wide), a.activation, gated=True)
 
 
+def _unused(config: Config) -> tuple[str, ...]:
+    """Returns patterns for the K/V weights that a file may keep for the layers that borrow."""
+    layers, shared = config.size("num_hidden_layers"), config.index("num_kv_shared_layers", 0)
+    return tuple(rf"layers\.{i}\.self_attn\.[kv]_.*" for i in range(layers - shared, layers))
+
+
 _PROJECTIONS = llama.FAMILY.modules["qkv"]
 _DEFAULTS = {**gemma.FAMILY.defaults, "vocab_size": 262_144, "num_hidden_layers": 30}
 FAMILY = Family(
@@ -141,8 +147,7 @@ FAMILY = Family(
         "input_out_norm": ("layers.{}.post_per_layer_input_norm",),
     },
     prefixes=("model.",),
-    # Some files keep the unused projections of the layers that share their keys and values.
-    ignored=(r"layers\.\d+\.self_attn\.(k_proj|v_proj|k_norm)\.(weight|bias)",),
+    ignored=_unused,
     reads=("per_layer_config",),
 )
 UNIFIED = dataclasses.replace(
