@@ -11,6 +11,7 @@ from specjax_models.checkpoints.loading import Checkpoint
 from specjax_models.contract.versions import named_leaves
 from tests.golden.saved import finish
 from tests.mesh.meshes import mesh_of
+from tests.models.test_every_family import read
 from tests.models.test_same_bits import assert_same_bits
 from tests.support import checkpoints, families
 from tests.support.checkpoints import FULL, SLIDING
@@ -38,6 +39,7 @@ def test_layers_that_borrow_take_no_room_in_the_cache(tiny):
         ({"per_layer_config": {"1": {"num_key_value_heads": 3}}}, "cannot share 3 K/V heads"),
         ({"rope_parameters": {SLIDING: {"rope_theta": 9}}}, f"rope_parameters has no {FULL}"),
         ({"vocab_size_per_layer_input": 100}, "vocab_size_per_layer_input = 100"),
+        ({"enable_moe_block": True, "num_experts": 6, "top_k_experts": 7}, "top_k_experts = 7"),
         ({"model_type": "gemma4_unified_text"}, "hidden_size_per_layer_input = 6"),
     ],
 )
@@ -59,9 +61,20 @@ def test_only_a_layer_that_borrows_may_have_a_spare_projection(tmp_path):
 
 @pytest.mark.thorough
 @pytest.mark.long(keep=1)
-@pytest.mark.parametrize("name", ["gemma4", "gemma4-unified"])
-def test_a_tree_decodes_through_rings_and_resumes_on_a_mesh(tiny, name, tmp_path):
-    """The unified model's global layers have one K/V head, which both devices then hold."""
+def test_layers_borrow_from_a_ring_that_has_wrapped(tiny):
+    model, text = tiny("gemma4"), np.random.RandomState(0).randint(256, size=(300, 1)).astype("i4")
+    cache = model.empty_cache(1, 320).limited(20)
+    assert cache.part("kv").rings[5].size < len(text)
+    for tokens in text.reshape(-1, 20):
+        logits, cache = read(model, cache, tokens)
+    np.testing.assert_allclose(logits, jax.jit(model.forward)(text.T)[0, -20:], atol=1e-4)
+
+
+@pytest.mark.thorough
+@pytest.mark.long(keep=1)
+def test_a_tree_decodes_through_rings_and_resumes_on_a_mesh(tiny, tmp_path):
+    """The model's global layers have one K/V head, which both devices then hold."""
+    name = "gemma4-unified"
 
     def decoder(**options):
         draft = tiny(name, noise=0.03, **options)
@@ -81,7 +94,7 @@ def test_a_tree_decodes_through_rings_and_resumes_on_a_mesh(tiny, name, tmp_path
 @pytest.mark.optimised
 @pytest.mark.thorough
 @pytest.mark.long(keep=1)
-@pytest.mark.parametrize("name", ["gemma4", "gemma4-unified"])
+@pytest.mark.parametrize("name", ["gemma4", "gemma4-experts"])
 def test_a_token_gets_the_same_bits_at_any_width(folder, name):
     assert_same_bits(folder(name))
 

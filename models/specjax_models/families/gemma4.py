@@ -13,6 +13,8 @@ from specjax_models.families.base import Config, Family
 from specjax_models.families.positions import FULL, SLIDING
 from specjax_models.files import CheckpointError
 from specjax_models.nn.architecture import Architecture
+from specjax_models.nn.experts_beside_mlp import ExpertsBesideMLP
+from specjax_models.nn.kinds import FeedForward
 from specjax_models.nn.layer_inputs import LayerInput
 from specjax_models.nn.layers import ACTIVATIONS
 from specjax_models.nn.mlp import MLP
@@ -42,6 +44,7 @@ def architecture(config: Config) -> Architecture:
         mixers=mixers,
         feed_forwards=tuple(_feed_forward(config, a, mixer) for mixer in mixers),
         post_norms=True,
+        mlp_norm=not config.flag("enable_moe_block", False),
         layer_input=LayerInput(size, activation) if size else None,
         layer_scales=True,
         embedding_scale=a.width**0.5,
@@ -111,11 +114,17 @@ def _by_layer(config: Config, sliding: list[bool]) -> list[Config]:
     return found
 
 
-def _feed_forward(config: Config, a: Architecture, mixer: SharingAttention) -> MLP:
+def _feed_forward(config: Config, a: Architecture, mixer: SharingAttention) -> FeedForward:
     """Returns the feed-forward of a layer. One that shares its K/V may have twice the width."""
-    config.choice("enable_moe_block", False, [False])
     is_wide = config.flag("use_double_wide_mlp", False) and mixer.lender is not None
-    return MLP(a.mlp_width * (1 + is_wide), a.activation, gated=True)
+    mlp = MLP(a.mlp_width * (1 + is_wide), a.activation, gated=True)
+    if not config.flag("enable_moe_block", False):
+        return mlp
+    experts, chosen = config.size("num_experts"), config.size("top_k_experts")
+    if chosen > experts:
+        raise CheckpointError(f"config.json: top_k_experts = {chosen}, but num_experts = {experts}")
+    hidden = config.size("moe_intermediate_size")
+    return ExpertsBesideMLP(experts, chosen, hidden, a.activation, mlp=mlp)
 
 
 def _unused(config: Config) -> tuple[str, ...]:
@@ -145,6 +154,14 @@ FAMILY = Family(
         "input_gate": ("layers.{}.per_layer_input_gate",),
         "input_out": ("layers.{}.per_layer_projection",),
         "input_out_norm": ("layers.{}.post_per_layer_input_norm",),
+        "router": ("layers.{}.router.proj",),
+        "router_scale": ("layers.{}.router.scale",),
+        "expert_scales": ("layers.{}.router.per_expert_scale",),
+        "experts_up": ("layers.{}.experts.gate_up_proj",),
+        "experts_down": ("layers.{}.experts.down_proj",),
+        "experts_norm": ("layers.{}.pre_feedforward_layernorm_2",),
+        "experts_out_norm": ("layers.{}.post_feedforward_layernorm_2",),
+        "mlp_out_norm": ("layers.{}.post_feedforward_layernorm_1",),
     },
     prefixes=("model.",),
     ignored=_unused,

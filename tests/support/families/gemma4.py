@@ -22,6 +22,17 @@ CONFIGS = {
         vocab_size_per_layer_input=258,
         final_logit_softcapping=9.0,
     ),
+    # All layers have equal heads, and so one store, whose first layer projects no values.
+    "gemma4-experts": text(
+        num_hidden_layers=3,
+        layer_types=[FULL, SLIDING, FULL],
+        global_head_dim=8,
+        attention_k_eq_v=True,
+        enable_moe_block=True,
+        num_experts=6,
+        top_k_experts=2,
+        moe_intermediate_size=12,
+    ),
     "gemma4-with-vision": {
         "model_type": "gemma4",
         "architectures": ["Gemma4ForConditionalGeneration"],
