@@ -25,7 +25,7 @@ from support.model_configs import QWEN3_5_4B, QWEN3_30B_A3B
 import specjax as sj
 
 CONFIGS = {"hybrid": QWEN3_5_4B, "mixture": QWEN3_30B_A3B | {"num_hidden_layers": 12}}
-NEW_TOKENS, PASSES, WIDE = 24, 6, 5
+NEW_TOKENS, PASSES, WIDE = 32, 8, 5
 WEIGHT_BYTES = 2  # bfloat16
 
 
@@ -44,12 +44,17 @@ def active_bytes(model: sj.Model, config: dict[str, Any]) -> int:
 
 
 @functools.partial(jax.jit, donate_argnames="cache")
-def one_pass(model: sj.Model, cache: Any, tokens: jax.Array) -> tuple[jax.Array, Any]:
-    """Returns the logits of a chain of tokens, and the cache with all of them committed."""
-    count = jnp.full(1, tokens.shape[1], jnp.int32)
-    block = sj.Block.chain(tokens, count)
-    features, cache = model.extend(cache, block)
-    return model.logits(features, block.live), model.commit(cache, cache.length + count)
+def passes(model: sj.Model, cache: Any, blocks: jax.Array) -> tuple[Any, jax.Array]:
+    """Commits chains of tokens in one loop, and returns the cache and the best next tokens."""
+
+    def one(cache: Any, tokens: jax.Array) -> tuple[Any, jax.Array]:
+        count = jnp.full(1, tokens.shape[1], jnp.int32)
+        block = sj.Block.chain(tokens, count)
+        features, cache = model.extend(cache, block)
+        best = model.logits(features, block.live).argmax(axis=-1)
+        return model.commit(cache, cache.length + count), best
+
+    return jax.lax.scan(one, cache, blocks)
 
 
 @jax.jit
@@ -66,14 +71,11 @@ def seconds_of(run: Callable[[], Any]) -> float:
 
 
 def pass_seconds(model: sj.Model, width: int) -> float:
-    """Returns the median time of a pass over `width` random tokens."""
-    cache, times = model.empty_cache(1, PASSES * WIDE), []
-    text = jax.random.randint(jax.random.key(0), (PASSES, 1, width), 0, model.card.vocab_size)
-    for tokens in list(text):
-        began = time.perf_counter()
-        _, cache = jax.block_until_ready(one_pass(model, cache, tokens))
-        times.append(time.perf_counter() - began)
-    return statistics.median(times)
+    """Returns the mean time of a pass over `width` random tokens."""
+    cache = model.empty_cache(1, PASSES * WIDE).reserved(width)
+    blocks = jax.random.randint(jax.random.key(0), (PASSES, 1, width), 0, model.card.vocab_size)
+    jax.block_until_ready((cache, blocks))
+    return seconds_of(functools.partial(passes, model, cache, blocks)) / PASSES
 
 
 def measure(model: sj.Model, config: dict[str, Any]) -> dict[str, float]:

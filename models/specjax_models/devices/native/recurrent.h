@@ -19,6 +19,7 @@ namespace specjax {
 
 // S's columns are independent. A strip of so many vectors' columns stays in the L1 cache.
 constexpr int kStrip = 4;
+constexpr int kAhead = 1024;  // how many numbers ahead a state is prefetched
 
 inline Floats Updated(Floats state, float decay, float key, Floats update) {
   return MultiplyAdd(Splat(key), update, decay * state);
@@ -50,20 +51,23 @@ struct Convolution {
 
   // Writes the SiLU of `count` channels from `first` on, for each live token.
   void Apply(const Paths& paths, int64_t first, int64_t count, Table<float> y) const {
-    Floats* weights = Scratch<Floats>(size);
-    for (int64_t c = 0; c < count; c += kLanes) {
-      for (int64_t tap = 0; tap < size; ++tap) {
-        for (int lane = 0; lane < kLanes; ++lane) {
-          weights[tap][lane] = c + lane < count ? taps[(first + c + lane) * size + tap] : 0;
-        }
+    const int64_t padded = (count + kLanes - 1) / kLanes * kLanes;
+    float* by_tap = reinterpret_cast<float*>(Scratch<Floats>(size * padded / kLanes));
+    for (int64_t tap = 0; tap < size; ++tap) {
+      for (int64_t c = 0; c < count; ++c) by_tap[tap * padded + c] = taps[(first + c) * size + tap];
+    }
+    const float** window = Scratch<const float*>(size);
+    for (int64_t token = 0; token < paths.width; ++token) {
+      if (!paths.live[token]) continue;
+      for (int64_t tap = size - 1, at = token; tap >= 0; --tap) {  // below 0, `at` is in the tail
+        window[tap] = (at >= 0 ? inputs[at] : tail[size - 1 + at]) + first;
+        at = at >= 0 ? paths.parents[at] : at - 1;
       }
-      for (int64_t token = 0; token < paths.width; ++token) {
-        if (!paths.live[token]) continue;
+      for (int64_t c = 0; c < count; c += kLanes) {
         Floats sum = {};
-        for (int64_t tap = size - 1, at = token; tap >= 0; --tap) {  // below 0, `at` is in the tail
-          const float* x = at >= 0 ? inputs[at] : tail[size - 1 + at];
-          sum = MultiplyAdd(LoadSome(x + first + c, count - c), weights[tap], sum);
-          at = at >= 0 ? paths.parents[at] : at - 1;
+        for (int64_t tap = 0; tap < size; ++tap) {
+          const Floats x = LoadSome(window[tap] + c, count - c);
+          sum = MultiplyAdd(x, Load(by_tap + tap * padded + c), sum);
         }
         StoreSome(Swish(sum), count - c, y[token] + c);
       }
@@ -96,8 +100,11 @@ class Strip {
         rows_(Scratch<Line>(factors.key_dim)) {}
 
   void Reset(const float* state) {
-    for (int64_t i = 0; i < factors_.key_dim; ++i) {
-      rows_[i] = LoadLine(state + i * factors_.value_dim);
+    const int64_t size = factors_.value_dim;
+    for (int64_t i = 0; i < factors_.key_dim; ++i, state += size) {
+      // The first strip fetches whole rows, so that memory is read in order.
+      for (int64_t j = 0; first_ == 0 && j < size; j += 16) __builtin_prefetch(state + kAhead + j);
+      rows_[i] = LoadLine(state);
     }
   }
 
@@ -179,19 +186,37 @@ inline void Read(const float* state, const Paths& paths, Table<float> queries, T
 
 // Applies the factors of `count` tokens to one head's state, which is read and written once.
 inline void Advance(float* state, const Factors& factors, const int32_t* path, int64_t count) {
-  const int64_t size = factors.value_dim, whole = size - size % kLanes;
-  float* decays = Scratch<float>(count);
-  for (int64_t n = 0; n < count; ++n) decays[n] = std::exp(*factors.log_decays[path[n]]);
-  for (int64_t i = 0; i < factors.key_dim; ++i, state += size) {
-    for (int64_t n = 0; n < count; ++n) {
-      const float key = factors.keys[path[n]][i], decay = decays[n];
-      const float* update = factors.updates[path[n]];
-      const auto part = [&](int64_t j, int64_t lanes) __attribute__((always_inline)) {
-        const Floats old = LoadSome(state + j, lanes);
-        StoreSome(Updated(old, decay, key, LoadSome(update + j, lanes)), lanes, state + j);
-      };
-      for (int64_t j = 0; j < whole; j += kLanes) part(j, kLanes);
-      if (whole < size) part(whole, size - whole);
+  constexpr int kHeld = 8;  // vectors of a row that stay in registers through all tokens
+  const int64_t key_dim = factors.key_dim, size = factors.value_dim;
+  const int64_t vectors = (size + kHeld * kLanes - 1) / (kHeld * kLanes) * kHeld;
+  // The tokens' factors lie a power of two apart, and would evict each other from the cache.
+  Floats* updates = Scratch<Floats>(count * vectors);
+  float *decays = Scratch<float>(count * (1 + key_dim)), *keys = decays + count;
+  for (int64_t t = 0; t < count; ++t) {
+    decays[t] = std::exp(*factors.log_decays[path[t]]);
+    for (int64_t i = 0; i < key_dim; ++i) keys[i * count + t] = factors.keys[path[t]][i];
+    for (int64_t j = 0; j < vectors; ++j) {
+      updates[t * vectors + j] = LoadSome(factors.updates[path[t]] + j * kLanes, size - j * kLanes);
+    }
+  }
+  for (int64_t i = 0; i < key_dim; ++i, state += size, keys += count) {
+    for (int64_t j = 0; j < vectors; j += kHeld) {
+      Floats held[kHeld];
+#pragma GCC unroll 8
+      for (int64_t n = 0, at = j * kLanes; n < kHeld; ++n, at += kLanes) {
+        __builtin_prefetch(state + at + kAhead);
+        held[n] = LoadSome(state + at, size - at);
+      }
+      for (int64_t t = 0; t < count; ++t) {
+#pragma GCC unroll 8
+        for (int n = 0; n < kHeld; ++n) {
+          held[n] = Updated(held[n], decays[t], keys[t], updates[t * vectors + j + n]);
+        }
+      }
+#pragma GCC unroll 8
+      for (int64_t n = 0, at = j * kLanes; n < kHeld; ++n, at += kLanes) {
+        StoreSome(held[n], size - at, state + at);
+      }
     }
   }
 }

@@ -25,15 +25,16 @@ inline Vector Load(const void* source) {
 // Returns the first `count` numbers of `source` in a vector, and zeros in its other lanes.
 inline Floats LoadSome(const float* source, int64_t count) {
   if (count >= kLanes) return Load(source);
-  Floats vector = {};
-  for (int lane = 0; lane < count; ++lane) vector[lane] = source[lane];
-  return vector;
+  float lanes[kLanes] = {};
+  if (count > 0) std::memcpy(lanes, source, count * sizeof(float));
+  return Load(lanes);
 }
 
 // Writes a vector's first `count` lanes, or all of them if it has no more.
 inline void StoreSome(Floats vector, int64_t count, float* target) {
   if (count >= kLanes) return void(std::memcpy(target, &vector, sizeof vector));
-  for (int lane = 0; lane < count; ++lane) target[lane] = vector[lane];
+  const Floats lanes = vector;  // only this copy needs an address
+  if (count > 0) std::memcpy(target, &lanes, count * sizeof(float));
 }
 
 // Returns a vector with `number` in every lane.
