@@ -11,10 +11,15 @@ import pytest
 
 import specjax as sj
 from specjax_models import Block, prefill
+from tests.support import families
+from tests.support.trees import ancestry
 
 pytestmark = [pytest.mark.native, pytest.mark.optimised]
 
 PROMPT, LENGTH = 7, 47
+TEXT = np.random.default_rng(0).integers(3, 200, (1, 64))
+# The text runs along PATH. The other nodes are rejected drafts.
+TREE, PATH = ancestry([-1, 0, 0, 1, 2, 2, 5]), np.int32([0, 2, 5, 6])
 
 
 @jax.jit
@@ -24,8 +29,25 @@ def feed(model, cache, block):
     return model.logits(features, block.live), model.commit(cache, length)
 
 
+@jax.jit
+def feed_tree(model, cache, along_path):
+    tokens = jnp.ones((1, len(TREE)), jnp.int32).at[:, PATH].set(along_path)
+    block = Block(tokens, jnp.int32(TREE.sum(axis=1) - 1)[None], jnp.array(TREE)[None])
+    features, cache = model.extend(cache, block)
+    cache = model.commit(cache, cache.length + len(PATH), jnp.array(PATH)[None])
+    return model.logits(features, block.live)[0, PATH], cache
+
+
+def logits_in_trees(model):
+    cache, found = jax.jit(prefill)(model, jnp.array(TEXT), jnp.full(1, PROMPT)), []
+    for start in range(PROMPT, LENGTH, len(PATH)):
+        logits, cache = feed_tree(model, cache, TEXT[:, start : start + len(PATH)])
+        found.append(logits)
+    return np.concatenate(found)
+
+
 def logits_in_blocks(model, width, batch=1):
-    text = jnp.tile(np.random.default_rng(0).integers(3, 200, (1, 64)), (batch, 1))
+    text = jnp.tile(TEXT, (batch, 1))
     cache, found = jax.jit(prefill)(model, text, jnp.full(batch, PROMPT)), []
     for _ in range(PROMPT, LENGTH, width):
         block = Block.window(text, cache.length, jnp.full(batch, LENGTH), width)
@@ -35,8 +57,13 @@ def logits_in_blocks(model, width, batch=1):
 
 
 def assert_same_bits(source):
-    model = sj.load(source, dtype="bfloat16", backend="native", progress=False)
+    if isinstance(source, dict):
+        model = sj.random_model(source, backend="native")
+    else:
+        model = sj.load(source, dtype="bfloat16", backend="native", progress=False)
     alone = logits_in_blocks(model, 1)
+    assert np.isfinite(alone).all()
+    np.testing.assert_array_equal(logits_in_trees(model), alone)
     for width, batch in (5, 1), (33, 3):
         np.testing.assert_array_equal(logits_in_blocks(model, width, batch), alone)
 
