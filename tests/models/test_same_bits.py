@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import specjax as sj
+from experiments.support.model_configs import QWEN3_5_4B, QWEN3_30B_A3B
 from specjax_models import Block, prefill
 from tests.support import families
 from tests.support.trees import ancestry
@@ -20,6 +21,15 @@ PROMPT, LENGTH = 7, 47
 TEXT = np.random.default_rng(0).integers(3, 200, (1, 64))
 # The text runs along PATH. The other nodes are rejected drafts.
 TREE, PATH = ancestry([-1, 0, 0, 1, 2, 2, 5]), np.int32([0, 2, 5, 6])
+
+_THIN = {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
+_GEMMA4 = {"model_type": "gemma4_text", "vocab_size_per_layer_input": 256, "sliding_window": 20}
+# XLA vectorises and splits an operation by its size, so these have the heads of real models.
+REAL_HEADS = {
+    "qwen3.5": QWEN3_5_4B | _THIN | {"full_attention_interval": 2},
+    "qwen3-moe": QWEN3_30B_A3B | _THIN | {"moe_intermediate_size": 96},
+    "gemma4": _GEMMA4 | _THIN,
+}
 
 
 @jax.jit
@@ -68,6 +78,14 @@ def assert_same_bits(source):
         np.testing.assert_array_equal(logits_in_blocks(model, width, batch), alone)
 
 
+def assert_same_bits_with_users_flags(sources):
+    """It runs in a process of its own, since the tests change XLA's flags."""
+    script = f"from {__name__} import *\nfor each in {sources}: assert_same_bits(each)"
+    command, root = [sys.executable, "-c", script], Path(__file__).parents[2]
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
 def test_a_token_gets_the_same_bits_at_any_width(folder):
     assert_same_bits(folder("llama"))
 
@@ -76,12 +94,21 @@ def test_a_token_gets_the_same_bits_at_any_width(folder):
 @pytest.mark.long(keep=1)
 @pytest.mark.parametrize("names", ["gemma3", "flan-t5 llama gpt2 qwen3-windows"])
 def test_every_family_gives_the_same_bits_at_any_width(folder, names):
-    """It runs in a process of its own, which compiles with the flags that users have."""
-    folders = [str(folder(name)) for name in names.split()]
-    script = f"from {__name__} import *\nfor each in {folders}: assert_same_bits(each)"
-    command, root = [sys.executable, "-c", script], Path(__file__).parents[2]
-    done = subprocess.run(command, cwd=root, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    assert_same_bits_with_users_flags([str(folder(name)) for name in names.split()])
+
+
+@pytest.mark.thorough
+@pytest.mark.long(keep=1)
+@pytest.mark.parametrize("name", families.CONFIGS)
+def test_the_newer_families_give_the_same_bits_at_any_width(folder, name):
+    assert_same_bits_with_users_flags([str(folder(name))])
+
+
+@pytest.mark.thorough
+@pytest.mark.long(keep=1)
+@pytest.mark.parametrize("name", REAL_HEADS)
+def test_heads_of_real_sizes_give_the_same_bits_at_any_width(name):
+    assert_same_bits_with_users_flags([REAL_HEADS[name]])
 
 
 @pytest.mark.long(keep=1)
