@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from specjax.core import Draft, Feedback, Scores
 from specjax.core.randomness import Purpose, logged_uniforms
-from specjax.core.state import State, Tally
+from specjax.core.state import State
 from specjax.decoder.compatibility import halt_stale, require_fit
 from specjax.decoder.decoder import Decoder
 from specjax.decoder.narrowing import (
@@ -69,7 +69,8 @@ def verify(decoder: Decoder, state: State, draft: Draft) -> tuple[State, Scores]
 
     widths = widths_for(decoder, state)
     scores, cache = at_narrowest_in_place(widths, draft, score, state.cache, decoder.backend)
-    return state.replace(cache=cache), scores.replace(block=block)
+    tally = state.tally.after_pass(cache, block.live[:, decoder.layout.retained :].any(axis=1))
+    return state.replace(cache=cache, tally=tally), scores.replace(block=block)
 
 
 def decide(
@@ -119,7 +120,7 @@ def commit_output(decoder: Decoder, state: State, decision: Decision, info: Roun
         counters=state.counters + moved[:, None] * jnp.stack(draws, axis=1, dtype=jnp.int32),
         generation=state.generation + moved,
         status=info.status,
-        tally=Tally(
+        tally=state.tally.replace(
             proposed=state.tally.proposed + info.proposed,
             probes=state.tally.probes + info.probes,
             tested=state.tally.tested + (index[:, :-1] < (info.accepted + info.rejected)[:, None]),

@@ -1,7 +1,6 @@
 """These jobs time the loop that `generate` runs, on random weights, against the roofline."""
 
 import gzip
-import math
 import os
 import shutil
 import statistics
@@ -125,15 +124,14 @@ def pass_floor(model: sj.Model, machine: Record, batch: int, width: float, slots
     """Returns the least seconds for one pass: those of its bytes, or of its products if more.
 
     The bytes are the `slots` of each row's cache, at two bytes a number, and all weights except an
-    untied embedding table, of which a pass reads only a few rows.
+    untied embedding table, of which a pass reads only a few rows, and experts that no token chose.
     """
     config = model.card.config
-    is_tied = config["tie_word_embeddings"]
-    read = [x for name, x in model.params.items() if is_tied or not name.startswith("embedding.")]
+    work = model.work(batch * width)
+    work = work if config["tie_word_embeddings"] else work.sparing(model.embedding)
     head = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     cache = 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * head * 2
-    size = sum(math.prod(x.shape) * x.dtype.itemsize for x in read) + batch * slots * cache
-    operations = 2 * batch * width * sum(math.prod(x.shape) for x in read)
+    size, operations = work.size + batch * slots * cache, 2 * batch * width * work.weights
     return max(size / machine["bytes_per_second"], operations / machine["flops_per_second"])
 
 

@@ -1,7 +1,8 @@
 """This module defines `Transformer`, the one decoder-only model that serves every such family."""
 
 from collections.abc import Sequence
-from typing import Any
+from statistics import fmean
+from typing import Any, cast
 
 import jax.numpy as jnp
 from flax import nnx
@@ -12,9 +13,12 @@ from specjax_models.contract.card import Card
 from specjax_models.contract.model import Block, States
 from specjax_models.contract.versions import UNVERSIONED, Versioned
 from specjax_models.devices.backends import Backend
+from specjax_models.devices.costs import Work, distinct_experts
 from specjax_models.nn.architecture import Architecture
 from specjax_models.nn.cache_layout import CacheLayout, ModelCache
 from specjax_models.nn.decoder_layer import DecoderLayer, Layers, layers_of
+from specjax_models.nn.expert_linear import ExpertLinear
+from specjax_models.nn.experts import Experts
 from specjax_models.nn.kinds import Borrowed, Features, Mixer, Parts, Site
 from specjax_models.nn.layer_inputs import LayerEmbeddings
 from specjax_models.nn.layer_loop import run_layers
@@ -90,6 +94,21 @@ class Transformer(Layers, CheckpointModel):
         """Returns an empty cache of `batch` rows with `capacity` slots each."""
         cache = CacheLayout(self.kinds).empty(self, self.backend, batch, capacity)
         return pinned(cache, self.backend.placement)
+
+    def work(self, tokens: float) -> Work:
+        """Returns what a pass over so many tokens reads and computes, for pricing it."""
+        work = Work.dense(self)
+        if self.per_layer is not None:  # a pass only looks up a few rows of it
+            work = work.sparing(self.per_layer.table)
+        for holder in self.holders:
+            if isinstance(module := getattr(self, holder.attribute), ExpertLinear):
+                kinds = [cast(Experts, self.kinds[i].feed_forward) for i in holder.layers]
+                read, used = (
+                    fmean(distinct_experts(e.experts, e.chosen, n) / e.experts for e in kinds)
+                    for n in (tokens, 1)
+                )
+                work = work.sparing(module, read=read, used=used)
+        return work
 
     @per_device
     def embed(self, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows features"]:

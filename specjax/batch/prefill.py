@@ -18,7 +18,7 @@ from specjax.decoder.plug_ins import context_for, start_processors
 from specjax.decoder.pricing import never_drafts
 from specjax.sampling.settings import Request, Settings, Shapes
 from specjax.support.validation import check_rows
-from specjax_models.contract.cache import Cache
+from specjax_models.contract.cache import Cache, experts_read
 from specjax_models.contract.model import States, first_cache, read_in_chunks
 from specjax_models.nn.per_device import per_device, pinned
 
@@ -81,11 +81,13 @@ def start(decoder: Decoder, rows: Rows) -> State:
     def zeros(*shape: int) -> Int[Array, "batch ..."]:
         return jnp.zeros((batch, *shape), jnp.int32)
 
+    cache = _target_cache(decoder, rows.tokens, rows.length)
+    experts = None if experts_read(cache) is None else zeros()
     state = State(
         tokens=rows.tokens,
         length=rows.length,
         prompt_length=rows.length,
-        cache=_target_cache(decoder, rows.tokens, rows.length),
+        cache=cache,
         frontier_logits=None,
         frontier_hidden={},
         drafter=None,
@@ -98,7 +100,7 @@ def start(decoder: Decoder, rows: Rows) -> State:
         fingerprint=jnp.tile(fingerprint(decoder)[None, :], (batch, 1)),
         generation=zeros(),
         status=jnp.where(rows.settings.max_new_tokens > 0, zeros() + Status.RUNNING, Status.LENGTH),
-        tally=Tally(zeros(), zeros(), zeros(decoder.k), zeros(decoder.k)),
+        tally=Tally(zeros(), zeros(), zeros(decoder.k), zeros(decoder.k), experts),
         tariff=rows.tariff,
     )
     check_rows("the controller", state.controller, batch)

@@ -32,7 +32,7 @@ from specjax_models.checkpoints.loading import Checkpoint
 
 JSON_FORMAT_VERSION = 1
 
-_COUNTS = ("new_tokens", "rounds", "proposed", "accepted")
+_COUNTS = ("new_tokens", "rounds", "proposed", "accepted", "experts_read")
 
 
 def add_command(commands: Any) -> None:
@@ -93,7 +93,7 @@ def run(a: argparse.Namespace) -> int:
             terminal.write("\n" if streaming else f"[{index + 1}] {result.text}\n\n")
         if a.trace and not a.json:
             terminal.show(result.trace)
-        totals.update({name: getattr(result.stats, name) for name in _COUNTS})
+        totals.update({name: getattr(result.stats, name) or 0 for name in _COUNTS})
 
     updates = decoding.with_progress(show=not sys.stdout.isatty())
     early: dict[int, Result] = {}
@@ -141,6 +141,8 @@ def _json(result: Result, place: tuple[int, int], with_trace: bool) -> str:
     """Returns a result as one line of JSON. `place` is its prompt's and its sample's index."""
     derived = [name for name, member in vars(Stats).items() if isinstance(member, property)]
     stats = dataclasses.asdict(result.stats) | {key: getattr(result.stats, key) for key in derived}
+    if result.stats.experts_read is None:
+        del stats["experts_read"], stats["experts_per_round"]
     fields = ("text", "tokens", "finish_reason", "stop_reason", "exact", "drafter")
     record = {name: getattr(result, name) for name in fields}
     if result.logprobs is not None:
@@ -161,13 +163,15 @@ def _caveats(decoder: Decoder, a: argparse.Namespace) -> str:
 
 
 def _summary(totals: Mapping[str, int], clock: Clock, backend: str, profile: bool) -> str:
-    tokens, rounds, proposed, accepted = (totals[name] for name in _COUNTS)
+    tokens, rounds, proposed, accepted, experts = (totals[name] for name in _COUNTS)
     acceptance = f"{accepted / proposed:.0%}" if proposed else "n/a"
     line = (
         f"{tokens} tokens, {tokens / (clock.seconds or 1):.1f} tokens/s, "
         f"{tokens / (rounds or 1):.2f} tokens/round, acceptance {acceptance} "
         f"({backend}; {clock.compile_seconds:.1f} s of compilation left out)"
     )
+    if experts:
+        line += f"\n{experts / rounds:.1f} distinct experts/round, over all layers"
     if profile:
         seconds = vars(Profile.of(clock.by_function))
         line += "\n" + ", ".join(f"{name} {t:.2f} s" for name, t in seconds.items())

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from specjax.core.tariff import Tariff
@@ -23,12 +24,12 @@ def tariff_of(drafter: Drafter, target: Model, depth: int, rows: int = 1) -> Tar
     has_cliff = abreast == 1 and not _work(target, 1).fixed_width
     edge, extra = cliff = backend.rates.cliff if has_cliff else Tariff.cliff
 
-    def drafting(tokens: int) -> float:
-        """Returns what a byte of the drafter costs in a pass of so many tokens in each row."""
+    def drafting(tokens: int, width: int) -> float:
+        """Returns what a byte of the drafter costs, with each row's tokens padded to `width`."""
         parts: list[tuple[Any, Backend]] = [(m, m.backend) for m in models_in(drafter)]
         if not parts:  # it has weights that are no model, or it runs on the target's
             parts = [(drafter if Work.of(drafter, 1).size else target, backend)]
-        cost = sum(own.pass_cost(_work(p, abreast * tokens), abreast, tokens) for p, own in parts)
+        cost = sum(own.pass_cost(_work(p, abreast * tokens), abreast, width) for p, own in parts)
         return cost / sum(_work(part, 1).size for part, _ in parts)
 
     plain = backend.pass_cost(_work(target, abreast), abreast, 1) / _work(target, 1).size
@@ -39,16 +40,29 @@ def tariff_of(drafter: Drafter, target: Model, depth: int, rows: int = 1) -> Tar
         verify=tuple(map(_rounded, verify)),
         row=_rounded((verify[-1] - extra * (width + 1 >= edge)) / width if width else 0),
         cliff=cliff,
-        draft=_rounded(drafting(1 if backend.skips_padding else CHAIN_LAG) / plain),
-        upkeep=_rounded(drafting(CATCH_UP_WIDTH) / CATCH_UP_WIDTH / plain),
+        draft=_rounded(drafting(1, 1 if backend.skips_padding else CHAIN_LAG) / plain),
+        upkeep=_rounded(drafting(CATCH_UP_WIDTH, CATCH_UP_WIDTH) / CATCH_UP_WIDTH / plain),
         target_bytes=_rounded(Work.of(target, 1).size),
     )
 
 
 def pass_costs(model: Model, rows: int, widest: int) -> list[float]:
     """Returns the cost of a pass at each width from 1 to `widest`, as a multiple of the first."""
-    widths = range(1, widest + 1)
-    costs = [model.backend.pass_cost(_work(model, rows * width), rows, width) for width in widths]
+    return _relative_costs(model, rows, range(1, widest + 1))
+
+
+def padded_verify(target: Model, rows: int, widths: Sequence[int]) -> tuple[float, ...]:
+    """Returns what verifying 1, 2 and so on drafts adds, in passes that are padded to `widths`."""
+    return tuple(_rounded(cost - 1) for cost in _relative_costs(target, rows, [1, *widths])[1:])
+
+
+def _relative_costs(model: Model, rows: int, widths: Sequence[int]) -> list[float]:
+    """Returns the cost of 1, 2 and so on tokens in each row, as a multiple of the first.
+
+    Padding to `widths` is computed, but it chooses no experts.
+    """
+    passes = enumerate(widths, 1)
+    costs = [model.backend.pass_cost(_work(model, rows * n), rows, width) for n, width in passes]
     return [cost / costs[0] for cost in costs]
 
 

@@ -4,7 +4,7 @@ Every leaf has the row as its first axis.
 """
 
 import enum
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +16,7 @@ from specjax.errors import NoTokenAllowed, StaleCache
 from specjax.sampling.history import History
 from specjax.sampling.settings import Settings
 from specjax_models import Cache, to_host
+from specjax_models.contract.cache import experts_read
 
 
 class Status(enum.IntEnum):
@@ -33,12 +34,21 @@ class Tally(struct.PyTreeNode):
     """A `Tally` counts each row's drafts so far.
 
     `tested` and `accepted` are by depth. A depth is tested only if all before it were accepted.
+    `experts` sums, over the target's layers and passes since the prefill, the distinct experts that
+    the row's tokens chose. It is None for a target without experts.
     """
 
     proposed: Int[Array, " batch"]
     probes: Int[Array, " batch"]
     tested: Int[Array, "batch k"]
     accepted: Int[Array, "batch k"]
+    experts: Int[Array, " batch"] | None = None
+
+    def after_pass(self, cache: Cache, fed: Bool[Array, " batch"]) -> Self:
+        """Returns the tally with the experts of the target's last pass, in the rows that it fed."""
+        if self.experts is None or (read := experts_read(cache)) is None:
+            return self
+        return self.replace(experts=self.experts + jnp.where(fed, read, 0))
 
 
 class State(struct.PyTreeNode):

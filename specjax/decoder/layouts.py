@@ -75,6 +75,7 @@ class RetainedFrontier(Layout):
         *scored, cache = _score(target, state.cache, block, reads)
         logits, states = jax.tree.map(lambda x: jnp.where(fed[:, None], x[:, 0], 0), scored)
         cache = target.commit(cache, cache.length + fed)
+        state = state.replace(tally=state.tally.after_pass(cache, state.running))
         return state.replace(cache=cache, frontier_logits=logits, frontier_hidden=states)
 
 

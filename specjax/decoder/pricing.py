@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from specjax.controllers import Fixed, Price
-from specjax.controllers.tariffs import pass_costs, tariff_of
+from specjax.controllers.tariffs import padded_verify, pass_costs, tariff_of
 from specjax.core import State
 from specjax.core.tariff import Tariff
 from specjax.decoder.decoder import Decoder
@@ -32,7 +32,9 @@ def tariff_for(decoder: Decoder, rows: int) -> Tariff | None:
     if not target.backend.skips_padding:  # a draft costs what the width that it is padded to does
         widths = _widths(decoder, tariff.abreast, reach)
         padded = (min((w for w in widths if w > n), default=n + 1) for n in range(1, decoder.k + 1))
-        tariff = dataclasses.replace(tariff, verify=tuple(tariff.verify[w - 2] for w in padded))
+        tariff = dataclasses.replace(
+            tariff, verify=padded_verify(target, tariff.abreast, [*padded])
+        )
     return dataclasses.replace(tariff, depth=reach)
 
 

@@ -13,6 +13,7 @@ from specjax.support.descriptions import models_in
 from specjax.trees.base import Shape
 from specjax_models import Card, Model
 from specjax_models.contract.cache import grow_like
+from specjax_models.devices.costs import Work
 
 
 class Drafter(Part):
@@ -96,9 +97,9 @@ class Drafter(Part):
     def cost(self, target: Model) -> float:
         """Returns the cost of drafting one token, as a share of one pass of the target.
 
-        By default it is the ratio of the bytes of their weights.
+        By default it is the ratio of the bytes of weights that a pass over one token reads.
         """
-        return share_of(target, weight_bytes(models_in(self)))
+        return share_of(target, sum(map(active_bytes, models_in(self))))
 
     @property
     def members(self) -> Sequence["Drafter"]:
@@ -130,10 +131,16 @@ def weight_bytes(weights: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(weights))
 
 
-def share_of(target: Model, size: int) -> float:
-    """Returns `size` bytes as a fraction of the target's weights.
+def active_bytes(model: Model) -> float:
+    """Returns the bytes of the weights that one token reads, which leaves out others' experts."""
+    whole = Work.dense(model).size
+    return weight_bytes(model) * (Work.of(model, 1).size / whole if whole else 1)
+
+
+def share_of(target: Model, size: float) -> float:
+    """Returns `size` bytes as a fraction of the target's `active_bytes`.
 
     A target that closes over its weights shows none, and any nonzero size then counts as 0.1.
     """
     is_shown = weight_bytes(getattr(target, "params", target)) > 0
-    return size / weight_bytes(target) if is_shown else 0.1 * bool(size)
+    return size / active_bytes(target) if is_shown else 0.1 * bool(size)

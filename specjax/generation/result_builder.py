@@ -74,6 +74,7 @@ class ResultBuilder:
             drafter_counts={name: int(count[row]) for name, count in counts.items()},
             provisional_kv_bytes=slot_size * (proposed + probes + rounds - unfed),
             committed_kv_bytes=slot_size * (tokens - unfed),
+            experts_read=None if tally.experts is None else int(tally.experts[row]),
             seconds=spent.seconds,
             compile_seconds=spent.compile_seconds,
             profile=Profile.of(spent.by_function) if profile else None,

@@ -23,6 +23,8 @@ class Stats:
         drafter_counts: Whatever the drafter counts, such as the drafts that it withheld.
         provisional_kv_bytes: What the rounds wrote to the target's cache.
         committed_kv_bytes: The part of that which was kept.
+        experts_read: For a target with experts, the distinct ones that this sample's tokens chose,
+            summed over the layers and the passes after the prefill. Otherwise None.
         seconds: The wall time from its prefill to its end, which the other rows shared.
         compile_seconds: The time spent compiling meanwhile, which `seconds` leaves out.
         profile: With `profile=True`, those seconds by stage.
@@ -37,6 +39,7 @@ class Stats:
     drafter_counts: dict[str, int]
     provisional_kv_bytes: int
     committed_kv_bytes: int
+    experts_read: int | None = None
     seconds: float = dataclasses.field(compare=False)
     compile_seconds: float = dataclasses.field(compare=False)
     profile: Profile | None = dataclasses.field(compare=False)
@@ -60,6 +63,11 @@ class Stats:
     def tokens_per_round(self) -> float:
         """Returns the mean number of tokens that a round published."""
         return self.new_tokens / self.rounds if self.rounds else 0.0
+
+    @property
+    def experts_per_round(self) -> float | None:
+        """Returns the mean `experts_read` of a round, or None for a target without experts."""
+        return None if self.experts_read is None else self.experts_read / (self.rounds or 1)
 
     @property
     def tokens_per_second(self) -> float:

@@ -34,6 +34,8 @@ class Ledger:
         counts: The rounds that the rates were taken from, if they come from a run or an estimate.
         by_policy: A run's rounds for each combination of temperature and sampling settings.
         by_prefix: A run's rounds by the length of the text before them.
+        experts: For a run of a target with experts, the distinct ones that a round read on average,
+            summed over the layers.
     """
 
     acceptance: Sequence[float | None]
@@ -44,6 +46,7 @@ class Ledger:
     counts: Counts | None = dataclasses.field(default=None, repr=False)
     by_policy: Mapping[str, Counts] = dataclasses.field(default_factory=dict, repr=False)
     by_prefix: Mapping[str, Counts] = dataclasses.field(default_factory=dict, repr=False)
+    experts: float | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         vars(self)["acceptance"] = _checked_rates(plain(self.acceptance))
@@ -72,8 +75,11 @@ class Ledger:
             )
         rounds = [each for result in results for each in counting.rounds_of(result)]
         texts = sum(bool(result.tokens) for result in results)
+        whole = cls.from_counts(Counts.of(rounds, k), texts, costs)
+        read = [n for result in results if (n := result.stats.experts_read) is not None]
         return dataclasses.replace(
-            cls.from_counts(Counts.of(rounds, k), texts, costs),
+            whole,
+            experts=sum(read) / len(rounds) if len(read) == len(results) else None,
             by_policy=counting.by_policy(results, k),
             by_prefix=counting.by_prefix(rounds, k),
         )
@@ -173,6 +179,12 @@ class Ledger:
             f"A round accepts {self.accepted:.4f} of {self.k} drafts, wastes {self.wasted:.4f} "
             f"positions and commits {self.committed:.4f} tokens{stops if self.stop_rate else ''}.",
         ]
+        if self.experts is not None and self.counts:
+            per_token = self.experts * self.counts.rounds / self.counts.tokens
+            parts.append(
+                f"A round reads {self.experts:.1f} distinct experts over all layers, or "
+                f"{per_token:.1f} for each token that it commits."
+            )
         if self.costs:
             best = f"The best k is {self.best_k}." if self.best_k else "No k pays."
             parts += [

@@ -39,13 +39,21 @@ ADAPTERS = {
     "saved-head": ("tied", {"modules_to_save": ["lm_head", "input_layernorm"]}),
     "saved-tied": ("tied", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
     "resized": ("untied", {"modules_to_save": EMBEDDINGS}),
+    "experts": ("qwen3-moe", {"target_modules": ["gate", "gate_proj", "up_proj", "down_proj"]}),
+    "fused-experts": (
+        "gpt-oss",
+        {"target_parameters": ["0.mlp.experts.gate_up_proj", "mlp.experts.down_proj"]},
+    ),
+    "hybrid": ("qwen3_5_text", {"target_modules": "all-linear"}),
 }
 
 
 def load(folder, **options):
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", **options
-    ).eval()
+    options |= {"attn_implementation": "eager", "experts_implementation": "eager"}
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, **options
+    )
+    return model.eval()
 
 
 def logits(model):
@@ -63,6 +71,12 @@ def fp8(case, scratch):
 def mxfp4(case, scratch):
     _, stored = published.in_mxfp4({}, {"down_proj": np.zeros((2, 64, 3))})
     return convert_moe_packed_tensors(*map(torch.tensor, stored.values())).tolist()
+
+
+def gpt_oss(case, scratch):
+    folder = checkpoints.write(scratch, *published.in_mxfp4(*published.gpt_oss()))
+    model = load(folder, quantization_config=transformers.Mxfp4Config(dequantize=True))
+    return logits(model.float())
 
 
 def adapter(case, scratch):
@@ -105,4 +119,4 @@ def update(stem, makers):
 
 if __name__ == "__main__":
     update("adapters", dict.fromkeys(ADAPTERS, adapter))
-    update("quantized", {"mxfp4": mxfp4, **dict.fromkeys(published.FP8, fp8)})
+    update("quantized", {"mxfp4": mxfp4, "gpt-oss": gpt_oss, **dict.fromkeys(published.FP8, fp8)})

@@ -17,9 +17,11 @@ from tests import golden
 from tests.mesh.meshes import mesh_of
 from tests.support import published
 from tests.support.checkpoints import byte_tokenizer, write
+from tests.support.tiers import thorough
 from tests.support.weights import assert_same_weights
 
 GOLDEN = {k: v for k, v in golden.read("adapters").items() if k != "versions"}
+QUICK = ("patterns", "gpt2", "saved-head")
 FILE, QUERY = "adapter_model.safetensors", "base_model.model.model.layers.0.self_attn.q_proj"
 
 
@@ -40,9 +42,8 @@ def pair(tmp_path):
     return make
 
 
-@pytest.mark.parametrize(
-    "case", [case for case in GOLDEN if GOLDEN[case]["base"] in published.BASES]
-)
+@pytest.mark.long(keep=8)
+@pytest.mark.parametrize("case", [case if case in QUICK else thorough(case) for case in GOLDEN])
 def test_an_adapter_gives_the_logits_of_peft(pair, case):
     model = sj.load(*pair(case), backend="xla")
     np.testing.assert_allclose(published.logits(model), GOLDEN[case]["logits"], atol=1e-4)

@@ -13,6 +13,7 @@ from specjax_models.files import Files
 from tests import golden
 from tests.support import published
 from tests.support.checkpoints import CONFIGS, random_tensors, write
+from tests.support.tiers import thorough
 from tests.support.weights import assert_same_weights
 
 GOLDEN = golden.read("quantized")
@@ -35,10 +36,16 @@ def by_hand(stored, block):
     return wide
 
 
-@pytest.mark.parametrize("case", published.FP8)
+@pytest.mark.parametrize("case", [thorough(c) if c == "experts" else c for c in published.FP8])
 def test_fp8_gives_the_logits_of_transformers(tmp_path, case):
     model = sj.load(published.write_fp8(tmp_path, case), backend="xla")
     np.testing.assert_allclose(published.logits(model), GOLDEN[case], atol=1e-4)
+
+
+@pytest.mark.thorough
+def test_gpt_oss_in_mxfp4_gives_the_logits_of_transformers(tmp_path):
+    model = sj.load(write(tmp_path, *published.in_mxfp4(*published.gpt_oss())), backend="xla")
+    np.testing.assert_allclose(published.logits(model), GOLDEN["gpt-oss"], atol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])

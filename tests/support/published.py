@@ -27,6 +27,7 @@ FP8 = {
     "ue8m0": ("tied", (4, 4), ml_dtypes.float8_e8m0fnu),
     "ue8m0-bytes": ("tied", (4, 4), np.uint8),
     "one-scale": ("untied", None, np.float32),
+    "experts": ("qwen3-moe", (4, 4), np.float32),
 }
 
 
@@ -62,6 +63,15 @@ def in_mxfp4(config, tensors):
         stored[f"{name}_blocks"] = rng.randint(256, size=(*shape, 16)).astype(np.uint8)
         stored[f"{name}_scales"] = rng.randint(121, 125, size=shape).astype(np.uint8)
     return config | {"quantization_config": {"quant_method": "mxfp4"}}, stored
+
+
+def gpt_oss():
+    """Returns the config and the tensors of a gpt-oss whose sizes MXFP4 can hold."""
+    layout = families.recorded("gpt-oss")["tensors"]
+    sizes = {36: 32, 22: 64, 44: 128}
+    layout = {k: ([sizes.get(n, n) for n in shape], mean) for k, (shape, mean) in layout.items()}
+    config = families.CONFIGS["gpt-oss"] | {"hidden_size": 32, "intermediate_size": 64}
+    return config, families.random_tensors("gpt-oss", layout=layout)
 
 
 def write_fp8(folder, case):

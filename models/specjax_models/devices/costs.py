@@ -4,6 +4,9 @@ A pass reads each weight once, and multiplies it by each token. The slower of th
 so a few tokens cost little more than one, and many cost in proportion to their number. Costs are in
 bytes: a pass that costs n takes as long as reading n bytes. No clock is read.
 
+In a mixture of experts, each token is multiplied by its own experts alone, and a pass reads every
+expert that any of its tokens chose. So there, each further token adds to the bytes too.
+
 Attention is left out, since its cost depends on the text. It grows with the rows and hardly with
 the width, so over long texts a wide pass is cheaper than is estimated here.
 """
@@ -26,6 +29,7 @@ class Work:
         layers: The number of layers, or 0 if that is unknown.
         fixed_width: The positions that a pass computes in each row, however few tokens it is given,
             as a function without a cache does. At 0 it computes only those tokens.
+        spread: How many times more weights the pass reads than each token is multiplied by.
         is_serial: Whether each token of a row takes a pass of its own, as in a recurrent function
             that steps through them.
     """
@@ -34,6 +38,7 @@ class Work:
     weights: float
     layers: int = 0
     fixed_width: int = 0
+    spread: float = 1.0
     is_serial: bool = False
 
     @classmethod
@@ -59,6 +64,28 @@ class Work:
             getattr(getattr(model, "card", None), "layers", None) or 0,
         )
 
+    def sparing(self, part: Any, *, read: float = 0.0, used: float = 0.0) -> Self:
+        """Returns this work if only some of a `part` of the model counts, and not all of it.
+
+        Args:
+            part: A pytree of weights, all of which this work has counted so far.
+            read: The share of them that the pass reads.
+            used: The share of them that each token is multiplied by.
+        """
+        own = self.dense(part)
+        weights = self.weights - (1 - used) * own.weights
+        spread = (self.spread * self.weights - (1 - read) * own.weights) / weights
+        size = self.size - (1 - read) * own.size
+        return dataclasses.replace(self, size=size, weights=weights, spread=spread)
+
+
+def distinct_experts(experts: int, chosen: int, tokens: float) -> float:
+    """Returns the expected number of distinct experts, if each token chooses by itself at random.
+
+    Neighbouring tokens of a real text overlap more than that, so this errs on the high side.
+    """
+    return experts * (1 - (1 - chosen / experts) ** tokens)
+
 
 @dataclasses.dataclass(frozen=True)
 class Rates:
@@ -83,9 +110,12 @@ class Rates:
     def cost(self, work: Work, tokens: int) -> float:
         """Returns the cost of a pass over `tokens` tokens, counted over all of its rows."""
         edge, extra = self.cliff
-        size = 4 * work.weights if self.widens else work.size
-        reading = size * (1 + self.token * (tokens - 1) + extra * (tokens >= edge))
-        slowness = self.float32 if work.size > 3 * work.weights else 1
+        read = work.weights * work.spread
+        size = 4 * read if self.widens else work.size
+        # A further token adds work only on the weights that it uses.
+        token, extra = self.token / work.spread, extra / work.spread
+        reading = size * (1 + token * (tokens - 1) + extra * (tokens >= edge))
+        slowness = self.float32 if work.size > 3 * read else 1
         return self.layer * work.layers + max(
             reading, tokens * work.weights * slowness / self.balance
         )
