@@ -1,6 +1,7 @@
-"""`expert_matmul` against a loop in float64, on every back end."""
+"""`expert_matmul` against a loop in float64, on every back end, and compiled at real sizes."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ import pytest
 from specjax_kernels import expert_matmul
 from specjax_kernels.experts.tiles import tiles_of
 from tests.kernels.backends import FLOAT32
+from tests.support.chips import TPUS, compile_for, lower_for
 from tests.support.tiers import grid
 
 BACKENDS = ["xla", *FLOAT32]
@@ -20,6 +22,13 @@ CASES = {
     "token": (1, 2, 2, 6, 70, 64, "int8"),
     "crowd": (19, 2, 1, 5, 8, 130, "float32"),
     "wide": (3, 1, 1, 3, 200, 4100, "int8"),
+}
+#: Tokens, choices, experts, outputs, inputs, and the dtypes of the tokens and of the weights.
+PRODUCTS = {
+    "Qwen3-30B-A3B, k = 4": (5, 8, 128, 1536, 2048, "bfloat16", "bfloat16"),
+    "gpt-oss, prefill": (256, 4, 32, 5760, 2880, "bfloat16", "bfloat16"),
+    "Qwen3-Next, 64 rows in int8": (64, 10, 512, 2048, 512, "bfloat16", "int8"),
+    "odd sizes in float32": (3, 3, 5, 37, 70, "float32", "float32"),
 }
 
 
@@ -48,7 +57,7 @@ def drawn(tokens, choices, vectors, experts, outputs, inputs, dtype):
 
 @pytest.mark.long(keep=4)
 @pytest.mark.parametrize(
-    ("case", "backend"), grid(CASES, BACKENDS, quick=lambda case, _: case in ("block", "prefill"))
+    ("case", "backend"), grid(CASES, BACKENDS, quick=lambda case, _: case == "block")
 )
 def test_each_pair_gets_its_experts_product_and_nothing_else_counts(case, backend):
     arguments, expected = drawn(*CASES[case])
@@ -56,6 +65,7 @@ def test_each_pair_gets_its_experts_product_and_nothing_else_counts(case, backen
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
+@pytest.mark.long(keep=1)
 @pytest.mark.parametrize(("backend",), grid(BACKENDS, quick=lambda backend: backend == "xla"))
 def test_a_pass_of_padding_alone_gives_zeros(backend):
     (x, chosen, weights), _ = drawn(*CASES["block"])
@@ -76,7 +86,9 @@ def test_the_tiles_hold_every_pair_once_and_no_unchosen_expert():
         assert used == np.ceil(np.bincount(flat[live]) / rows).sum() and (pairs[used:] < 0).all()
 
 
-@pytest.mark.parametrize(("backend",), grid(BACKENDS[:3:2], quick=lambda name: name == "xla"))
+@pytest.mark.thorough
+@pytest.mark.long(keep=1)
+@pytest.mark.parametrize("backend", ["xla", "pallas-triton-interpret"])
 def test_the_gradients_are_those_of_a_gather(backend):
     (x, chosen, weights), expected = drawn(*CASES["crowd"])
 
@@ -103,3 +115,27 @@ def test_plain_jax_widens_no_more_than_an_expert_at_a_time(dtype):
 def test_mosaic_gpu_is_refused():
     with pytest.raises(ValueError, match="has no expert_matmul; use pallas-triton"):
         expert_matmul(*drawn(*CASES["token"])[0], backend="pallas-mosaic-gpu")
+
+
+def product(name, backend):
+    tokens, choices, experts, outputs, inputs, operand, stored = PRODUCTS[name]
+    shapes = [(tokens, 1, inputs), (tokens, choices), (1, experts, outputs, inputs)]
+    arguments = map(jax.ShapeDtypeStruct, shapes, [operand, "int32", stored])
+    return lambda *arguments: expert_matmul(*arguments, backend=backend), *arguments
+
+
+@pytest.mark.long(keep=2)
+@pytest.mark.parametrize(
+    ("name", "chip"), grid(PRODUCTS, ["v5e", "H100"], quick=lambda name, _: "k = 4" in name)
+)
+def test_the_product_lowers(name, chip):
+    backend = "pallas-triton" if chip == "H100" else "pallas-tpu"
+    assert re.search(r"custom_call.*expert_matmul", lower_for(chip, *product(name, backend)))
+
+
+@pytest.mark.long(keep=2)
+@pytest.mark.parametrize("chip", [*TPUS, pytest.param("H100", marks=pytest.mark.gpu_compile)])
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_the_product_compiles(name, chip):
+    backend = "pallas-triton" if chip == "H100" else "pallas-tpu"
+    assert "expert_matmul" in compile_for(chip, *product(name, backend))

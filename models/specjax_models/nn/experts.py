@@ -120,10 +120,10 @@ class Experts:
 
     def _best(self, logits: Array, live: Live) -> tuple[Array, Array]:
         """Returns the fields of a `Routing`, in plain JAX."""
-        logits = jnp.where(live[..., None], logits, 0)
         best, chosen = jax.lax.top_k(logits, self.chosen)
-        total = jax.nn.logsumexp(best if self.renormalize else logits, axis=-1, keepdims=True)
-        return jnp.where(live[..., None], chosen, -1), jnp.exp(best - total) * live[..., None]
+        peak, is_live = best[..., :1], live[..., None]
+        total = jnp.exp((best if self.renormalize else logits) - peak).sum(axis=-1, keepdims=True)
+        return jnp.where(is_live, chosen, -1), jnp.where(is_live, jnp.exp(best - peak) / total, 0)
 
     def _activate(self, up: ExpertLinear, hidden: Array, live: Array) -> Array:
         if self.clamp is None:
