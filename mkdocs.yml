@@ -61,6 +61,7 @@ nav:
       - Sampling, stopping and grammars: settings.md
       - Methods: methods.md
       - Models: models.md
+      - Mixtures of experts: experts.md
       - Prompt files: prompt-files.md
       - Learned drafters: learned.md
       - Transactions and saved states: state.md
