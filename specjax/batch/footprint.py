@@ -4,6 +4,7 @@ The state's bytes are exact. A program's temporaries are estimated from its trac
 needs anyway, so nothing is compiled and a user's own model or drafter is covered too.
 """
 
+import copy
 import dataclasses
 import math
 import weakref
@@ -18,11 +19,12 @@ from specjax.batch.prefill import lay_out, start
 from specjax.core.tariff import Tariff
 from specjax.decoder.decoder import Decoder
 from specjax.decoder.pricing import never_drafts
+from specjax.drafters import EarlyExit
 from specjax.errors import OutOfMemory
 from specjax.round import step
 from specjax.sampling.settings import Request, Shapes
-from specjax_models import Placement
-from specjax_models.contract.cache import bytes_of
+from specjax_models import BaseCache, Placement
+from specjax_models.contract.cache import bytes_of, can_rewind, reverted
 from specjax_models.nn.per_device import specs_of
 
 # How many arrays are alive at once, in sizes of a round's logits and of its largest product. With
@@ -70,7 +72,8 @@ class Footprint:
         prefill: The temporaries of reading prompts.
         placing: The rows on their way from `waiting` to `caches`.
         growth: The old caches, while they are copied into larger ones.
-        round: The temporaries of a round, most of which are as wide as the vocabulary.
+        round: The temporaries of a round, most of which are as wide as the vocabulary. A
+            recurrent model that drafts adds a copy of its state.
     """
 
     weights: int
@@ -122,10 +125,11 @@ def footprint(
     with placement.entered():
         reading = start.trace(decoder, prompts)
         state = _with_rows(reading.out_info, batch.rows)
-        log = products = 0
+        log = products = copies = 0
         if with_loop:
             stepping = step.trace(decoder, state)
             log, products = bytes_of(stepping.out_info[1]), _scratch(stepping, decoder)
+            copies = 0 if never_drafts(decoder, tariff) else _kept_while_drafting(decoder, state)
     caches, waiting = (_bytes_a_device(each, placement) for each in (state, reading.out_info))
     own_rows = batch.rows // (placement.replicas if placement.rows(batch.rows) else 1)
     columns = 1 if never_drafts(decoder, tariff) else decoder.k + 1
@@ -139,7 +143,7 @@ def footprint(
         prefill=_scratch(reading, decoder),
         placing=caches * placed // own_rows if batch.group else 0,
         growth=caches * batch.grown_from // batch.capacity,
-        round=_LOGITS_ALIVE * logits + products,
+        round=_LOGITS_ALIVE * logits + products + copies,
     )
 
 
@@ -152,12 +156,33 @@ def _with_rows(state: Any, rows: int) -> Any:
 
 def _bytes_a_device(rows: Any, placement: Placement) -> int:
     """Returns the bytes that one device holds of a tree of per-row arrays."""
+    return bytes_of(rows) if placement.mesh is None else sum(_by_leaf(rows, placement))
+
+
+def _by_leaf(rows: Any, placement: Placement) -> list[int]:
+    """Returns the bytes that one device holds of each leaf of a tree of per-row arrays."""
     leaves = jax.tree.leaves(rows)
     if placement.mesh is None:
-        return bytes_of(rows)
+        return list(map(_bytes, leaves))
     specs = specs_of(rows, placement.rows(leaves[0].shape[0]))
     parts = (math.prod(placement.mesh.shape[axis] for axis in spec if axis) for spec in specs)
-    return sum(_bytes(leaf) // count for leaf, count in zip(leaves, parts, strict=True))
+    return [_bytes(leaf) // count for leaf, count in zip(leaves, parts, strict=True)]
+
+
+def _kept_while_drafting(decoder: Decoder, state: Any) -> int:
+    """Returns the bytes of recurrent state that a round keeps a copy of, to undo its drafts."""
+    parts = jax.tree.leaves(state.drafter, is_leaf=lambda node: isinstance(node, BaseCache))
+    exits_early = any(isinstance(each, EarlyExit) for each in decoder.drafter.members)
+    total = 0
+    for cache in [*parts, *[state.cache] * (exits_early and not decoder.layout.retained)]:
+        if not can_rewind(cache):
+            before, after = (jax.tree.map(copy.copy, cache) for _ in range(2))
+            kept = set(map(id, jax.tree.leaves(reverted(after, before))))
+            sizes = zip(
+                jax.tree.leaves(before), _by_leaf(cache, decoder.backend.placement), strict=True
+            )
+            total += sum(size for leaf, size in sizes if id(leaf) in kept)
+    return total
 
 
 def _scratch(traced: Any, decoder: Decoder) -> int:

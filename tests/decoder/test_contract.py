@@ -21,6 +21,7 @@ from tests.support.trials import exact_only, main_toy_only, recurrent_only, whol
 _NO_METHODS = {sj.Decision, sj.Controller, sj.controllers.Outlook, sj.controllers.Price}
 # These drafts change with the budget: one is a tree, and the other is encoded as a whole.
 _WHOLE = ("lookahead", "string-level")
+HYBRID = "qwen3_5_text"
 PROMPTS = ["abcabcabcab", "x", "one, two, one, two, one", "\N{SLIGHTLY SMILING FACE} день"]
 
 
@@ -54,7 +55,7 @@ def test_every_exact_method_passes_the_checker(combination):
 
 
 @pytest.mark.thorough
-@pytest.mark.long(keep=3)
+@pytest.mark.long(keep=2)
 @pytest.mark.parametrize("combination", COMBINATIONS, ids=name)
 def test_every_exact_method_is_exact_with_a_recurrent_target_and_draft(combination):
     with recurrent_only():
@@ -127,30 +128,34 @@ def plain(tiny):
 @pytest.mark.thorough
 @pytest.mark.long(keep=2)
 @pytest.mark.parametrize("combination", EACH_ONCE, ids=name)
-def test_greedy_tokens_are_the_targets_up_to_the_end_of_its_context(tiny, plain, combination):
+@pytest.mark.parametrize(("family", "budget"), [("gpt2", 999), (HYBRID, 60)])
+def test_greedy_tokens_are_the_targets_up_to_the_end_of_its_context(
+    tiny, plain, combination, family, budget
+):
     """GPT-2's positions end at 200, and two rows take four prompts in turn."""
-    method = around(tiny("gpt2", noise=0.05), combination)
+    method = around(tiny(family, noise=0.05), combination)
     results = sj.generate(
-        tiny("gpt2"), PROMPTS, **method, max_new_tokens=999, chat=False, batch_size=2
+        tiny(family), PROMPTS, **method, max_new_tokens=budget, chat=False, batch_size=2
     )
-    assert [r.tokens for r in results] == plain("gpt2", max_new_tokens=999)
+    assert [r.tokens for r in results] == plain(family, max_new_tokens=budget)
     assert sum(r.stats.proposed for r in results) > 0
 
 
 @pytest.mark.thorough
 @pytest.mark.long(keep=1)
 @pytest.mark.parametrize("combination", EACH_ONCE, ids=name)
-def test_a_sample_does_not_depend_on_its_neighbours(tiny, combination):
+@pytest.mark.parametrize("family", ["llama", HYBRID])
+def test_a_sample_does_not_depend_on_its_neighbours(tiny, combination, family):
     """The first prompt makes the cache grow under the others."""
-    method = around(tiny(noise=0.05), combination) | {
+    method = around(tiny(family, noise=0.05), combination) | {
         "chat": False,
         "temperature": 0.4,
         "seed": [5, 6, 7],
     }
     prompts = ["ab" * 60, *PROMPTS[:2]]
-    together = sj.generate(tiny(), prompts, **method, max_new_tokens=[160, 160, 9])
+    together = sj.generate(tiny(family), prompts, **method, max_new_tokens=[160, 160, 9])
     assert together == sj.generate(
-        tiny(), prompts, **method, max_new_tokens=[160, 160, 9], batch_size=1
+        tiny(family), prompts, **method, max_new_tokens=[160, 160, 9], batch_size=1
     )
 
 
@@ -180,9 +185,10 @@ def test_a_shorter_budget_gives_a_prefix_where_the_docs_say_so(combination):
 @pytest.mark.thorough
 @pytest.mark.long(keep=2)
 @pytest.mark.parametrize("combination", EACH_ONCE, ids=name)
-def test_a_saved_state_and_a_transaction_go_on_as_step_does(tiny, combination, tmp_path):
+@pytest.mark.parametrize("family", ["llama", HYBRID])
+def test_a_saved_state_and_a_transaction_go_on_as_step_does(tiny, combination, family, tmp_path):
     decoder = sj.Decoder(
-        tiny(), **around(tiny(noise=0.05), combination), layout="retained_frontier"
+        tiny(family), **around(tiny(family, noise=0.05), combination), layout="retained_frontier"
     )
     state = sj.init(
         decoder, PROMPTS[:2], jax.random.key(0), temperature=0.5, max_new_tokens=[20, 1]

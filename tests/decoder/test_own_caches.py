@@ -29,7 +29,7 @@ PROMPTS = [np.random.RandomState(n).randint(VOCAB, size=n).tolist() for n in (24
 EXPECTED = [TARGET.greedy(prompt, 30) for prompt in PROMPTS]
 
 
-@pytest.mark.long(keep=2)
+@pytest.mark.long(keep=1)
 @pytest.mark.parametrize(
     "options",
     [
@@ -71,6 +71,7 @@ def test_a_recurrent_draft_keeps_its_state_when_drafts_are_rejected(draft, layou
 
 
 @pytest.mark.thorough
+@pytest.mark.long(keep=0)
 def test_a_recurrent_draft_does_not_start_again_when_its_last_tokens_are_encoded_anew():
     """The draft's tokenizer merges "a" and "b", which the text often ends between."""
     target, draft = toy_pair(np.random.default_rng(0), 3, [0], 90, zeros=False, kind=RecurrentToy)

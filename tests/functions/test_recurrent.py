@@ -30,6 +30,7 @@ def test_the_check_of_a_model_passes(form):
 
 
 @pytest.mark.thorough
+@pytest.mark.long(keep=0)
 def test_it_finds_steps_that_let_padding_into_the_state():
     def careless(params, state, tokens, live):
         return mamba.steps(params, state, tokens, jnp.ones_like(live))
@@ -39,7 +40,7 @@ def test_it_finds_steps_that_let_padding_into_the_state():
 
 
 @pytest.mark.thorough
-@pytest.mark.long(keep=2)
+@pytest.mark.long(keep=1)
 @pytest.mark.parametrize(
     ("target", "draft", "options"),
     [
@@ -58,6 +59,7 @@ def test_greedy_tokens_as_rows_grow_and_are_refilled(target, draft, options):
 
 
 @pytest.mark.thorough
+@pytest.mark.long(keep=0)
 def test_both_states_follow_the_text_and_are_saved(tmp_path):
     decoder = sj.Decoder(model("steps"), draft=model("step", NOISE), k=3)
     state = sj.init(decoder, PROMPTS[1:], jax.random.key(0), max_new_tokens=30)

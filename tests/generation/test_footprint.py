@@ -8,6 +8,7 @@ from specjax.batch.loop import AcceptanceLog, TokenLogprobs
 from specjax.batch.planning import Planner
 from specjax.sampling.settings import Request
 from tests.mesh.meshes import mesh_of
+from tests.support import families
 from tests.support.checkpoints import llama
 from tests.support.memory import compiled_peaks
 
@@ -43,3 +44,26 @@ def test_the_estimate_is_a_little_above_what_xla_reports(backend, mesh, length, 
     assert peaks["first_rows"] <= found.caches + found.waiting + found.placing
     weights = (x.addressable_shards[0].data.nbytes for x in model.params.values())
     assert found.weights == pytest.approx(sum(weights), rel=0.01)
+
+
+@pytest.mark.thorough
+@pytest.mark.long(keep=0)
+@pytest.mark.parametrize(
+    ("backend", "draft"),
+    [
+        pytest.param("native", "model", marks=pytest.mark.native),
+        pytest.param("native", "early-exit:2", marks=pytest.mark.native),
+        ("xla", "model"),
+    ],
+)
+def test_so_is_it_for_a_hybrid_whose_state_outweighs_the_rest(backend, draft):
+    sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    with jax.default_device(jax.devices("cpu")[0]):
+        model = sj.random_model(families.CONFIGS["qwen3_5_text"] | sizes, backend=backend)
+        decoder = sj.Decoder(model, draft=model if draft == "model" else draft, k=3)
+        planner = Planner(decoder, [Request([1] * 9, max_new_tokens=20)] * 16, 32, None)
+        found = planner.footprint(shape := planner.plan()[0].shape)
+        state, peaks = compiled_peaks(decoder, planner, shape, AcceptanceLog())
+    print(found, peaks)
+    assert found.caches == pytest.approx(state, rel=0.01)
+    assert 1 <= (found.peak - found.weights) / max(peaks.values()) < 1.5
