@@ -30,6 +30,8 @@ from specjax_models.nn.per_device import specs_of
 # How many arrays are alive at once, in sizes of a round's logits and of its largest product. With
 # these the estimate stays above what XLA reports: see tests/generation/test_memory.py.
 _LOGITS_ALIVE, _PRODUCTS_ALIVE, _OPERANDS_ALIVE = 6, 4, 3
+# The same for a recurrent cache that drafts: one copy, and parts of it that a pass holds again.
+_COPIES_ALIVE = 1.5
 
 # The results of these operations are written out. Most others are fused into their readers.
 _XLA_PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
@@ -143,7 +145,7 @@ def footprint(
         prefill=_scratch(reading, decoder),
         placing=caches * placed // own_rows if batch.group else 0,
         growth=caches * batch.grown_from // batch.capacity,
-        round=_LOGITS_ALIVE * logits + products + copies,
+        round=_LOGITS_ALIVE * logits + products + int(_COPIES_ALIVE * copies),
     )
 
 

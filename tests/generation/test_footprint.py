@@ -64,6 +64,5 @@ def test_so_is_it_for_a_hybrid_whose_state_outweighs_the_rest(backend, draft):
         planner = Planner(decoder, [Request([1] * 9, max_new_tokens=20)] * 16, 32, None)
         found = planner.footprint(shape := planner.plan()[0].shape)
         state, peaks = compiled_peaks(decoder, planner, shape, AcceptanceLog())
-    print(found, peaks)
     assert found.caches == pytest.approx(state, rel=0.01)
     assert 1 <= (found.peak - found.weights) / max(peaks.values()) < 1.5
