@@ -142,3 +142,16 @@ def test_a_row_that_adds_nothing_keeps_its_bits_and_others_are_emptied_or_lost(r
     assert np.asarray(after)[0].tobytes() == state[0].tobytes()
     assert not after[1].any()
     assert np.isnan(after[2]).all()
+
+
+def test_the_solve_calls_no_lapack_whose_threads_deadlock_on_a_mesh():
+    tokens, constants, state, tail = drawn(0, len(TREE))
+    lowered = jitted("xla")[0].lower(tokens, constants, visible_of(TREE), state, tail, 0)
+    assert "custom_call" not in lowered.as_text()
+
+
+def test_a_run_of_one_token_stays_precise():
+    """Equal keys at full strength and without decay couple the updates most."""
+    tokens, *rest = drawn(4, 64)
+    tokens.inputs[:], tokens.strengths[:], tokens.decays[:] = tokens.inputs[:, :1], 20, -20
+    assert_follows_recurrence(jitted("xla"), (tokens, *rest), list(range(-1, 63)), [63])

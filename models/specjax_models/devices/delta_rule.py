@@ -184,12 +184,27 @@ def _solved(x: _Heads, mask: Bool[Array, "... width width"]) -> _Solved:
     overlaps, scores = jnp.split(_product("...ik,...jk->...ij", both, x.keys), 2, axis=-2)
     sides = x.strengths * jnp.concatenate([x.values, from_root * x.keys], axis=-1)
     if width > 1:
-        sides = lax.linalg.triangular_solve(
-            x.strengths * decays * overlaps, sides, left_side=True, lower=True, unit_diagonal=True
-        )
+        sides = _product("...ij,...jv->...iv", _inverse(x.strengths * decays * overlaps), sides)
     updates, keys = jnp.split(sides, [x.values.shape[-1]], axis=-1)
     probes = jnp.concatenate([keys, from_root * x.queries], axis=-2)
     return _Solved(updates, probes, decays * scores)
+
+
+def _inverse(lower: Float[Array, "*heads width width"]) -> Float[Array, "*heads width width"]:
+    """Returns the inverse of I + L, where L is the part of `lower` below its diagonal.
+
+    Each step joins the inverses of two neighbouring blocks. `triangular_solve` is avoided: on a CPU
+    it waits for XLA's threads from within one of them, which can deadlock.
+    """
+    row, column = (lax.broadcasted_iota(jnp.int32, lower.shape, lower.ndim - n) for n in (2, 1))
+
+    def join(level: Array, inverse: Array) -> Array:
+        corners = jnp.where((row > column) & ((row ^ column) >> level == 1), lower, 0)
+        corners = _product("...ij,...jk->...ik", corners, inverse)
+        return inverse - _product("...ij,...jk->...ik", inverse, corners)
+
+    levels = (lower.shape[-1] - 1).bit_length()
+    return lax.fori_loop(0, levels, join, (row == column).astype(lower.dtype))
 
 
 def _along_paths(
