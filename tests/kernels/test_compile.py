@@ -80,6 +80,7 @@ CASES = {
     "Qwen3.5 4B, a tree": attention(1, 17, 16, 4, 256, 4096, "bfloat16"),
     "Gemma 4, a global layer": attention(1, 5, 16, 1, 512, 4096, "bfloat16"),
     "Gemma 4, its prefill": attention(1, 256, 16, 2, 512, 4096, "bfloat16"),
+    "Gemma 4 in float32": attention(1, 256, 16, 2, 512, 4096, "float32"),
     "Llama 3.2 1B, 256 rows": attention(256, 1, 32, 8, 64, 1024, "bfloat16"),
     "a short cache": attention(2, 5, 4, 2, 64, 24, "bfloat16"),
     "GPT-2's vocabulary": residual(1, 50_257, dense=True),

@@ -8,6 +8,7 @@ import pytest
 
 import specjax as sj
 from specjax import training
+from specjax.drafters import Eagle3, EarlyExit
 from specjax_models import Block, prefill
 from specjax_models.checkpoints.loading import Checkpoint
 from specjax_models.devices.native import build
@@ -165,9 +166,11 @@ def test_speculative_greedy_tokens_in_rounds_with_and_without_drafts(tiny, name,
 
 @pytest.mark.thorough
 @pytest.mark.long(keep=1)
+@pytest.mark.parametrize("kind", ["early exit", "taps"])
 @each_config
-def test_an_early_exit_drafts_for_its_model(tiny, name):
-    draft = sj.drafters.EarlyExit(layers=1)
-    results = sj.generate(tiny(name), PROMPTS, draft=draft, k=2, max_new_tokens=NEW_TOKENS)
+def test_a_drafter_that_reads_the_targets_layers_changes_no_token(tiny, name, kind):
+    target = tiny(name)
+    draft = Eagle3.create(target, depth=2) if kind == "taps" else EarlyExit(layers=1)
+    results = sj.generate(target, PROMPTS, draft=draft, k=2, max_new_tokens=NEW_TOKENS)
     assert [result.tokens for result in results] == recorded(name)["greedy"]
     assert all(result.stats.proposed for result in results)

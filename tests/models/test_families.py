@@ -14,6 +14,7 @@ from specjax_models.checkpoints.loading import Checkpoint
 from specjax_models.encoder_decoder import buckets
 from specjax_models.nn.architecture import Encoder
 from tests import golden
+from tests.support import families
 from tests.support.checkpoints import (
     FAMILIES,
     FULL,
@@ -172,6 +173,22 @@ def test_a_null_or_a_switch_turns_the_window_off(opened, fields, windows, kv_hea
     assert (set(found.windows or ()), found.kv_heads) == (windows, kv_heads)
 
 
+@pytest.mark.parametrize(("factor", "context"), [(4, 131_072), (1.125, 40_960)])
+def test_yarn_stretches_the_context_but_never_shortens_it(opened, factor, context):
+    yarn = {"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": 32_768}
+    config = llama(model_type="qwen3", max_position_embeddings=40_960, rope_scaling=yarn)
+    assert opened(config).card.context_length == context
+
+
+def test_gpt_neox_loads_with_old_buffers_and_under_either_name_of_its_head(tiny, tmp_path):
+    tensors = families.random_tensors("gpt-neox")
+    tensors["lm_head.weight"] = tensors.pop("embed_out.weight")
+    for buffer in "bias", "masked_bias", "rotary_emb.inv_freq":
+        tensors[f"gpt_neox.layers.1.attention.{buffer}"] = np.ones(3, "u1")
+    model = sj.load(write(tmp_path, families.CONFIGS["gpt-neox"], tensors))
+    assert_same_weights(model, tiny("gpt-neox"))
+
+
 def test_gemma_reads_the_old_name_of_the_scaling_type(opened):
     new = opened(FAMILIES["gemma3"])
     old = opened(FAMILIES["gemma3"] | {"rope_scaling": {"type": "linear", "factor": 8}})
@@ -200,6 +217,14 @@ def test_gemma_reads_the_old_name_of_the_scaling_type(opened):
         (gemma(rope_parameters={SLIDING: {"rope_type": "dynamic"}}), "rope_type = 'dynamic'"),
         (gemma(partial_rotary_factor=0.5), "partial_rotary_factor"),
         ({"model_type": "gemma3", "text_config": FAMILIES["gemma3"]}, "final_logit_softcapping"),
+        (llama(rope_scaling={"type": "yarn", "truncate": 0}), "truncate = 0"),
+        (llama(rope_theta=1, rope_scaling={"type": "yarn"}), "rope_theta = 1"),
+        (llama(model_type="smollm3", no_rope_layers=[1]), "no_rope_layers must give 0 or 1 for 2"),
+        (llama(model_type="smollm3", layer_types=[FULL, SLIDING]), "use_sliding_window = False"),
+        (llama(model_type="gpt_neox", rotary_pct=0.5), "even number of rotated dimensions: 3"),
+        (llama(model_type="gpt_neox", rotary_pct=2), "partial_rotary_factor = 2"),
+        (llama(model_type="gpt_neox", num_attention_heads=5), "5 heads do not divide"),
+        (llama(model_type="gpt_neox", head_dim=8), "head_dim = 8"),
         (t5(feed_forward_proj="gated-mish"), "feed_forward_proj = 'gated-mish'"),
         (t5(dense_act_fn="mish"), "dense_act_fn = 'mish'"),
         (t5(is_encoder_decoder=False), "is_encoder_decoder"),

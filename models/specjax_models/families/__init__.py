@@ -27,8 +27,8 @@ FAMILIES: dict[str, Family] = {
     "gemma4_unified": gemma4.UNIFIED.multimodal(),
     "gemma4_unified_text": gemma4.UNIFIED,
     "gpt2": gpt2.FAMILY,
-    "gpt_oss": gpt_oss.FAMILY,
     "gpt_neox": gpt_neox.FAMILY,
+    "gpt_oss": gpt_oss.FAMILY,
     "llama": llama.FAMILY,
     "ministral": mistral.FAMILY,  # what transformers saves a Mistral with layer_types as
     "mistral": mistral.FAMILY,

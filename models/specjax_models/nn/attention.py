@@ -133,6 +133,7 @@ class Attention:
         """Returns the queries, keys and values as they are projected, and any gate."""
 
         def heads(y: Array, count: int) -> list[Array]:
+            """Returns the `count` vectors that lie side by side in each head."""
             return jnp.split(y.reshape(*live.shape, -1, count * self.head_dim), count, axis=-1)
 
         fused = parts["qkv"](x, live)
