@@ -155,7 +155,7 @@ SIGNATURES = {
     sj.ledger.speedup: "(alpha, k, c)",
     sj.ledger.best_k: "(alpha, c, *, max_k=256)",
     sj.ledger.Ledger: "(acceptance, costs=None, *, stop_rate=0.0, remaining=None, counts=None, "
-    "by_policy=<factory>, by_prefix=<factory>)",
+    "by_policy=<factory>, by_prefix=<factory>, experts=None)",
     sj.ledger.Ledger.of: "(results, costs=None)",
     sj.ledger.Costs: "(*, draft=0.0, verify=1.0, state=0.0, queue=0.0, prefill=0.0)",
     sj.ledger.Costs.of: "(results, plain)",
@@ -180,7 +180,7 @@ FIELDS = {
     "proposed tested accepted stamp exact card",
     sj.Slots: "positions mask index",
     sj.Stats: "new_tokens rounds proposed probes accepted acceptance_by_position drafter_counts "
-    "provisional_kv_bytes committed_kv_bytes seconds compile_seconds profile",
+    "provisional_kv_bytes committed_kv_bytes experts_read seconds compile_seconds profile",
     sj.RoundInfo: "tokens count proposed probes accepted status logprobs sampling_logprobs log",
     sj.Context: "tokens length prompt_length settings limit extent vocab_size policy target cache "
     "limit_for go_on draw holds_frontier",

@@ -8,7 +8,7 @@ import pytest
 
 import specjax as sj
 from experiments.support.model_configs import LLAMA_1B, QWEN3_30B_A3B
-from specjax.cli import main
+from specjax.cli import generate, main
 from specjax.controllers.tariffs import padded_verify, pass_costs
 from specjax.ledger import Costs, Ledger
 from specjax_models.devices.backends import Backend
@@ -45,6 +45,12 @@ def test_the_bytes_grow_with_the_distinct_experts_and_the_products_do_not(expert
 def test_qwen3_30b_a3b_has_its_published_active_weights():
     work = abstract_model(QWEN3_30B_A3B, GPU).work(1)
     assert 3.3e9 < work.weights < 3.4e9 and work.size == pytest.approx(2 * work.weights, rel=1e-3)
+
+
+def test_a_table_that_a_pass_only_looks_up_is_not_priced():
+    model = abstract_model(families.CONFIGS["gemma4"], GPU)
+    table = Work.dense(model.per_layer.table).size
+    assert table > 0 and model.work(4).size == Work.dense(model).size - table
 
 
 def test_many_experts_are_not_mistaken_for_float32_weights():
@@ -133,3 +139,4 @@ def test_the_count_reaches_the_statistics_the_ledger_and_the_json(by_token, tiny
 
     dense = sj.generate(tiny(), PROMPTS, max_new_tokens=2)
     assert dense[0].stats.experts_read is Ledger.of(dense).experts is None
+    assert "experts" not in str(Ledger.of(dense)) + generate._json(dense[0], (0, 0), False)

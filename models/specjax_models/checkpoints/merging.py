@@ -111,7 +111,7 @@ class Merged(NamedTensors):
         if family.embedding_copies and self._changed.intersection(family.tied_names[:-1]):
             raise CheckpointError("an adapter that changes an encoder's embedding is not supported")
         scales = {name: update.scale for name, update in self._updates.items()}
-        stored = {self._short(k): array_digest(x.astype(np.float32)) for k, x in used.items()}
+        stored = {self._short(k): array_digest(x) for k, x in used.items()}
         self.digest = text_digest([stored, scales])
 
     def describe(self, name: str) -> tuple[tuple[int, ...], np.dtype]:
@@ -163,8 +163,9 @@ class Merged(NamedTensors):
     def _tied_pair(self) -> tuple[str, ...]:
         """Returns the names of the embedding and the head, unless the base stores them unlike."""
         base, names = self._base, self._family.tied_names
-        pair = names[0], names[-1]
-        if all(name in base for name in pair) and not np.array_equal(*map(base.view, pair)):
+        pair = embedding, head = names[0], names[-1]
+        has_both = embedding in base and head in base
+        if has_both and not np.array_equal(base.view(embedding), base.view(head)):
             return ()
         return pair if any(name in base for name in names) else ()
 
