@@ -8,18 +8,16 @@ import contextlib
 import dataclasses
 import functools
 import os
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import jax.numpy as jnp
-import rich.console
-import rich.progress
 from jax.sharding import Mesh
 
 from specjax_models.checkpoints import quantized
 from specjax_models.checkpoints.adapters import base_and_adapter
 from specjax_models.checkpoints.merging import Merged, resized_vocabulary
+from specjax_models.checkpoints.progress import progress_bar
 from specjax_models.checkpoints.random_tensors import RandomTensors
 from specjax_models.checkpoints.saving import DRAFTER_TYPE, VERSION_FIELD, require_format
 from specjax_models.checkpoints.source import Source
@@ -237,7 +235,7 @@ class Checkpoint:
         backends.choose(how.backend, Placement.on(how.mesh))  # any error comes before a download
         with errors_naming(self.card.name):
             family, tensors = self._parsed.family, self._tensors(how.dtype)
-            with _progress_bar(self.card.name, tensors.total_bytes, progress) as advance:
+            with progress_bar(self.card.name, tensors.total_bytes, progress) as advance:
                 model = self._parsed.build(tensors, how, advance)
             require_all_read(tensors, family, self._parsed.card.config or {})
             _require_whole_tokenizer(self.card)
@@ -313,26 +311,3 @@ def errors_naming(name: str) -> Iterator[None]:
         yield
     except (CheckpointError, OSError) as error:
         raise CheckpointError(f"cannot load {name!r}: {error}") from error
-
-
-@contextlib.contextmanager
-def _progress_bar(name: str, total: int, show: bool) -> Iterator[Callable[[int], None]]:
-    """Yields a function that reports bytes read, out of `total`, on standard error.
-
-    A terminal or a notebook shows a bar. A log file gets one line, when reading begins.
-    """
-    console = rich.console.Console(stderr=True)
-    label = f"loading {name!r}"
-    if not (show and (console.is_terminal or console.is_jupyter)):
-        announce = functools.cache(
-            lambda: print(f"{label} ({total / 1e6:,.0f} MB)", file=sys.stderr)
-        )
-        yield lambda _: announce() if show else None
-        return
-    columns = (
-        rich.progress.TextColumn("{task.description}", markup=False),
-        rich.progress.BarColumn(),
-        rich.progress.DownloadColumn(),
-    )
-    with rich.progress.Progress(*columns, console=console, transient=True) as bar:
-        yield functools.partial(bar.advance, bar.add_task(label, total=total))
