@@ -1,7 +1,5 @@
 """This module defines `ExpertLinear`, the linear map that has a matrix for each expert."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -20,7 +18,7 @@ class ExpertLinear(Linear):
     experts are chosen. If the inputs are split, the caller must sum the result over the shards.
     """
 
-    def __call__(  # type: ignore[override]
+    def __call__(
         self,
         x: Float[Array, "*rows #choices inputs"],
         chosen: Int[Array, "*rows choices"],
@@ -53,11 +51,11 @@ class ExpertLinear(Linear):
     def _kernel(self, x: Array, chosen: Array, layer: Layer) -> Array:
         """Applies the map with the native kernel."""
         assert self.backend.native
-        arrays = [None if p is None else p.get_value() for p in (self.scale, self.bias)]
-        matmul = functools.partial(
-            experts.matmul, outputs=self.outputs, variant=self.backend.native
+        scale, bias = (None if p is None else p.get_value() for p in (self.scale, self.bias))
+        arrays = (self.weight.get_value(), scale, bias)
+        return experts.matmul(
+            x, chosen, *arrays, layer, outputs=self.outputs, variant=self.backend.native
         )
-        return matmul(x, chosen, self.weight.get_value(), *arrays, layer)
 
     def _unpacked(self, x: Array, chosen: Array, layer: Layer) -> Array:
         """Returns what the native kernel does, but in plain JAX, which can be differentiated."""

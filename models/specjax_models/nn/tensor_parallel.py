@@ -22,10 +22,10 @@ _ShardRows = Float[Array, "rows ..."]
 
 _RECURRENT = ("delta_in", "delta_out")  # split by key heads, the last by its inputs
 _ATTENTION = ("qkv", "qk", "q", "kv", "out", "relative")
-_BY_OUTPUTS = ("qkv", "qk", "q", "kv", "up", "gated_up", "embedding", "head")
-_BY_OUTPUTS += ("experts_up", "shared_up")
-_BY_INPUTS = ("out", "down", "relative")  # T5's position biases have one column per head
-_BY_INPUTS += ("experts_down", "shared_down")
+_BY_OUTPUTS = {"qkv", "qk", "q", "kv", "up", "gated_up", "embedding", "head"}
+_BY_OUTPUTS |= {"experts_up", "shared_up"}
+_BY_INPUTS = {"out", "down", "relative"}  # T5's position biases have one column per head
+_BY_INPUTS |= {"experts_down", "shared_down"}
 
 
 class HeadCounts(Protocol):

@@ -4,6 +4,7 @@ A program takes one tile of pairs and some outputs. It reads its rows of `x` and
 weights where they lie, and writes each result to its pair's place. An empty tile reads nothing.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -25,6 +26,7 @@ def multiply(
 ) -> Outputs:
     """Returns `reference.multiply`, computed by the Triton kernel."""
     (tokens, choices), (_, experts, outputs, inputs) = chosen.shape, weights.shape
+    find: Callable[..., tuple[Array, Array]]
     tables: tuple[Array, ...]
     if tokens <= _MAX_ROWS:  # sorting would take more launches than the rest of the layer
         find, tables, count = _find_tile, (chosen,), min(experts, chosen.size)
