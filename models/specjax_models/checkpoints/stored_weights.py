@@ -59,6 +59,7 @@ class StoredWeights:
     def matrix_dtype(self) -> str:
         """Returns the name of the dtype in which the model holds its matrices."""
         layers = self._modules("cross.kv" if self.architecture.encoder else "qkv")
+        layers += self._modules("embedding")  # for a model in which no layer has attention
         names = [f"{modules[0]}.weight" for modules in layers]
         first = next((name for name in names if name in self.tensors), names[0])
         return "int8" if self.quantize else self._float_dtype(first).name
