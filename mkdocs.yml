@@ -61,6 +61,7 @@ nav:
       - Sampling, stopping and grammars: settings.md
       - Methods: methods.md
       - Models: models.md
+      - Recurrent hybrids: recurrent.md
       - Mixtures of experts: experts.md
       - Prompt files: prompt-files.md
       - Learned drafters: learned.md
