@@ -3,9 +3,12 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import specjax as sj
+from specjax import training
+from specjax.drafters import KINDS
 from specjax_models import Block
 from specjax_models.checkpoints.loading import Checkpoint
 from specjax_models.contract.versions import named_leaves
@@ -71,7 +74,7 @@ def test_layers_borrow_from_a_ring_that_has_wrapped(tiny):
 
 
 @pytest.mark.thorough
-@pytest.mark.long(keep=1)
+@pytest.mark.long(keep=0)
 def test_a_tree_decodes_through_rings_and_resumes_on_a_mesh(tiny, tmp_path):
     """The model's global layers have one K/V head, which both devices then hold."""
     name = "gemma4-unified"
@@ -88,6 +91,18 @@ def test_a_tree_decodes_through_rings_and_resumes_on_a_mesh(tiny, tmp_path):
     found = finish(sharded, sj.resume(tmp_path, sharded))[0]
     logits = jax.jit(whole.target.forward)(jnp.array([prompts[0] + found]))
     assert logits[0, 249:-1].argmax(axis=-1).tolist() == found
+
+
+@pytest.mark.thorough
+@pytest.mark.long(keep=0)
+def test_a_drafter_that_taps_its_layers_trains_and_drafts(tiny):
+    target, adam = tiny("gemma4"), optax.adam(1e-2)
+    state = training.init(KINDS["eagle3"].create(target, depth=2), adam, jax.random.key(0))
+    texts = training.annotate(state.drafter, target, np.array([families.TEXT]))
+    state, _ = training.train_step(state, target, texts, optimizer=adam)
+    how = {"draft": state.drafter, "k": 2, "max_new_tokens": families.NEW_TOKENS}
+    results = sj.generate(target, families.PROMPTS, progress=False, **how)
+    assert [result.tokens for result in results] == families.recorded("gemma4")["greedy"]
 
 
 @pytest.mark.native
