@@ -29,6 +29,8 @@ REAL_HEADS = {
     "qwen3.5": QWEN3_5_4B | _THIN | {"full_attention_interval": 2},
     "qwen3-moe": QWEN3_30B_A3B | _THIN | {"moe_intermediate_size": 96},
     "gemma4": _GEMMA4 | _THIN,
+    "gpt-oss": {"model_type": "gpt_oss", "num_local_experts": 32} | _THIN,
+    "pythia": {"model_type": "gpt_neox", "num_attention_heads": 4} | _THIN,
 }
 
 
