@@ -5,12 +5,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import safetensors.numpy
 
 import specjax as sj
 from specjax import training
 from specjax.drafters import KINDS
 from specjax_models import Block
 from specjax_models.checkpoints.loading import Checkpoint
+from specjax_models.checkpoints.saving import save_model
 from specjax_models.contract.versions import named_leaves
 from tests.golden.saved import finish
 from tests.mesh.meshes import mesh_of
@@ -21,6 +23,12 @@ from tests.support.checkpoints import FULL, SLIDING
 from tests.support.families import CONFIGS
 
 SHARING = CONFIGS["gemma4"]
+
+
+def test_a_multimodal_checkpoints_text_model_is_saved_under_transformers_names(tiny, tmp_path):
+    save_model(tmp_path, tiny("gemma4-with-vision"), {})
+    saved = safetensors.numpy.load_file(tmp_path / "model.safetensors")
+    assert saved and saved.keys() <= families.recorded("gemma4-with-vision")["tensors"].keys()
 
 
 def test_layers_that_borrow_take_no_room_in_the_cache(tiny):

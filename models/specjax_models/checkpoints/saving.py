@@ -48,8 +48,10 @@ def save_model(folder: Path, model: Transformer, notes: Mapping[str, Any]) -> No
     config |= {"dtype": "float32", "tie_word_embeddings": model.head is None}
     config |= {"eos_token_id": list(model.card.eos_ids) or None, **notes}
     heads = tuple(f"{name}." for name in family.modules["head"])
+    is_multimodal = "text_config" in config and "language_model." in family.prefixes
+    prefix = "model.language_model." if is_multimodal else family.prefixes[-1]
     tensors = {
-        name if name.startswith(heads) else family.prefixes[-1] + name: values
+        name if name.startswith(heads) else prefix + name: values
         for name, values in stored_tensors(model, family, model.architecture.norm_offset)
     }
     write_checkpoint(folder, config, tensors, model.card.tokenizer.files())
