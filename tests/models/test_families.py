@@ -180,6 +180,15 @@ def test_yarn_stretches_the_context_but_never_shortens_it(opened, factor, contex
     assert opened(config).card.context_length == context
 
 
+def test_yarn_that_is_added_to_a_config_may_not_hide_its_rope_theta(opened):
+    yarn, base = {"rope_type": "yarn", "factor": 4}, {"rope_theta": 123_456}
+    with pytest.raises(sj.CheckpointError, match="hides rope_parameters, with its rope_theta"):
+        opened(llama(rope_parameters=base, rope_scaling=yarn))
+    meant = opened(llama(rope_parameters=base | yarn))._parsed.architecture
+    for restated in {"rope_scaling": yarn | base}, {"rope_scaling": yarn} | base:
+        assert opened(llama(rope_parameters=base, **restated))._parsed.architecture == meant
+
+
 def test_gpt_neox_loads_with_old_buffers_and_under_either_name_of_its_head(tiny, tmp_path):
     tensors = families.random_tensors("gpt-neox")
     tensors["lm_head.weight"] = tensors.pop("embed_out.weight")

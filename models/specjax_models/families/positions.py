@@ -50,6 +50,7 @@ def rotary_frequencies(
             turning = np.arange(size // 2) < int(share * size // 2)
             frequencies = turning * frequencies / rope.number("factor", 1)
         case "yarn":
+            _require_same_base(config, rope)
             frequencies = frequencies * _yarn_slowing(rope, size)
     return tuple(frequencies.tolist())
 
@@ -104,6 +105,17 @@ def _rotary_fields(config: Config) -> Config:
     fields = {**config.fields, "rope_type": nested.get("type"), **nested}
     key = "original_max_position_embeddings"  # here the top level overrides the nested one
     return Config(fields | {key: config.fields.get(key) or nested.get(key)})
+
+
+def _require_same_base(config: Config, rope: Config) -> None:
+    """Raises if a `rope_scaling` that was added to a config hides the model's own `rope_theta`."""
+    own = config.table("rope_parameters").get("rope_theta")
+    is_restated = "rope_theta" in config.table("rope_scaling")
+    if not is_restated and own not in (None, rope.number("rope_theta", 10_000)):
+        raise CheckpointError(
+            f"config.json: rope_scaling hides rope_parameters, with its rope_theta = {own!r:.20}; "
+            "put YaRN's fields into rope_parameters instead"
+        )
 
 
 def _original_context(rope: Config) -> int:
