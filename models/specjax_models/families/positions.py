@@ -83,13 +83,21 @@ def context_length(config: Config) -> int:
 
 def sliding_layers(config: Config, default: Sequence[bool]) -> Sequence[bool]:
     """Returns whether each layer has a sliding window: from `layer_types`, or else `default`."""
+    return layers_of_type(config, SLIDING, default)
+
+
+def layers_of_type(config: Config, wanted: str, default: Sequence[bool]) -> Sequence[bool]:
+    """Returns whether `layer_types` gives each layer the `wanted` type rather than full attention.
+
+    Any third type is refused. Without that field it returns `default`.
+    """
     kinds = config.fields.get("layer_types")
     if kinds is None:
         return default
     if not isinstance(kinds, list) or len(kinds) != len(default):
         raise CheckpointError(f"config.json: layer_types must list all {len(default)} layers")
     entries = (Config({"layer_types": kind}) for kind in kinds)
-    return [entry.choice("layer_types", None, [FULL, SLIDING]) == SLIDING for entry in entries]
+    return [entry.choice("layer_types", None, [FULL, wanted]) == wanted for entry in entries]
 
 
 def windows(config: Config, sliding: Sequence[bool]) -> tuple[int, ...] | None:

@@ -6,15 +6,12 @@ rotary positions on a part of each head. Norms multiply by 1 + w, except the one
 
 import dataclasses
 
-from specjax_models.families import llama, qwen_moe
+from specjax_models.families import llama, positions, qwen_moe
 from specjax_models.families.base import Config
-from specjax_models.families.positions import FULL
 from specjax_models.files import CheckpointError
 from specjax_models.nn.architecture import Architecture
 from specjax_models.nn.delta_net import DeltaNet
 from specjax_models.nn.kinds import FeedForward
-
-_LINEAR = "linear_attention"
 
 
 def dense(config: Config, *, interleaved: bool = False) -> Architecture:
@@ -37,9 +34,11 @@ def dense(config: Config, *, interleaved: bool = False) -> Architecture:
             f"config.json: linear_num_value_heads = {delta.heads} is no multiple of "
             f"linear_num_key_heads = {delta.key_heads}"
         )
+    usual = [(i + 1) % config.size("full_attention_interval", 4) > 0 for i in range(a.layers)]
+    recurrent = positions.layers_of_type(config, "linear_attention", usual)
     return dataclasses.replace(
         a,
-        mixers=tuple(delta if linear else None for linear in _linear_layers(config, a.layers)),
+        mixers=tuple(delta if is_recurrent else None for is_recurrent in recurrent),
         attention_gate=True,
         head_norms=True,
         norm_offset=1.0,
@@ -64,17 +63,6 @@ def qwen3_next(config: Config) -> Architecture:
 def _experts(config: Config, renormalize: bool) -> FeedForward:
     shared = config.size("shared_expert_intermediate_size", 512)
     return qwen_moe.experts(config, renormalize=renormalize, shared=shared)
-
-
-def _linear_layers(config: Config, layers: int) -> list[bool]:
-    """Returns whether each layer is recurrent: from `layer_types`, or else from the interval."""
-    kinds = config.fields.get("layer_types")
-    if kinds is None:
-        return [(i + 1) % config.size("full_attention_interval", 4) > 0 for i in range(layers)]
-    if not isinstance(kinds, list) or len(kinds) != layers:
-        raise CheckpointError(f"config.json: layer_types must list all {layers} layers")
-    entries = (Config({"layer_types": kind}) for kind in kinds)
-    return [entry.choice("layer_types", None, [FULL, _LINEAR]) == _LINEAR for entry in entries]
 
 
 def _in_mixer(*names: str) -> tuple[str, ...]:
