@@ -71,6 +71,17 @@ def test_the_adapters_tokenizer_and_eos_win(pair):
     assert sj.load(adapter).card.eos_ids == sj.load(base, adapter).card.eos_ids == (9, 257)
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("chat_template.jinja", "own"), ("tokenizer_config.json", '{"chat_template": "own"}')],
+)
+def test_an_adapters_chat_template_wins_without_a_vocabulary(pair, name, text):
+    base, adapter = pair()
+    (adapter / name).write_text(text)
+    tokenizer = sj.load(base, adapter).card.tokenizer
+    assert tokenizer.decode(tokenizer.encode_chat([{"role": "user", "content": "a"}])) == "own"
+
+
 @pytest.mark.parametrize("options", [{}, {"dtype": "float32"}, {"quantize": "int8"}])
 @pytest.mark.parametrize("is_fp8", [False, True])
 def test_merging_comes_after_widening_and_before_int8(pair, tmp_path, is_fp8, options):

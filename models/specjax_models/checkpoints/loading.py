@@ -34,7 +34,7 @@ from specjax_models.families.base import Config, Family
 from specjax_models.files import CheckpointError, Files
 from specjax_models.nn import tensor_parallel
 from specjax_models.nn.architecture import Architecture
-from specjax_models.text.sources import has_tokenizer, read_tokenizer
+from specjax_models.text.sources import read_tokenizer
 from specjax_models.text.tokenizer import NoTokenizer, Tokenizer
 from specjax_models.transformer import Transformer
 
@@ -225,9 +225,7 @@ class Checkpoint:
             if rows not in (None, plain.card.vocab_size):
                 text = {**Config(fields).table("text_config"), "vocab_size": rows}
                 fields |= {"text_config": text} if len(text) > 1 else text
-        tokenizer = functools.partial(
-            read_tokenizer, own if has_tokenizer(own) else files, base, files
-        )
+        tokenizer = functools.partial(read_tokenizer, files, base, own)
         return ParsedConfig.of(name, fields, generation, tokenizer)
 
     def load(self, how: Options, *, progress: bool = True) -> Transformer | EncoderDecoder:

@@ -74,20 +74,21 @@ def byte_tokenizer() -> Tokenizer:
     return from_definition({"version": "1.0", **parts})
 
 
-def has_tokenizer(files: Files) -> bool:
+def _has_tokenizer(files: Files) -> bool:
     """Returns whether there is a tokenizer's vocabulary among the files."""
     return any(map(files.has, _VOCABULARIES))
 
 
-def read_tokenizer(files: Files, name: str = "", model: Files | None = None) -> Tokenizer:
+def read_tokenizer(model: Files, name: str = "", adapter: Files | None = None) -> Tokenizer:
     """Returns a checkpoint's tokenizer, as transformers builds it.
 
     `name` is the hub id, by which transformers knows some checkpoints whose files are wrong.
-    `model` has the config.json, if that is not among `files`, as for an adapter's tokenizer.
+    An `adapter`'s tokenizer replaces the model's, and so does a chat template that it has alone.
     """
-    if not has_tokenizer(files):
+    files = adapter if adapter is not None and _has_tokenizer(adapter) else model
+    if not _has_tokenizer(files):
         raise CheckpointError("tokenizer.json is missing, and there is no SentencePiece model")
-    config, settings = (model or files).json("config.json"), files.json("tokenizer_config.json")
+    config, settings = model.json("config.json"), files.json("tokenizer_config.json")
     if "auto_map" in settings and not files.has("tokenizer.json"):
         raise CheckpointError(
             "its tokenizer needs the code that auto_map names, which is never run"
@@ -104,7 +105,10 @@ def read_tokenizer(files: Files, name: str = "", model: Files | None = None) -> 
             raise CheckpointError(f"its tokenizer's files are not valid ({cause})") from error
     if not isinstance(wrapped, _transformers().TokenizersBackend):
         raise CheckpointError(f"its tokenizer_class {named!r} is not built on `tokenizers`")
-    wrapped.chat_template = _checked_template(wrapped.chat_template or _other_template(files))
+    template = wrapped.chat_template or _other_template(files)
+    if adapter is not None and adapter is not files:
+        template = adapter.text("chat_template.jinja") or _other_template(adapter) or template
+    wrapped.chat_template = _checked_template(template)
     if (definition := files.text("tokenizer.json")) is None:
         return Tokenizer(wrapped)
     added = settings.get("added_tokens_decoder") or {}
