@@ -105,7 +105,7 @@ def advance(
     batch, layers, heads, _, value_dim = state.shape
 
     def kernel(*refs: Any) -> None:
-        _, k_ref, u_ref, g_ref, path_ref, count_ref, fill_ref, state_ref = refs
+        k_ref, u_ref, g_ref, path_ref, count_ref, fill_ref, state_ref = refs[1:]
         at = _Strip(state.shape, keys.shape[3])
         row, layer = at.row, lax.div(pl.program_id(1), jnp.int32(heads))
 

@@ -21,7 +21,7 @@ def jitted(name):
     return jax.jit(read, static_argnames="is_text"), jax.jit(backend.advance_state)
 
 
-@pytest.fixture(params=["xla", "pallas-triton-interpret"])
+@pytest.fixture(params=["xla", pytest.param("pallas-triton-interpret", marks=pytest.mark.thorough)])
 def rule(request):
     """A back end's two operations."""
     return jitted(request.param)

@@ -100,6 +100,7 @@ def test_a_commit_that_goes_back_or_too_far_gives_nan_until_the_row_is_emptied(m
 
 
 @pytest.mark.thorough
+@pytest.mark.long(keep=1)
 def test_a_rewind_reads_the_text_again(model):
     back = lengths(2, START, 0)
     cache = rewind(model, started(model), jnp.array(back))
@@ -108,6 +109,7 @@ def test_a_rewind_reads_the_text_again(model):
 
 
 @pytest.mark.thorough
+@pytest.mark.long(keep=1)
 def test_a_block_wider_than_the_room_has_room_only_until_it_is_committed(model):
     before = started(model)
     logits, cache = go_on(model, before, 68)

@@ -11,7 +11,7 @@ from specjax_models.families.base import Config
 from specjax_models.files import CheckpointError
 from specjax_models.nn.architecture import Architecture
 from specjax_models.nn.delta_net import DeltaNet
-from specjax_models.nn.kinds import FeedForward
+from specjax_models.nn.experts import Experts
 
 
 def dense(config: Config, *, interleaved: bool = False) -> Architecture:
@@ -60,7 +60,7 @@ def qwen3_next(config: Config) -> Architecture:
     return dataclasses.replace(a, feed_forwards=qwen_moe.sparse_layers(config, experts))
 
 
-def _experts(config: Config, renormalize: bool) -> FeedForward:
+def _experts(config: Config, renormalize: bool) -> Experts:
     shared = config.size("shared_expert_intermediate_size", 512)
     return qwen_moe.experts(config, renormalize=renormalize, shared=shared)
 
