@@ -10,6 +10,7 @@ import numpy as np
 
 from specjax.batch.prefill import lay_out, start
 from specjax.core import State
+from specjax.core.tariff import Tariff
 from specjax.decoder.compatibility import require_same_weights
 from specjax.decoder.decoder import Decoder, checked_decoder
 from specjax.decoder.fingerprint import CHECKSUMS
@@ -93,7 +94,7 @@ def resume(path: str | os.PathLike[str], decoder: Decoder) -> State:
             batch, capacity = arrays["tokens"].shape
             own_k = min(int(arrays["settings.k"][0]), decoder.extent.depth)
     first.require(dataclasses.replace(first, schedule=decoder.controller.schedule(own_k)))
-    state = _assemble(decoder, arrays, batch, capacity).replace(tariff=saved_tariff(first, decoder))
+    state = _assemble(decoder, arrays, batch, capacity, saved_tariff(first, decoder))
     for saved, found in zip(manifests, Manifest.of(decoder, state), strict=True):
         saved.require(found)
     return state
@@ -113,14 +114,17 @@ def _upgraded(saved: Manifest, card: Card) -> Manifest:
     return saved
 
 
-def _assemble(decoder: Decoder, arrays: dict[str, Any], batch: int, capacity: int) -> State:
+def _assemble(
+    decoder: Decoder, arrays: dict[str, Any], batch: int, capacity: int, tariff: Tariff | None
+) -> State:
     """Returns saved arrays as a state on the decoder's devices.
 
-    The decoder gives the tree and the dtypes, since a cache may be narrower on an accelerator.
+    The decoder gives the tree and the dtypes, since a cache may be narrower on an accelerator. The
+    tariff decides whether the drafter has a state.
     """
     optional = {name.removeprefix("settings."): array.shape[1:] for name, array in arrays.items()}
     used = {name: optional[name] for name in OPTIONAL if name in optional}
-    rows = lay_out(decoder, [Request([0])] * batch, capacity, used)
+    rows = lay_out(decoder, [Request([0])] * batch, capacity, used, tariff)
     like = jax.eval_shape(start, decoder, rows)
     wanted, arrays = _named(like), from_saved(like, arrays)
     shapes = {name: leaf.shape for name, leaf in wanted.items() if leaf.size}

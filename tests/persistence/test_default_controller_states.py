@@ -4,6 +4,7 @@ import dataclasses
 import json
 
 import jax
+import numpy as np
 import pytest
 
 import specjax as sj
@@ -40,6 +41,14 @@ def test_a_new_table_changes_a_new_state_and_not_a_saved_one(tiny, tmp_path, mon
     jax.clear_caches()
     assert golden.finish(decoder, sj.resume(tmp_path, decoder)) == before
     assert golden.finish(decoder, start())["tokens"] != before["tokens"]
+
+
+def test_a_state_resumes_without_the_cache_of_a_drafter_that_was_priced_out(tiny, tmp_path):
+    decoder = sj.Decoder(tiny(), draft=tiny(noise=0.05))
+    state = sj.init(decoder, [[1, 2, 3]] * 32, jax.random.key(0))
+    assert state.drafter == ()
+    sj.save(tmp_path, decoder, state)
+    jax.tree.map(np.testing.assert_array_equal, sj.resume(tmp_path, decoder), state)
 
 
 def test_a_manifest_has_the_rows_and_the_tariff_and_refuses_a_damaged_one(tiny):
