@@ -25,6 +25,7 @@ from specjax.round import step
 from specjax.sampling.settings import Request, Shapes
 from specjax_models import BaseCache, Placement
 from specjax_models.contract.cache import bytes_of, can_rewind, reverted
+from specjax_models.contract.model import chunk_widths
 from specjax_models.nn.per_device import specs_of
 
 # How many arrays are alive at once, in sizes of a round's logits and of its largest product. With
@@ -32,6 +33,8 @@ from specjax_models.nn.per_device import specs_of
 _LOGITS_ALIVE, _PRODUCTS_ALIVE, _OPERANDS_ALIVE = 6, 4, 3
 # The same for a recurrent cache that drafts: one copy, and parts of it that a pass holds again.
 _COPIES_ALIVE = 1.5
+# And for the factors of a prefill's chunk, of which a commit gathers the keys and updates again.
+_FACTORS_ALIVE = 1.6
 
 # The results of these operations are written out. Most others are fused into their readers.
 _XLA_PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
@@ -71,7 +74,7 @@ class Footprint:
         caches: The state of the rows in flight, with the target's and the drafter's caches.
         waiting: The state of the prompts that have been read and wait for a row.
         records: The rounds' logs, and a rollout's arrays.
-        prefill: The temporaries of reading prompts.
+        prefill: The temporaries of reading prompts, with a chunk's factors in all recurrent layers.
         placing: The rows on their way from `waiting` to `caches`.
         growth: The old caches, while they are copied into larger ones.
         round: The temporaries of a round, most of which are as wide as the vocabulary. A
@@ -127,13 +130,14 @@ def footprint(
     with placement.entered():
         reading = start.trace(decoder, prompts)
         state = _with_rows(reading.out_info, batch.rows)
+        factors = _room_for_a_chunk(decoder, reading.out_info)
         log = products = copies = 0
         if with_loop:
             stepping = step.trace(decoder, state)
             log, products = bytes_of(stepping.out_info[1]), _scratch(stepping, decoder)
             copies = 0 if never_drafts(decoder, tariff) else _kept_while_drafting(decoder, state)
     caches, waiting = (_bytes_a_device(each, placement) for each in (state, reading.out_info))
-    own_rows = batch.rows // (placement.replicas if placement.rows(batch.rows) else 1)
+    own_rows = _rows_a_device(batch.rows, placement)
     columns = 1 if never_drafts(decoder, tariff) else decoder.k + 1
     logits = 4 * own_rows * columns * decoder.target.card.vocab_size
     placed = batch.group + (batch.prefill_rows if placement.replicas > 1 else 0)  # on any device
@@ -142,7 +146,7 @@ def footprint(
         caches=caches,
         waiting=waiting if batch.group else 0,
         records=outputs + LOG_ROUNDS * log,
-        prefill=_scratch(reading, decoder),
+        prefill=_scratch(reading, decoder) + int(_FACTORS_ALIVE * factors),
         placing=caches * placed // own_rows if batch.group else 0,
         growth=caches * batch.grown_from // batch.capacity,
         round=_LOGITS_ALIVE * logits + products + int(_COPIES_ALIVE * copies),
@@ -154,6 +158,10 @@ def _with_rows(state: Any, rows: int) -> Any:
     return jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype, weak_type=x.weak_type), state
     )
+
+
+def _rows_a_device(rows: int, placement: Placement) -> int:
+    return rows // (placement.replicas if placement.rows(rows) else 1)
 
 
 def _bytes_a_device(rows: Any, placement: Placement) -> int:
@@ -171,12 +179,28 @@ def _by_leaf(rows: Any, placement: Placement) -> list[int]:
     return [_bytes(leaf) // count for leaf, count in zip(leaves, parts, strict=True)]
 
 
+def _caches_in(tree: Any) -> list[Any]:
+    """Returns the `BaseCache`s in a tree."""
+    parts = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, BaseCache))
+    return [part for part in parts if isinstance(part, BaseCache)]
+
+
+def _room_for_a_chunk(decoder: Decoder, state: Any) -> int:
+    """Returns the most bytes by which one of a state's caches grows to take a prefill's chunk."""
+    placement, (rows, capacity) = decoder.backend.placement, state.tokens.shape
+    width = chunk_widths(decoder.backend, _rows_a_device(rows, placement), capacity)[0]
+    most = 0
+    for cache in _caches_in(state):
+        wide = jax.eval_shape(lambda own: own.reserved(width), cache)
+        most = max(most, _bytes_a_device(wide, placement) - _bytes_a_device(cache, placement))
+    return most
+
+
 def _kept_while_drafting(decoder: Decoder, state: Any) -> int:
     """Returns the bytes of recurrent state that a round keeps a copy of, to undo its drafts."""
-    parts = jax.tree.leaves(state.drafter, is_leaf=lambda node: isinstance(node, BaseCache))
     exits_early = any(isinstance(each, EarlyExit) for each in decoder.drafter.members)
-    total = 0
-    for cache in [*parts, *[state.cache] * (exits_early and not decoder.layout.retained)]:
+    drafts_in_target, total = exits_early and not decoder.layout.retained, 0
+    for cache in _caches_in((state.drafter, state.cache if drafts_in_target else None)):
         if not can_rewind(cache):
             before, after = (jax.tree.map(copy.copy, cache) for _ in range(2))
             kept = set(map(id, jax.tree.leaves(reverted(after, before))))

@@ -6,6 +6,7 @@ import pytest
 import specjax as sj
 from specjax.batch.loop import AcceptanceLog, TokenLogprobs
 from specjax.batch.planning import Planner
+from specjax.batch.prefill import lay_out, start
 from specjax.sampling.settings import Request
 from tests.mesh.meshes import mesh_of
 from tests.support import families
@@ -66,3 +67,22 @@ def test_so_is_it_for_a_hybrid_whose_state_outweighs_the_rest(backend, draft):
         state, peaks = compiled_peaks(decoder, planner, shape, AcceptanceLog())
     assert found.caches == pytest.approx(state, rel=0.01)
     assert 1 <= (found.peak - found.weights) / max(peaks.values()) < 1.5
+
+
+@pytest.mark.thorough
+@pytest.mark.long(keep=0)
+@pytest.mark.parametrize(
+    ("backend", "mesh"), [pytest.param("native", None, marks=pytest.mark.native), ("xla", "2x2")]
+)
+def test_a_deep_hybrids_prefill_counts_the_factors_of_all_its_layers(backend, mesh):
+    sizes = {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "num_hidden_layers": 30}
+    with jax.default_device(jax.devices("cpu")[0]):
+        config = families.CONFIGS["qwen3_5_text"] | sizes
+        decoder = sj.Decoder(sj.random_model(config, backend=backend, mesh=mesh and mesh_of(mesh)))
+        planner = Planner(decoder, [Request([1] * 9, max_new_tokens=20)] * 4, 4, None)
+        found = planner.footprint(shape := planner.plan()[0].shape)
+        prompts = [Request([0])] * shape.prefill_rows
+        rows = lay_out(decoder, prompts, shape.capacity, planner.shapes, planner.tariff)
+        with decoder.backend.placement.entered():
+            memory = start.lower(decoder, rows).compile().memory_analysis()
+    assert 1 <= found.prefill / memory.temp_size_in_bytes < 2
