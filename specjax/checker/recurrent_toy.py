@@ -50,8 +50,9 @@ class RecurrentToy(Toy):
 
     def empty_cache(self, batch: int, capacity: int) -> Any:
         """Returns a cache with no tokens, and room for the factors of `capacity`."""
-        zeros = (jnp.zeros((batch, *shape), jnp.uint32) for shape in ((), (_TAIL,), (capacity, 3)))
-        return RecurrentToyCache(*zeros, jnp.zeros(batch, jnp.int32))
+        shapes = (), (_TAIL,), (capacity, 3)
+        state, tail, factors = (jnp.zeros((batch, *shape), jnp.uint32) for shape in shapes)
+        return RecurrentToyCache(state, tail, factors, jnp.zeros(batch, jnp.int32))
 
     def extend(
         self, cache: Any, block: Block, *, layers: int = LAYERS

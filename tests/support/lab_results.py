@@ -4,17 +4,20 @@
 _ALSO_STATE = {
     *("going-on-after-rejection", "shifted-positions", "duplicated-frontier"),
     *("rejected-kv-committed", "processor-advanced-on-rejected"),
-    *("stale-state-without-drafts", "stale-state-in-every-round"),
 }
 _NOT_EXACT = {"residual-reuses-uniform": "n/a", "top-50-draft-with-uncut-q": "-"}
 _NOT_STATISTICAL = {"draft-wrong-on-a-long-text"}  # too slight for the few samples of its trial
 _ONLY_PROPOSAL = {"shortlist-draft", "shortlist-draft-on-a-target"}
+# These pass every trial before the last one, that with a recurrent state.
+_RECURRENT = {"stale-state-without-drafts", "stale-state-in-every-round"}
 
 
 def expected_marks(name):
     """Returns what the lab's table must show for a variant, by check."""
     if name in _ONLY_PROPOSAL:
         return {"exact": "-", "statistical": "-", "proposal": "caught", "state": "-"}
+    if name in _RECURRENT:
+        return {"exact": "caught", "statistical": "caught", "proposal": "-", "state": "caught"}
     return {
         "exact": _NOT_EXACT.get(name, "caught"),
         "statistical": "-" if name in _NOT_STATISTICAL else "caught",
