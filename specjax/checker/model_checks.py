@@ -210,13 +210,15 @@ _CHECKS = (
         "block",
         _block,
         "a block gives the logits of single steps",
-        "A block differs from single steps: give each token its own position and slot",
+        "A block differs from single steps: give each token its own position and slot, and carry "
+        "any recurrent state from token to token",
     ),
     _Check(
         "rollback",
         _rollback,
         "rejected tokens leave no trace",
-        "Rejected tokens leave a trace: overwrite their slots, and read none past the length",
+        "Rejected tokens leave a trace: overwrite their slots, read none past the length, and keep "
+        "nothing of a recurrent model outside its state",
     ),
     _Check(
         "tree",

@@ -177,11 +177,9 @@ def experts_read(cache: Cache) -> Int[Array, " batch"] | None:
     return getattr(cache, "experts_read", None)
 
 
-def reverted(cache: Cache, before: Cache) -> Cache:
+def reverted(cache: Any, before: Any) -> Any:
     """Returns a cache that holds just what `before` does, from which `cache` went on."""
-    if isinstance(cache, BaseCache):
-        return cast(Cache, cache.reverted(cast(BaseCache, before)))
-    return before
+    return cache.reverted(before) if isinstance(cache, BaseCache) else before
 
 
 def to_saved(tree: Any, arrays: Saved) -> dict[str, np.ndarray]:
