@@ -25,7 +25,7 @@ from support.model_configs import QWEN3_5_4B, QWEN3_30B_A3B
 import specjax as sj
 
 CONFIGS = {"hybrid": QWEN3_5_4B, "mixture": QWEN3_30B_A3B | {"num_hidden_layers": 12}}
-NEW_TOKENS, PASSES, WIDE = 32, 8, 5
+NEW_TOKENS, PASSES, WIDE = 16, 4, 5
 WEIGHT_BYTES = 2  # bfloat16
 
 
@@ -116,7 +116,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=CONFIGS, default=CONFIGS, help="some models")
     parser.add_argument("--layers", type=int, help="of each model")
     parser.add_argument("--backend", default="native", help="a native back end")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     if arguments.repeats < 1 or (arguments.layers is not None and arguments.layers < 1):
         parser.error("--repeats and --layers must be at least 1")

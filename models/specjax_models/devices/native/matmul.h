@@ -21,6 +21,7 @@ namespace specjax {
 constexpr int kPanel = 2 * kLanes;
 constexpr int kMaxRows = kLanes == 16 ? 12 : 6;  // two sums a row must fit in the registers
 constexpr int kStreams = 4;
+constexpr int kLineBytes = 64;
 constexpr int kAheadBytes = 768;       // how far each stream is prefetched
 constexpr int kCachedInputs = 1 << 16;  // how many numbers of x stay in the L2 cache
 
@@ -77,6 +78,9 @@ void Interleave(const Row* rows, int64_t count, int64_t inputs, float* x) {
 template <int Rows, int Panels, typename Weight>
 void Tile(const float* x, const Weight* w, int64_t inputs, int64_t first, int64_t last,
           Pair* sums) {
+  // With AVX-512, one input's weights may fill two cache lines. Both must be prefetched, and a lone
+  // panel, which has fewer streams in flight, twice as far.
+  constexpr int kBytes = kPanel * sizeof(Weight), kLines = std::max(1, kBytes / kLineBytes);
   Floats low[Panels * Rows], high[Panels * Rows];
 #pragma GCC unroll 12
   for (int n = 0; n < Panels * Rows; ++n) low[n] = sums[n].low, high[n] = sums[n].high;
@@ -85,7 +89,9 @@ void Tile(const float* x, const Weight* w, int64_t inputs, int64_t first, int64_
 #pragma GCC unroll 2
     for (int p = 0; p < Panels; ++p) {
       const Weight* at = w + (p * inputs + input) * kPanel;
-      __builtin_prefetch(at + ahead * kPanel);
+      const char* later = reinterpret_cast<const char*>(at + ahead * kPanel);
+#pragma GCC unroll 2
+      for (int line = 0; line < kLines; ++line) __builtin_prefetch(later + line * kLineBytes);
       const Pair weights = Unpack(at);
 #pragma GCC unroll 12
       for (int r = 0, n = p * Rows; r < Rows; ++r, ++n) {
@@ -95,7 +101,7 @@ void Tile(const float* x, const Weight* w, int64_t inputs, int64_t first, int64_
     }
     x += Rows;
   };
-  const int64_t steps = inputs / kStreams, near = kAheadBytes / (kPanel * sizeof(Weight));
+  const int64_t steps = inputs / kStreams, near = kAheadBytes / kBytes * (Panels == 1 ? kLines : 1);
   for (int64_t step = first; step < last; ++step) {
     // Near the end of a stream, prefetch the start of the same stream in the next panels.
     const int64_t ahead = step + near < last ? near : near + Panels * inputs - (last - first);
