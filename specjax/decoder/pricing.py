@@ -27,15 +27,22 @@ def tariff_for(decoder: Decoder, rows: int) -> Tariff | None:
         return None
     drafter, target, depth = decoder.drafter, decoder.target, decoder.extent.depth
     tariff = tariff_of(drafter, target, depth, rows)
-    prices = (Price.of(each, target, depth, tariff) for each in drafter.members)
-    reach = min(depth, max(map(decoder.controller.reach, prices)))
+    reach = _reach(decoder, tariff)
     if not target.backend.skips_padding:  # a draft costs what the width that it is padded to does
         widths = _widths(decoder, tariff.abreast, reach)
         padded = (min((w for w in widths if w > n), default=n + 1) for n in range(1, decoder.k + 1))
         tariff = dataclasses.replace(
             tariff, verify=padded_verify(target, tariff.abreast, [*padded])
         )
+        reach = reach if _reach(decoder, tariff) else 0  # the padding may leave nothing to gain
     return dataclasses.replace(tariff, depth=reach)
+
+
+def _reach(decoder: Decoder, tariff: Tariff) -> int:
+    """Returns the most drafts on one path that the controller would choose at these costs."""
+    target, depth = decoder.target, decoder.extent.depth
+    prices = (Price.of(each, target, depth, tariff) for each in decoder.drafter.members)
+    return min(depth, max(map(decoder.controller.reach, prices)))
 
 
 def depth_under(decoder: Decoder, tariff: Tariff | None) -> int:

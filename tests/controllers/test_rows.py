@@ -60,10 +60,10 @@ def test_it_drafts_less_as_the_batch_fills_and_then_not_at_all(backend, sizes, d
 def test_a_lone_row_is_decoded_plainly_if_even_a_very_good_drafter_would_not_pay():
     def depth(backend, scale=1, **options):
         target = sized(360e6 * scale, backend, dtype="float32")
-        decoder = sj.Decoder(target, draft=sized(135e6 * scale, backend, dtype="int8"), **options)
+        decoder = sj.Decoder(target, draft=sized(134e6 * scale, backend, dtype="int8"), **options)
         return tariff_for(decoder, 1).depth
 
-    xla = Backend("cpu", "xla")  # which reads an int8 draft as float32
+    xla = Backend("cpu", "xla")  # reads int8 as float32, and pads each draft to the widest
     assert (depth(xla), depth(AVX2)) == (0, 8)
     assert depth(xla, scale=0.001) == depth(xla, k=CostAware(draft_cost=0.5)) == 8
 
