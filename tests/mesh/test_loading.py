@@ -7,7 +7,7 @@ from jax.sharding import Mesh
 
 import specjax as sj
 from specjax_models import CheckpointError, prefill
-from specjax_models.checkpoints import stored_weights
+from specjax_models.checkpoints import matrix_stack
 from specjax_models.contract.digests import identify
 from tests.mesh.meshes import CONFIGS, mesh_of
 from tests.support.tiers import thorough
@@ -60,8 +60,8 @@ def test_each_device_holds_its_share(spread):
 
 
 def test_the_host_never_builds_or_reads_back_a_whole_stack(stored, monkeypatch):
-    built, aligned = [], stored_weights._aligned
-    monkeypatch.setattr(stored_weights, "_aligned", lambda *a: built.append(a[0]) or aligned(*a))
+    built, aligned = [], matrix_stack._aligned
+    monkeypatch.setattr(matrix_stack, "_aligned", lambda *a: built.append(a[0]) or aligned(*a))
     read = lambda array: pytest.fail("read back") if isinstance(array, jax.Array) else array  # noqa: E731
     monkeypatch.setattr("specjax_models.contract.digests.to_host", lambda x: np.asarray(read(x)))
     model = sj.load(stored(), mesh=mesh_of("1x4"), progress=False)
