@@ -53,7 +53,9 @@ def require_same_weights(decoder: Decoder, state: State) -> None:
     require_fit(decoder, state)
     differing = differences(to_host(state.fingerprint), fingerprint(decoder))
     entries = np.flatnonzero(differing.any(axis=0)).tolist()
-    for entry in entries[entries[:2] == [0, 1] :]:  # a LoRA adapter changes both of the first two
+    if entries[:2] == [0, 1]:  # a LoRA adapter changes the checkpoint's entry too; name the adapter
+        del entries[0]
+    for entry in entries:
         error = _ERRORS[min(entry, len(_ERRORS) - 1)]
         raise error(
             f"the state's cache was filled by other weights: its {error.field} would differ; "

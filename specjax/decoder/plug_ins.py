@@ -82,8 +82,10 @@ def cache_after_drafting(decoder: Decoder, state: State, draft: Draft) -> Cache:
     A recurrent state must come through drafting unchanged, whatever the drafter has committed. If
     the drafter may have gone back in it, what it then wrote is wrong too, and nothing is kept.
     """
-    if draft.cache is None or can_rewind(state.cache):
-        return state.cache if draft.cache is None else draft.cache
+    if draft.cache is None:
+        return state.cache
+    if can_rewind(state.cache):
+        return draft.cache
     return state.cache if decoder.drafter.needs_whole_cache else reverted(draft.cache, state.cache)
 
 
