@@ -11,23 +11,23 @@ from specjax_models.devices.native import experts, ops
 pytestmark = pytest.mark.native
 
 
-@pytest.mark.parametrize("renormalise", [False, True])
+@pytest.mark.parametrize("renormalize", [False, True])
 @pytest.mark.parametrize("count", [1, 4, 11])
-def test_routing_matches_a_stable_sort(variant, count, renormalise):
+def test_routing_matches_a_stable_sort(variant, count, renormalize):
     logits = np.float32(np.random.default_rng(0).integers(-4, 4, (2, 20, 11))) + 200  # many ties
     live = np.arange(40).reshape(2, 20) % 7 > 0
-    how = {"count": count, "renormalise": renormalise, "variant": variant}
+    how = {"count": count, "renormalize": renormalize, "variant": variant}
     chosen, weights = experts.route(logits, live, **how)
     best = np.argsort(-logits, kind="stable")[..., :count]
     expected = np.take_along_axis(scipy.special.softmax(np.float64(logits), axis=-1), best, -1)
-    expected /= expected.sum(axis=-1, keepdims=True) if renormalise else 1
+    expected /= expected.sum(axis=-1, keepdims=True) if renormalize else 1
     np.testing.assert_array_equal(chosen, np.where(live[..., None], best, -1))
     np.testing.assert_allclose(weights, expected * live[..., None], rtol=1e-6)
 
 
 def test_a_token_of_nan_gets_real_experts_and_stays_nan(variant):
     logits, live = np.full((1, 5), np.nan, np.float32), np.ones(1, bool)
-    chosen, weights = experts.route(logits, live, count=3, renormalise=True, variant=variant)
+    chosen, weights = experts.route(logits, live, count=3, renormalize=True, variant=variant)
     assert chosen.tolist() == [[0, 1, 2]] and np.isnan(weights).all()
 
 

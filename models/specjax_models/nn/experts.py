@@ -103,7 +103,7 @@ class Experts:
         """Returns the router's choices, best first. Of equal experts it takes the earlier."""
         logits = parts["router"](x, live)
         if variant := parts["router"].module.backend.native:
-            how = {"count": self.chosen, "renormalise": self.renormalize, "variant": variant}
+            how = {"count": self.chosen, "renormalize": self.renormalize, "variant": variant}
             kernel = functools.partial(native.route, **how)
             return Routing(*ops.differentiable(kernel, self._best, logits, live))
         return Routing(*self._best(logits, live))

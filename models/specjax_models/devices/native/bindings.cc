@@ -173,7 +173,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_route, specjax::RouteHandler,
                               ffi::Ffi::Bind()
                                   .Arg<ffi::BufferR2<ffi::F32>>()
                                   .Arg<ffi::BufferR1<ffi::PRED>>()
-                                  .Attr<bool>("renormalise")
+                                  .Attr<bool>("renormalize")
                                   .Ret<ffi::BufferR2<ffi::S32>>()
                                   .Ret<ffi::BufferR2<ffi::F32>>());
 

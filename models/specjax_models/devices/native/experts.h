@@ -11,8 +11,8 @@
 namespace specjax {
 
 // Writes the `count` experts with the greatest logits, best first, and their softmax weights. Of
-// equal logits the first wins. The softmax is over all experts, or with `renormalise` the chosen.
-inline void Route(const float* logits, int64_t experts, int64_t count, bool renormalise,
+// equal logits the first wins. The softmax is over all experts, or with `renormalize` the chosen.
+inline void Route(const float* logits, int64_t experts, int64_t count, bool renormalize,
                   int32_t* chosen, float* weights) {
   for (int64_t expert = 0; expert < experts; ++expert) {  // an insertion sort of the best so far
     int64_t place = std::min(expert, count);
@@ -23,8 +23,8 @@ inline void Route(const float* logits, int64_t experts, int64_t count, bool reno
   }
   const auto weight = [&](int64_t expert) { return std::exp(logits[expert] - logits[chosen[0]]); };
   float total = 0;
-  for (int64_t i = 0; i < (renormalise ? count : experts); ++i) {
-    total += weight(renormalise ? chosen[i] : i);
+  for (int64_t i = 0; i < (renormalize ? count : experts); ++i) {
+    total += weight(renormalize ? chosen[i] : i);
   }
   for (int64_t i = 0; i < count; ++i) weights[i] = weight(chosen[i]) / total;
 }

@@ -18,17 +18,17 @@ def route(
     live: Bool[Array, "*rows"],
     *,
     count: int,
-    renormalise: bool,
+    renormalize: bool,
     variant: Variant,
 ) -> tuple[Int[Array, "*rows count"], Float[Array, "*rows count"]]:
     """Returns each token's `count` best experts, best first, and their softmax weights.
 
-    Of equal logits, the first wins. The softmax is over all experts, or with `renormalise` over the
+    Of equal logits, the first wins. The softmax is over all experts, or with `renormalize` over the
     chosen. A token that is not `live` gets expert -1 and weight 0 throughout.
     """
     results = (jax.ShapeDtypeStruct((live.size, count), jnp.int32), floats(live.size, count))
     call = kernel("route", variant, results)
-    chosen, weights = call(logits.reshape(live.size, -1), live.reshape(-1), renormalise=renormalise)
+    chosen, weights = call(logits.reshape(live.size, -1), live.reshape(-1), renormalize=renormalize)
     return chosen.reshape(*live.shape, count), weights.reshape(*live.shape, count)
 
 

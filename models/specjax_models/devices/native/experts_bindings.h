@@ -7,7 +7,7 @@
 namespace specjax {
 
 inline ffi::Error RouteHandler(ffi::BufferR2<ffi::F32> logits, ffi::BufferR1<ffi::PRED> live,
-                               bool renormalise, ffi::ResultBufferR2<ffi::S32> chosen,
+                               bool renormalize, ffi::ResultBufferR2<ffi::S32> chosen,
                                ffi::ResultBufferR2<ffi::F32> weights) {
   const int64_t experts = logits.dimensions()[1], count = chosen->dimensions()[1];
   if (count < 1 || count > experts || !HasShape(live, {logits.dimensions()[0]})) {
@@ -17,7 +17,7 @@ inline ffi::Error RouteHandler(ffi::BufferR2<ffi::F32> logits, ffi::BufferR1<ffi
     int32_t* own = chosen->typed_data() + row * count;
     float* shares = weights->typed_data() + row * count;
     if (live.typed_data()[row]) {
-      return Route(logits.typed_data() + row * experts, experts, count, renormalise, own, shares);
+      return Route(logits.typed_data() + row * experts, experts, count, renormalize, own, shares);
     }
     std::fill_n(own, count, -1);
     std::fill_n(shares, count, 0.0f);
